@@ -1,0 +1,67 @@
+"""The plain data that passes between drafters, builders and targets. B is the batch size."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MAX_BUDGET = 1024
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """A drafter's candidates: per depth, M states with K edges each, best edge first.
+
+    The root is state 0 of the first depth. The tokens of one state differ. An absent edge has logq -inf,
+    and still a valid token and state.
+    """
+
+    tokens: Tensor  # [B, depth, M, K] int64, target ids
+    logq: Tensor  # [B, depth, M, K] float32, at most 0, never NaN
+    next: Tensor  # [B, depth, M, K] int64, the state at the next depth
+
+    @classmethod
+    def from_logits(cls, logits: Tensor, width: int) -> "Lattice":
+        """The top `width` tokens of independent positions [B, depth, vocabulary]."""
+        logq, tokens = logits.float().log_softmax(-1).topk(min(width, logits.shape[-1]))
+        logq = logq.nan_to_num(nan=-torch.inf, neginf=-torch.inf)  # an overflowed drafter offers nothing
+        return cls(tokens[:, :, None], logq[:, :, None], torch.zeros_like(tokens)[:, :, None])
+
+    def narrow(self, width: int) -> "Lattice":
+        return Lattice(self.tokens[..., :width], self.logq[..., :width], self.next[..., :width])
+
+
+@dataclass(frozen=True)
+class Tree:
+    """N nodes, parents before children, so that every prefix is a tree. Node 0 is the anchor.
+
+    Padding has parent -1, depth 0 and score -inf.
+    """
+
+    tokens: Tensor  # [B, N] int64
+    parent: Tensor  # [B, N] int64, -1 for the root
+    depth: Tensor  # [B, N] int64
+    score: Tensor  # [B, N] float32: the builder's log-probability of the path to each node
+    max_depth: int  # a bound on `depth`, known on the host
+
+    @classmethod
+    def chain(cls, tokens: Tensor) -> "Tree":
+        """tokens [B, N] in a row."""
+        depth = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
+        return cls(tokens, depth - 1, depth, torch.zeros_like(depth, dtype=torch.float32), depth.shape[1] - 1)
+
+
+@dataclass(frozen=True)
+class History:
+    """Each request's text so far, and how its next tokens will be drawn."""
+
+    tokens: Tensor  # [B, capacity] int64: prompt and output; what lies past the anchor means nothing
+    position: Tensor  # [B] int64: where the anchor is, and so how many tokens the target has consumed
+    max_position: int  # a bound on `position`, known on the host
+    seed: Tensor  # [B] int64
+    temperature: Tensor  # [B] float32, 0 for greedy
+
+    @property
+    def anchor(self) -> Tensor:
+        """[B]"""
+        return self.tokens.gather(1, self.position[:, None])[:, 0]
