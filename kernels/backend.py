@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +20,8 @@ from . import (
     norm_ref,
     rotary_ref,
 )
+from .errors import KernelError
+from .selfcheck import TOLERANCE, WAY_OUT, check
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class Kernels:
     accept_walk: Callable[..., tuple[Tensor, Tensor]]
     move_kv: Callable[..., None]
 
+    def by_name(self) -> dict[str, Callable[..., Any]]:
+        return {name: kernel for name, kernel in vars(self).items() if name != "name"}
+
 
 TORCH = Kernels(
     "torch",
@@ -60,7 +67,53 @@ TORCH = Kernels(
 )
 
 
+def triton_kernels() -> Kernels:
+    """The Triton kernels, unchecked. Nothing imports Triton before this is called."""
+    if find_spec("triton") is None:
+        raise KernelError(f"The Triton kernels need the `triton` package, which is not installed. {WAY_OUT}")
+    from . import accept, attention, build, conv, delta, gate, move, norm, rotary
+
+    return Kernels(
+        "triton",
+        attention.tree_attention,
+        rotary.rotate_and_store,
+        norm.add_norm,
+        norm.gated_norm,
+        gate.silu_gate,
+        gate.sigmoid_gate,
+        conv.tree_conv,
+        conv.commit_conv,
+        delta.tree_delta,
+        delta.commit_delta,
+        build.best_prefixes,
+        build.ancestor_mask,
+        accept.accept_walk,
+        move.move_kv,
+    )
+
+
 @cache
 def load_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
-    """`name` is "torch", "triton", or "auto": Triton on a GPU, torch elsewhere."""
-    return TORCH
+    """`name` is "torch", "triton", or "auto": Triton on a GPU, torch elsewhere.
+
+    On a GPU the Triton kernels are first compared with the references, so call this outside graph capture.
+    """
+    if name not in ("auto", "torch", "triton"):
+        raise KernelError(f'Unknown kernels {name!r}: choose "auto", "torch" or "triton".')
+    if name == "torch" or (name == "auto" and device.type != "cuda"):
+        return TORCH
+    if dtype not in TOLERANCE:
+        raise KernelError(f"The Triton kernels take float32, float16 or bfloat16, not {dtype}. {WAY_OUT}")
+    kernels = triton_kernels()
+    from .gate import INTERPRETED
+
+    if INTERPRETED and dtype == torch.bfloat16:
+        raise KernelError(f"Triton's interpreter multiplies bfloat16 wrongly: use float32. {WAY_OUT}")
+    if device.type == "cuda":
+        check(kernels.by_name(), TORCH.by_name(), device, dtype)
+    elif device.type != "cpu" or not INTERPRETED:
+        raise KernelError(
+            f"The Triton kernels can't run on {device}: they need a CUDA device, or a CPU with "
+            f"TRITON_INTERPRET=1 set before Python starts. {WAY_OUT}"
+        )
+    return kernels

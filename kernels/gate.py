@@ -1,0 +1,60 @@
+# mypy: allow-untyped-defs
+"""Elementwise gates in Triton: one pass, in float32, over views with any strides."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import blocks, four_dims, launch, padded
+
+TILE = 1024  # elements a program
+INTERPRETED: bool = triton.knobs.runtime.interpret  # fixed when the kernels are defined
+
+
+@triton.jit
+def load_rows(x, strides, row, column, mask, middle, inner):
+    """[rows, columns] of x [outer, middle, inner, width] as float32, counting rows over the first three."""
+    start = (
+        (row // inner // middle).to(tl.int64) * strides[0]
+        + (row // inner % middle).to(tl.int64) * strides[1]
+        + (row % inner).to(tl.int64) * strides[2]
+    )
+    return tl.load(x + start[:, None] + column.to(tl.int64)[None, :] * strides[3], mask, 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows", "middle", "inner"])
+def _gate(
+    x, x_strides, gate, gate_strides, out, rows, middle, inner,
+    WIDTH: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
+    z = load_rows(gate, gate_strides, row, column, mask, middle, inner)
+    y = load_rows(x, x_strides, row, column, mask, middle, inner) * tl.sigmoid(z)
+    if SILU:
+        y *= z
+    tl.store(out + row.to(tl.int64)[:, None] * WIDTH + column[None, :], y, mask)
+
+
+def _apply(x: Tensor, gate: Tensor, silu: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    x, gate = four_dims(x), four_dims(gate)
+    outer, middle, inner, width = x.shape
+    rows, columns = outer * middle * inner, min(padded(width), TILE)
+    launch(
+        _gate, (blocks(rows, TILE // columns), blocks(width, columns)),
+        x, x.stride(), gate, gate.stride(), out, rows, middle, inner,
+        WIDTH=width, SILU=silu, ROWS=TILE // columns, COLUMNS=columns,
+    )  # fmt: skip
+    return out
+
+
+def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x * gate * sigmoid(gate), both [B, N, width]."""
+    return _apply(x, gate, silu=True)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x * sigmoid(gate), both [B, N, H, D]."""
+    return _apply(x, gate, silu=False)

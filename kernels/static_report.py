@@ -1,0 +1,125 @@
+"""What the compiler says about each launch at Qwen3.6-27B's shapes. It needs no GPU, and times nothing.
+
+    python -m ddtree.kernels.static_report [--arch 86 90 121] [--nodes 65 1] [--json]
+
+The real launchers run on meta tensors, and Triton specialises and compiles their arguments as it would
+before a launch. That replaces Triton's driver, so other programs call `measure`, which starts a process.
+"""
+
+import argparse
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, astuple, dataclass, fields, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from .backend import triton_kernels
+from .cases import QWEN36_27B, arguments
+from .errors import KernelError
+
+SHARED_LIMIT = {86: 99 * 1024, 90: 227 * 1024, 121: 99 * 1024}  # bytes a block
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str  # the field of `Kernels`
+    function: str
+    arch: int
+    nodes: int
+    programs: int
+    warps: int
+    registers: int  # a thread
+    spilled: int  # bytes of stack and local memory a thread
+    shared: int  # bytes a block
+    tensor_cores: bool
+    variant: str  # equal for launches that share compiled code
+
+
+def measure(*options: str) -> list[Launch]:
+    """The report for the given command-line options, from a process of its own."""
+    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-m", __name__, "--json", *options]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise KernelError(f"The kernels did not compile:\n{done.stderr}")
+    return [Launch(**row) for row in json.loads(done.stdout)]
+
+
+def _compile(names: Sequence[str], arch: int, nodes: int, dtype: torch.dtype) -> Iterator[Launch]:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    # Triton keeps compiled kernels per device, so each architecture poses as a device.
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: arch,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+    )
+    run, launched = triton.JITFunction.run, []
+
+    def compile_only(function: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **options: Any) -> None:
+        launched.append((math.prod(grid), run(function, *args, grid=grid, warmup=True, **options)))
+
+    shape = replace(QWEN36_27B, size=nodes, max_depth=min(QWEN36_27B.max_depth, nodes - 1))
+    for name in names:
+        launched.clear()
+        with patch.object(triton.JITFunction, "run", compile_only):
+            getattr(triton_kernels(), name)(*arguments(name, shape, torch.device("meta"), dtype))
+        for programs, binary in launched:
+            usage = _usage(triton.knobs.nvidia.cuobjdump.path, binary.asm["cubin"])
+            yield Launch(
+                name, binary.name, arch, nodes, programs, binary.metadata.num_warps, usage["REG"],
+                usage["STACK"] + usage["LOCAL"], binary.metadata.shared,
+                bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", binary.asm["ptx"])),
+                binary.hash[:8],
+            )  # fmt: skip
+
+
+def _usage(cuobjdump: str, cubin: bytes) -> dict[str, int]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        text = subprocess.check_output([cuobjdump, "-res-usage", path], text=True)
+    return {key: int(value) for key, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", text)}
+
+
+def main() -> None:
+    os.environ.pop("TRITON_INTERPRET", None)
+    names = list(triton_kernels().by_name())
+    parser = argparse.ArgumentParser(description="Compile the kernels at Qwen3.6-27B's shapes, batch 1.")
+    parser.add_argument("--arch", type=int, nargs="+", default=list(SHARED_LIMIT))
+    parser.add_argument("--nodes", type=int, nargs="+", default=[QWEN36_27B.size])
+    parser.add_argument("--kernel", nargs="+", choices=names, default=names)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    report = [
+        launch
+        for arch in args.arch
+        for nodes in args.nodes
+        for launch in _compile(args.kernel, arch, nodes, getattr(torch, args.dtype))
+    ]
+    if args.json:
+        print(json.dumps([asdict(launch) for launch in report]))
+        return
+    rows = [[field.name for field in fields(Launch)], *([str(x) for x in astuple(row)] for row in report)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+if __name__ == "__main__":
+    main()
