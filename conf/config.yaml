@@ -1,0 +1,18 @@
+defaults:
+  - _self_
+  - target: smollm2_135m
+  - drafter: smollm2_135m
+  - tree: ddtree
+  - data: builtin
+  - sampling: greedy
+  - override hydra/job_logging: disabled
+  - override hydra/hydra_logging: disabled
+
+study: compare  # the module of ddtree.experiments that runs
+baselines: [plain, chain]
+batch_size: 1
+
+hydra:
+  output_subdir: null  # Hydra would overwrite it before a resume is checked; run.json holds the config
+  job:
+    chdir: false

@@ -1,0 +1,11 @@
+max_tokens: 128
+temperature: 0.0
+top_p: 1.0
+top_k: 0
+min_p: 0.0
+presence_penalty: 0.0
+frequency_penalty: 0.0
+repetition_penalty: 1.0
+seed: 0
+stop_token_ids: null
+ignore_eos: false

@@ -1,0 +1,3 @@
+name: chain
+budget: null  # the whole block
+width: null

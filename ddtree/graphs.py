@@ -1,0 +1,46 @@
+"""Replaying a round as one CUDA graph."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+
+
+def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """A replay of `step`, which must work in fixed buffers. It runs a few times first.
+
+    If `step` waits for the host, as some expert and quantised layers of transformers do, it is returned
+    as it is, with a warning.
+    """
+    with torch.cuda.device(device):
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # compiles the kernels, which may sync
+            syncs = _syncs(step)
+        torch.cuda.current_stream().wait_stream(stream)
+        if syncs:
+            warnings.warn(
+                "a layer of this model waits for the host, so rounds run without a CUDA graph and are slower",
+                stacklevel=2,
+            )
+            return step
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+    return graph.replay
+
+
+def _syncs(step: Callable[[], None]) -> bool:
+    """Found by a trial, because a capture that fails can leave the device unusable."""
+    previous = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+    return False

@@ -1,0 +1,54 @@
+"""From what a user passes as a prompt to token ids."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from .errors import DDTreeError
+from .hub import locate
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    """The checkpoint's tokenizer, or None if it has none; token ids still work then."""
+    from transformers import AutoTokenizer  # slow to import
+
+    folder = locate(name, TOKENIZER_FILES)
+    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return None
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def encode(prompt: Prompt, tokenizer: Any, **template_kwargs: Any) -> list[int]:
+    """A string is a raw completion; messages go through the chat template."""
+    if not isinstance(prompt, Sequence):
+        raise DDTreeError(f"expected a string, messages or token ids, not {type(prompt).__name__}")
+    if len(prompt) == 0:
+        raise DDTreeError("the prompt is empty")
+    ids = [] if isinstance(prompt, str) else [int(i) for i in prompt if isinstance(i, Integral)]
+    if len(ids) == len(prompt):
+        return ids
+    if tokenizer is None:
+        raise DDTreeError("the target has no tokenizer, so prompts must be token ids")
+    if isinstance(prompt, str):
+        return list(tokenizer.encode(prompt))
+    if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
+        raise DDTreeError("a list must hold only token ids, or only messages with a `role`")
+    if not tokenizer.chat_template:
+        raise DDTreeError("the target has no chat template; pass raw text (data.chat=false)")
+    text = tokenizer.apply_chat_template(
+        list(prompt), add_generation_prompt=True, tokenize=False, **template_kwargs
+    )
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def check_ids(ids: Sequence[int], vocab_size: int, max_length: int) -> None:
+    if not ids:
+        raise DDTreeError("the prompt is empty")
+    if len(ids) >= max_length:
+        raise DDTreeError(f"{len(ids)} tokens leave no room in the target's context of {max_length}")
+    if min(ids) < 0 or max(ids) >= vocab_size:
+        raise DDTreeError(f"token ids must be from 0 to {vocab_size - 1}; found {min(ids)} to {max(ids)}")

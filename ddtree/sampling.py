@@ -1,0 +1,153 @@
+"""The target's draw at each node. Noise is keyed by (seed, position, token id), so no tree can change the text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .errors import DDTreeError
+
+GREEDY_BELOW = 1e-5  # as in vLLM
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """vLLM's names, meanings and defaults."""
+
+    max_tokens: int = 16
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 or -1 keeps every token
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # these two count the output alone
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one counts the prompt too
+    seed: int | None = None  # None draws a new one for each request
+    stop_token_ids: Sequence[int] | None = None  # beside the model's own
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kind, low, high in (
+            ("max_tokens", int, 1, math.inf),
+            ("temperature", float, 0, math.inf),
+            ("top_p", float, 0, 1),
+            ("top_k", int, -1, math.inf),
+            ("min_p", float, 0, 1),
+            ("presence_penalty", float, -2, 2),
+            ("frequency_penalty", float, -2, 2),
+            ("repetition_penalty", float, 0, math.inf),
+        ):
+            value = getattr(self, name)
+            if not (isinstance(value, (int, kind)) and math.isfinite(value) and low <= value <= high):
+                span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise DDTreeError(f"{name} must be a {'whole ' * (kind is int)}number {span}, not {value!r}")
+        for name in ("top_p", "repetition_penalty"):
+            if getattr(self, name) == 0:
+                raise DDTreeError(f"{name} must be above 0")
+        if self.seed is not None and not (isinstance(self.seed, int) and -(2**63) <= self.seed < 2**63):
+            raise DDTreeError(f"seed must be a 64-bit whole number, not {self.seed!r}")
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The parts of the sampler that some request of a batch needs. The others are never run."""
+
+    random: bool
+    filters: bool
+    penalties: bool
+
+    @classmethod
+    def needed_by(cls, params: Sequence[SamplingParams]) -> "Stages":
+        random = [p for p in params if p.temperature >= GREEDY_BELOW]
+        return cls(
+            bool(random),
+            any(p.top_k > 0 or p.top_p < 1 or p.min_p > 0 for p in random),
+            any(p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1 for p in params),
+        )
+
+
+def _mix(x: Tensor) -> Tensor:
+    """SplitMix64's finaliser. int64 products wrap; the masks make the shifts logical."""
+    x = (x ^ (x >> 30 & (1 << 34) - 1)) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ (x >> 27 & (1 << 37) - 1)) * (0x94D049BB133111EB - 2**64)
+    return x ^ (x >> 31 & (1 << 33) - 1)
+
+
+def gumbel_noise(seed: Tensor, position: Tensor, token: Tensor) -> Tensor:
+    """Standard Gumbel noise for `token` as the successor of `position`. The int64 inputs broadcast."""
+    step = 0x9E3779B97F4A7C15 - 2**64
+    bits = _mix(_mix(_mix(seed + step) + position * step) + token * step)
+    # The winners have u near 0, where float32 is finest, so rare tokens keep their true chance.
+    u = ((bits & (1 << 62) - 1).float() * 2.0**-62).clamp(2.0**-62, 1 - 2.0**-24)
+    return -(-(-u).log1p()).log()
+
+
+class Sampler:
+    """Each slot's settings and token counts, in fixed buffers."""
+
+    def __init__(self, batch: int, vocab_size: int, stages: Stages, device: torch.device) -> None:
+        self.stages = stages
+        self.vocabulary = torch.arange(vocab_size, device=device)
+        self.seed = torch.zeros(batch, dtype=torch.int64, device=device)
+        self.settings = torch.ones(7, batch, 1, 1, device=device)
+        self.temperature, self.top_p, self.top_k, self.min_p, *self.penalties = self.settings.unbind()
+        counted = vocab_size if stages.penalties else 0
+        self.in_prompt = torch.zeros(batch, counted, dtype=torch.bool, device=device)
+        self.in_output = torch.zeros(batch, counted, device=device)
+
+    def admit(self, slot: int, params: SamplingParams, seed: int, prompt: Tensor) -> None:
+        p = params
+        temperature = p.temperature if p.temperature >= GREEDY_BELOW else 0.0
+        top_k = p.top_k if p.top_k > 0 else len(self.vocabulary)
+        penalties = p.presence_penalty, p.frequency_penalty, p.repetition_penalty
+        self.settings[:, slot, 0, 0] = torch.tensor([temperature, p.top_p, top_k, p.min_p, *penalties])
+        self.seed[slot] = seed
+        if self.stages.penalties:
+            self.in_output[slot] = 0
+            self.in_prompt[slot] = False
+            self.in_prompt[slot, prompt] = True
+
+    def record(self, tokens: Tensor, kept: Tensor) -> None:
+        """Count the emitted tokens [B, P] where `kept` is set."""
+        if self.stages.penalties:
+            self.in_output.scatter_add_(1, tokens, kept.float())
+
+    def draw(self, logits: Tensor, positions: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
+        """The token after each of n nodes: [B, n].
+
+        logits: [B, n, vocabulary] float32; positions: [B, n], the nodes' own; tokens: [B, N], the whole
+        tree's; visible: [B, n, N], each node's path.
+        """
+        if self.stages.penalties:
+            logits = self._penalise(logits, tokens, visible)
+        if not self.stages.random:
+            return logits.argmax(-1)
+        random = self.temperature > 0
+        logits = logits / torch.where(random, self.temperature, 1.0)
+        if self.stages.filters:
+            logits = self._filter(logits)
+        noise = gumbel_noise(self.seed[:, None, None], positions[..., None], self.vocabulary)
+        return (logits + noise * random).argmax(-1)
+
+    def _penalise(self, logits: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
+        presence, frequency, repetition = self.penalties
+        drafted = visible[..., 1:].float()  # the root is counted already
+        counts = self.in_output[:, None].expand_as(logits)
+        counts = counts.scatter_add(2, tokens[:, None, 1:].expand_as(drafted), drafted)
+        repeated = self.in_prompt[:, None] | (counts > 0)
+        logits = torch.where(
+            repeated, torch.where(logits > 0, logits / repetition, logits * repetition), logits
+        )
+        return logits - frequency * counts - presence * (counts > 0)
+
+    def _filter(self, logits: Tensor) -> Tensor:
+        """min-p, then top-k, then top-p of what is left, as in vLLM. Each comes down to a lowest logit."""
+        ranked = logits.sort(descending=True).values
+        kth = ranked.take_along_dim((self.top_k - 1).clamp(max=logits.shape[-1] - 1).long(), 2)
+        floor = torch.maximum(kth, ranked[..., :1] + self.min_p.log())
+        probs = ranked.masked_fill(ranked < floor, -torch.inf).softmax(-1)
+        inside = (probs.cumsum(-1) - probs < self.top_p) | (self.top_p >= 1)
+        last = ranked.gather(2, (inside.sum(-1, keepdim=True) - 1).clamp(min=0))
+        return logits.masked_fill(logits < torch.maximum(floor, last), -torch.inf)

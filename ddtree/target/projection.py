@@ -1,0 +1,59 @@
+"""Several linear layers with one input, run as one matrix product."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import DDTreeError
+
+# On a CPU, oneDNN with a prepacked weight beats F.linear from a few rows up, and loses below that.
+PACKED_FROM_ROWS = 4
+# Packing keeps a second copy of the weight, which only small models can afford.
+PACKED_UP_TO_INPUTS = 2560
+
+
+class Projection:
+    def __init__(self, *modules: nn.Linear) -> None:
+        self.modules, self.sizes = modules, [module.out_features for module in modules]
+        self.weight: Tensor | None = None
+        self.packed: Tensor | None = None
+        self.packs = False
+        # Quantised layers and layers with a bias run through their own forward.
+        if all(type(m) is nn.Linear and m.bias is None and "forward" not in vars(m) for m in modules):
+            self.weight = self._fuse()
+            self.packs = (
+                self.weight.device.type == "cpu"
+                and self.weight.dtype == torch.float32
+                and self.weight.shape[1] <= PACKED_UP_TO_INPUTS
+                and torch.backends.mkldnn.is_available()
+                and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+            )
+
+    def _fuse(self) -> Tensor:
+        if len(self.modules) == 1:
+            return self.modules[0].weight
+        weight = torch.cat([module.weight for module in self.modules])
+        for module, rows in zip(self.modules, weight.split(self.sizes), strict=True):
+            module.weight = nn.Parameter(rows, requires_grad=False)  # frees the separate copies
+        return weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[..., inputs] to all outputs side by side."""
+        if self.weight is None:
+            return torch.cat([module(x) for module in self.modules], -1)
+        if not self.packs or x.numel() < PACKED_FROM_ROWS * x.shape[-1] or x.requires_grad:
+            return F.linear(x, self.weight)
+        if self.packed is None:
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 16)
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "")
+
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Each layer's output, as views."""
+        return self(x).split_with_sizes(self.sizes, -1)
+
+    @property
+    def matrix(self) -> Tensor:
+        """[outputs, inputs]"""
+        if self.weight is None:
+            raise DDTreeError("this needs the target's output head as plain weights, but it is quantised")
+        return self.weight

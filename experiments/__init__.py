@@ -1,0 +1,1 @@
+"""The studies that `python -m ddtree.run` dispatches to. Each has `run(cfg, folder)`."""

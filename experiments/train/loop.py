@@ -1,0 +1,155 @@
+"""`+experiment=train`: regenerate answers, distil a drafter, and save it in z-lab's layout."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+from tqdm import tqdm
+
+from ddtree.drafters.backbone import Backbone
+from ddtree.drafters.config import DraftConfig, to_zlab
+from ddtree.drafters.load import check_fit
+from ddtree.engine import Engine
+from ddtree.errors import DDTreeError
+from ddtree.experiments.store import atomic, check_format, open_run, write_json
+from ddtree.prompts import load_tokenizer
+from ddtree.target import Target, load_target
+
+from .answers import Answer, mix_prompts, regenerate
+from .loss import Distillation
+from .muon import Muon
+
+CHECKPOINT_FORMAT = 1
+DRAFTER_FORMAT = 1
+
+
+def run(cfg: DictConfig, folder: Path) -> None:
+    train, tokenizer = cfg.train, load_tokenizer(cfg.target.path)
+    if not train.sources:
+        raise DDTreeError("name the training prompts: 'train.sources=[{path:FILE,weight:1}]'")
+    prompts = mix_prompts(train, tokenizer, cfg.data)
+    digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
+    open_run(folder, {"target": cfg.target.path, "train": OmegaConf.to_container(train), "prompts": digest})
+
+    target = load_target(cfg.target.path, cfg.target.device, cfg.target.dtype, cfg.target.kernels)
+    config = _draft_config(train.model, target)
+    engine = Engine(target, batch_size=train.generation_batch)
+    answers = regenerate(engine, prompts, train.max_tokens, config.taps, folder / "answers")
+    del engine  # and its caches
+    torch.manual_seed(train.seed)
+    loss = Distillation(
+        _new_backbone(config).to(target.device), target.embed.weight, target.head.matrix, answers
+    )
+    fit(loss, answers, train, folder / "checkpoint.safetensors")
+    export(loss, len(target.layers), folder / "drafter")
+    print(f"Saved the drafter. Use it with drafter.path={folder / 'drafter'}")
+
+
+def _draft_config(model: DictConfig, target: Target) -> DraftConfig:
+    config = DraftConfig(
+        hidden_size=target.hidden_size,
+        mlp_size=model.mlp_size,
+        heads=model.heads,
+        kv_heads=model.kv_heads,
+        head_dim=model.head_dim,
+        vocab_size=target.vocab_size,
+        taps=tuple(model.taps),
+        mask_id=model.mask_token_id,
+        block_size=model.block_size,
+        windows=(model.window or 0,) * model.layers,
+        causal=(bool(model.window),) * model.layers,
+        rope_theta=model.rope_theta,
+    )
+    check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
+    return config
+
+
+def _new_backbone(config: DraftConfig) -> Backbone:
+    backbone = Backbone(config)
+    for name, parameter in backbone.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            nn.init.zeros_(parameter)
+        elif name.endswith(("q_norm.weight", "k_norm.weight")):
+            nn.init.constant_(parameter, 1.4)  # lets attention single out one position early on
+    nn.init.constant_(backbone.norm.weight, 0.5)
+    return backbone
+
+
+def fit(loss: Distillation, answers: Sequence[Answer], train: DictConfig, checkpoint: Path) -> None:
+    """Each step's data and rate follow from its number alone, so a resumed run equals an unbroken one."""
+    model = loss.backbone
+    optimisers = [
+        Muon([p for p in model.parameters() if p.dim() == 2], train.learning_rate, train.weight_decay),
+        torch.optim.Adam([p for p in model.parameters() if p.dim() != 2], betas=(0.9, 0.99)),
+    ]
+    first = _restore(checkpoint, model, optimisers) if checkpoint.exists() else 0
+    right, guessed = torch.zeros(2, model.config.block_size, device=loss.head.device)
+    progress = tqdm(range(first, train.steps), desc="training", initial=first, total=train.steps)
+    for step in progress:
+        generator = torch.Generator().manual_seed(train.seed << 20 | step)
+        for item in range(step * train.answers_per_step, (step + 1) * train.answers_per_step):
+            epoch, place = divmod(item, len(answers))
+            order = torch.randperm(len(answers), generator=torch.Generator().manual_seed(train.seed + epoch))
+            rows = min(train.block_mix[item % len(train.block_mix)], model.config.block_size)
+            total, hits, tries = loss(
+                answers[order[place]], max(train.rows_per_answer // rows, 1), rows, generator
+            )
+            (total / (train.rows_per_answer * train.answers_per_step)).backward()
+            right[: len(hits)] += hits
+            guessed[: len(tries)] += tries
+        if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            raise DDTreeError(f"training diverged at step {step}; lower train.learning_rate")
+        # A short warm-up, a plateau, and a linear decay over the last 60%.
+        rate = train.learning_rate * min((step + 1) / 20, 1, (train.steps - step) / (0.6 * train.steps))
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.step()
+        model.zero_grad()
+        if (step + 1) % train.save_every == 0 or step + 1 == train.steps:
+            _save(checkpoint, step + 1, model, optimisers)
+            accuracy = " ".join(f"{share:.3f}" for share in (right / guessed.clamp(min=1))[:8].tolist())
+            progress.write(f"step {step + 1}: training accuracy by depth {accuracy}")
+            right, guessed = torch.zeros_like(right), torch.zeros_like(guessed)
+
+
+def _save(file: Path, step: int, model: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> None:
+    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    for number, optimiser in enumerate(optimisers):
+        for index, state in optimiser.state_dict()["state"].items():
+            tensors |= {f"{number}/{index}/{name}": tensor for name, tensor in state.items()}
+    with atomic(file) as partial:
+        save_file(tensors, partial, metadata={"format": str(CHECKPOINT_FORMAT), "step": str(step)})
+
+
+def _restore(file: Path, model: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> int:
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata()
+    check_format(file, metadata.get("format"), CHECKPOINT_FORMAT)
+    weights, states = {}, [optimiser.state_dict() for optimiser in optimisers]
+    for key, tensor in load_file(file).items():
+        owner, *path = key.split("/")
+        if owner == "model":
+            weights[path[0]] = tensor
+        else:
+            states[int(owner)]["state"].setdefault(int(path[0]), {})[path[1]] = tensor.clone()
+    model.load_state_dict(weights)
+    for optimiser, state in zip(optimisers, states, strict=True):
+        optimiser.load_state_dict(state)
+    return int(metadata["step"])
+
+
+def export(loss: Distillation, target_layers: int, folder: Path) -> None:
+    tensors = dict(loss.backbone.state_dict())
+    tensors["fc.weight"] = tensors["fc.weight"] * loss.tap_scale
+    with atomic(folder / "model.safetensors") as partial:
+        save_file(
+            {name: t.bfloat16().cpu() for name, t in tensors.items()}, partial, metadata={"format": "pt"}
+        )
+    config = to_zlab(loss.backbone.config, target_layers)
+    write_json(folder / "config.json", config | {"ddtree_format": DRAFTER_FORMAT})
