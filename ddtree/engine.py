@@ -3,7 +3,7 @@
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -113,6 +113,13 @@ class Engine:
             raise DDTreeError(f"got {len(ids)} prompts but {len(each)} SamplingParams")
         return self._decode(ids, each) if ids else iter(())
 
+    @torch.inference_mode()
+    def warm_up(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+        """Allocate, compile and capture for requests like these, so that a timed call does none of that."""
+        ids = self._encode(prompts, {})
+        self._batch, self._replay = self._take_batch(ids, [params] * len(ids))
+        self.generate(ids[: self.batch_size], replace(params, max_tokens=2))
+
     def _encode(self, prompts: Any, template_kwargs: Mapping[str, Any]) -> list[list[int]]:
         if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], (Integral, Mapping))):
             prompts = [prompts]
@@ -154,7 +161,7 @@ class Engine:
     def _take_batch(
         self, prompts: list[list[int]], params: list[SamplingParams]
     ) -> tuple[Batch, Callable[[], None] | None]:
-        """The last call's buffers if they fit. A call owns them until it ends, so a failed one leaves none."""
+        """The last call's buffers if they fit. A call owns them until it ends; a failed one leaves none."""
         batch, replay, self._batch, self._replay = self._batch, self._replay, None, None
         size, stages = min(self.batch_size, len(prompts)), Stages.needed_by(params)
         longest = max(len(ids) + p.max_tokens for ids, p in zip(prompts, params, strict=True))

@@ -1,4 +1,4 @@
-"""The target's draw at each node. Noise is keyed by (seed, position, token id), so no tree can change the text."""
+"""The target's draw at each node. Noise is keyed by (seed, position, token id), so no tree changes it."""
 
 import math
 from collections.abc import Sequence

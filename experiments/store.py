@@ -58,7 +58,7 @@ def open_run(folder: Path, settings: Mapping[str, Any]) -> None:
     check_format(file, saved.get("format"), RUN_FORMAT)
     if changed := list(_changes(saved["settings"], settings)):
         raise DDTreeError(
-            f"{folder} holds a run with other settings ({'; '.join(changed[:4])}); choose another hydra.run.dir"
+            f"{folder} holds a run with other settings ({'; '.join(changed[:4])}); set another hydra.run.dir"
         )
 
 

@@ -12,7 +12,7 @@ from ..kernels.norm_ref import rms_norm
 from ..kernels.rotary_ref import rotate
 from .config import DraftConfig
 
-# (layer index, q [B, rows, H, D], k, v [B, rows, G, D]) -> [B, rows, H, D]; q and k are not yet normed or rotated
+# (layer, q [B, rows, H, D], k, v [B, rows, G, D]) -> [B, rows, H, D]; q and k are not yet normed or rotated
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 

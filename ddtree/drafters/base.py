@@ -1,4 +1,4 @@
-"""What the engine asks of a drafter. Weights and per-request state are apart, so engines can share weights."""
+"""What the engine asks of a drafter. Weights and per-request state are apart, so engines share weights."""
 
 from typing import Protocol
 

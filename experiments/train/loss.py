@@ -27,7 +27,7 @@ class Shortlist:
         self.frequent, self.sampled = self.mass.topk(min(frequent, vocab_size)).indices, sampled
 
     def draw(self, needed: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """Token ids, the logit offsets that make them stand for the whole vocabulary, and where `needed` went."""
+        """Token ids, logit offsets that make them stand for the vocabulary, and where `needed` went."""
         kept = torch.cat([self.frequent, needed.flatten()]).unique()
         ids, offsets = kept, torch.zeros(len(kept))
         if len(kept) < len(self.mass):
@@ -46,7 +46,7 @@ class Distillation:
     ) -> None:
         self.backbone, self.embedding, self.head = backbone, embedding, head
         self.shortlist = Shortlist(answers, len(head))
-        # Taps differ in scale by orders of magnitude. Training sees them evened out; export folds that into `fc`.
+        # Taps differ in scale by orders of magnitude. Training evens them out; export folds that into `fc`.
         sample = torch.cat([answer.taps[answer.first_anchor :] for answer in answers[:64]]).float()
         self.tap_scale = (sample.square().mean(0) + 1e-8).rsqrt().to(head.device)
 

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+run: .venv/installed
+	$(BIN)/python -m ddtree.run $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-compile "$(TORCH)"
+	$(BIN)/pip install --no-compile -e .
+	touch $@
+
+# The oracles pin other versions of torch and transformers, so they come without their dependencies.
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --no-compile -e ".[dev]"
+	$(BIN)/pip install --no-deps dflash==0.1.0
+	touch $@

@@ -1,0 +1,1 @@
+"""Figures, drawn from plain numbers so that saved results can be drawn again."""
