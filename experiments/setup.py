@@ -70,7 +70,7 @@ class Models:
         return cls(cfg, target, load_tokenizer(cfg.target.path), drafter)
 
     def engine(self, arm: str, **overrides: Any) -> Engine:
-        """`arm` is "plain" or a tree's name. The config's budget and width apply to all but a chain baseline."""
+        """`arm` is "plain" or a tree's name. A chain baseline takes the whole block, whatever the budget."""
         cfg = self.cfg
         options = {"batch_size": cfg.batch_size, "cuda_graphs": cfg.target.cuda_graphs}
         if arm != "plain":
