@@ -21,10 +21,13 @@ MAX_SPLITS = 64
 
 @triton.jit
 def _scan(
-    acc, peak, mass, q, k_base, k_strides, v_base, v_strides, in_head, request, start, end, oldest, sees,
-    scale, table, table_stride, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    acc, peak, mass, q, k_base, k_strides, v_base, v_strides, in_head, request, start, end, oldest,
+    visible, sees, scale, table, table_stride, PAGE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Fold slots [start, end) into the softmax. If given, row r needs slot >= oldest[r] and sees[r][slot]."""
+    """Fold slots [start, end) into the softmax.
+
+    Where they are given, row r sees a slot only if slot >= oldest[r] and visible[sees[r] + slot].
+    """
     for first in range(start, end, KEYS):
         slot = first + tl.arange(0, KEYS)
         real = slot < end
@@ -36,7 +39,7 @@ def _scan(
         if oldest is not None:
             seen = seen & (slot[None, :] >= oldest[:, None])
         if sees is not None:
-            seen = tl.load(sees[:, None] + slot[None, :], seen, 0) != 0
+            seen = tl.load(visible + (sees[:, None] + slot[None, :]), seen, 0) != 0
         score = tl.where(seen, score, float("-inf"))
         higher = tl.maximum(peak, tl.max(score, 1))
         weight, shrink = tl.exp2(score - higher[:, None]), tl.exp2(peak - higher)
@@ -82,22 +85,26 @@ def _attend(
     mass = tl.zeros((ROWS,), tl.float32)
     acc, peak, mass = _scan(
         acc, peak, mass, queries, k_base, k_strides, v_base, v_strides, in_head, request,
-        start, tl.minimum(end, root), oldest, None, scale, table, table_stride, PAGE, KEYS,
+        start, tl.minimum(end, root), oldest, None, None, scale, table, table_stride, PAGE, KEYS,
     )  # fmt: skip
     acc, peak, mass = _scan(
         acc, peak, mass, queries, k_base, k_strides, v_base, v_strides, in_head, request,
-        tl.maximum(start, root), end, None, visible + ((request * size + node) * size - root),
-        scale, table, table_stride, PAGE, KEYS,
+        tl.maximum(start, root), end, None, visible + request * size * size, node * size - root,
+        scale, table, table_stride, PAGE, 16,  # a narrow tile leaves registers for the mask
     )  # fmt: skip
 
-    at = ((request * size + node) * (KV_HEADS * GROUP) + head) * splits + split
+    # The same rows as above, in a form that the compiler can't reuse: held through the loops, they spill.
+    row = (tl.program_id(0) - tl.num_programs(0) + tl.cdiv(size * GROUP, ROWS)) * ROWS + tl.arange(0, ROWS)
+    origin = (request * size * KV_HEADS + kv_head) * GROUP * splits + split
+    at = (row // GROUP * (KV_HEADS * GROUP) + row % GROUP) * splits  # int32 within a request saves registers
     real, empty = row < size * GROUP, mass == 0
     mass = tl.where(empty, 1.0, mass)
     if log_mass is not None:
-        tl.store(log_mass + at, tl.where(empty, float("-inf"), peak + tl.log2(mass)), real)
+        tl.store(log_mass + origin + at, tl.where(empty, float("-inf"), peak + tl.log2(mass)), real)
         real = real & ~empty
     acc *= (1 / mass)[:, None]
-    tl.store(out + at[:, None] * DIM + column[None, :], acc, real[:, None] & in_head[None, :])
+    at = at[:, None] * DIM + tl.arange(0, COLUMNS)[None, :]
+    tl.store(out + origin * DIM + at, acc, real[:, None] & in_head[None, :])
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -118,7 +125,7 @@ def _merge(
         some = tl.load(log_mass + first + split, split < splits, float("-inf"))
         mask = (some != float("-inf"))[:, :, None] & (column < DIM)[None, None, :]
         part = tl.load(parts + (first + split)[:, :, None] * DIM + column[None, None, :], mask, 0.0)
-        acc += tl.sum(part * tl.exp2(some - peak)[:, :, None], 1)
+        acc += tl.sum(part.to(tl.float32) * tl.exp2(some - peak)[:, :, None], 1)
     acc /= tl.sum(tl.exp2(logs - peak), 1)[:, None]
     tl.store(out + row[:, None] * DIM + column[None, :], acc, (row < rows)[:, None] & (column < DIM)[None, :])
 
@@ -145,8 +152,8 @@ def tree_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes, sc
     out = q.new_empty(q.shape)
     parts, log_mass = out, None
     if splits > 1:
-        parts = q.new_empty(batch, size, heads, splits, dim, dtype=torch.float32)
-        log_mass = parts.new_empty(parts.shape[:-1])
+        parts = q.new_empty(batch, size, heads, splits, dim)
+        log_mass = parts.new_empty(parts.shape[:-1], dtype=torch.float32)
     launch(
         _attend, (tiles, splits, batch * kv_heads),
         q, q.stride(), k_cache, k_cache.stride(), v_cache, v_cache.stride(), nodes.context.contiguous(),

@@ -14,10 +14,12 @@ def tree_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes, sc
     """
     span = nodes.max_context + q.shape[1]
     if nodes.table is None:
-        k, v = k_cache[:, :, :span], v_cache[:, :, :span]
+        k, v = k_cache[: len(q), :, :span], v_cache[: len(q), :, :span]
     else:
         # Past a request's end, read its last slot again: other pages may hold anything.
         slots = torch.arange(span, device=q.device).minimum(nodes.slots[:, -1:])
+        if nodes.window:  # and so may those before the window
+            slots = slots.maximum(nodes.context[:, None] - nodes.window + 1)
         page, offset = nodes.locate(slots, k_cache.shape[2])
         k, v = k_cache[page, :, offset].transpose(1, 2), v_cache[page, :, offset].transpose(1, 2)
     out = F.scaled_dot_product_attention(

@@ -49,7 +49,10 @@ def _search(
         level, parent, edge = best >> 22 & 1023, best >> 12 & 1023, best & 4095
         # The parent's cost and state, in one reduction.
         known = tl.sum(tl.where(own == parent, chosen >> 32 << 32 | state, 0))
-        parent_cost, parent_state = (known >> 32).to(tl.int32).to(tl.float32, bitcast=True), known & 0x7FFFFFFF
+        parent_cost, parent_state = (
+            (known >> 32).to(tl.int32).to(tl.float32, bitcast=True),
+            known & 0x7FFFFFFF,
+        )
         cost = (best >> 32).to(tl.int32).to(tl.float32, bitcast=True)
         reached = tl.load(next_state + lattice + (level * states + parent_state) * width + edge).to(tl.int64)
         sibling = _offer(logq, parent_cost, level, parent_state, parent, best, levels, states, width, EDGES)

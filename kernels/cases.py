@@ -42,7 +42,8 @@ class Shape:
 
 QWEN36_27B = Shape(
     size=65, contexts=(4096,), max_depth=15, page_size=784, hidden=5120, mlp=17408, heads=24, kv_heads=4,
-    dim=256, rotary=64, stack=32, key_heads=16, value_heads=48, key_dim=128, value_dim=128, states=1, width=64,
+    dim=256, rotary=64, stack=32, key_heads=16, value_heads=48, key_dim=128, value_dim=128, states=1,
+    width=64,
 )  # fmt: skip
 
 
@@ -192,7 +193,12 @@ class _Case:
         s = self.shape
         size = self.batch, max(1, s.max_depth), s.states, s.width
         logq = self.integers(64, *size).float() / -16  # coarse, so that there are ties
-        parts = self.integers(1000, *size), logq, self.integers(s.states, *size), self.integers(1000, self.batch)
+        parts = (
+            self.integers(1000, *size),
+            logq,
+            self.integers(s.states, *size),
+            self.integers(1000, self.batch),
+        )
         return *(t.to(self.device) for t in parts), s.size - 1
 
     def ancestor_mask(self) -> tuple[Any, ...]:

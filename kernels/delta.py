@@ -4,9 +4,9 @@
     (I + A) U = beta (V - exp(G) K S0)
     o_i = exp(G_i) S0ᵀq_i + sum of D_ij (q_i·k_j) u_j  over i and its ancestors
 
-One launch finds G and inverts the diagonal blocks of I + A, all at once. A second substitutes forward,
-block by block, and recomputes the other blocks, so memory is linear in N. Products take q and k as
-they come, and their norms are applied afterwards in float32.
+One launch, parallel over blocks of nodes, finds G, the products of q and k with earlier keys, and the
+inverses of the diagonal blocks of I + A. A second substitutes forward, block by block. Products take q and
+k as they come, which is exact in 16 bits, and their norms are applied afterwards in float32.
 """
 
 import torch
@@ -32,7 +32,9 @@ def _vectors(x, strides, request, node, head, column, mask):
 @triton.jit
 def _scalars(x, strides, request, node, head):
     """Elements of x [B, N, Hv] as float32."""
-    return tl.load(x + request * strides[0] + node.to(tl.int64) * strides[1] + head * strides[2]).to(tl.float32)
+    return tl.load(x + request * strides[0] + node.to(tl.int64) * strides[1] + head * strides[2]).to(
+        tl.float32
+    )
 
 
 @triton.jit
@@ -57,16 +59,22 @@ def _decay(coarse_i, fine_i, coarse_j, fine_j, seen):
     return tl.exp(tl.where(seen, gap, float("-inf")))
 
 
+@triton.jit
+def _overlap_tile(overlaps, request, head, block, earlier, size, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+    """Pointers to k_i·k_j for i in `block` and j in `earlier`. The next tile holds q_i·k_j."""
+    count, own = tl.cdiv(size, BLOCK), tl.arange(0, BLOCK)
+    key_head = (request * tl.num_programs(1) + head) // GROUP
+    pair = key_head * (count * (count + 1) // 2) + block * (block + 1) // 2 + earlier
+    return overlaps + pair * 2 * BLOCK * BLOCK + (own[:, None] * BLOCK + own[None, :])
+
+
 @triton.jit(do_not_specialize=["size"])
 def _prepare(
-    q, q_strides, k, k_strides, a, a_strides, b, b_strides, a_log, dt_bias, visible, terms, inverses, size,
-    GROUP: tl.constexpr, K: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, LEVELS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    q, q_strides, k, k_strides, a, a_strides, b, b_strides, a_log, dt_bias, visible, terms, inverses,
+    overlaps, size, GROUP: tl.constexpr, K: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    LEVELS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """For one block of nodes: terms [B, Hv, blocks, 5, BLOCK] and inverses [B, Hv, blocks, BLOCK, BLOCK].
-
-    The terms are G's coarse and fine parts, beta, and the factors that normalise k and q.
-    """
+    """Fill one block's share of the scratch tensors that `tree_delta` describes."""
     block, head, request = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     own = tl.arange(0, BLOCK)
     node = block * BLOCK + own
@@ -77,9 +85,11 @@ def _prepare(
     coarse, fine = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, (block + 1) * BLOCK, BLOCK):
         other = first + own
-        g = _log_decay(_scalars(a, a_strides, request, tl.minimum(other, size - 1), head), a_log, dt_bias, head)
+        g = _log_decay(
+            _scalars(a, a_strides, request, tl.minimum(other, size - 1), head), a_log, dt_bias, head
+        )
         g = tl.where(g < -100, -100.0, g)  # forgets everything either way, and keeps the sum in range
-        rounded = tl.floor(g * 64 + 0.5) / 64
+        rounded = tl.floor(g * 64 + 0.5) * (1 / 64)
         seen = tl.load(sees + other[None, :], real[:, None] & (other < size)[None, :], 0) != 0
         coarse += tl.sum(tl.where(seen, rounded[None, :], 0.0), 1)
         fine += tl.sum(tl.where(seen, (g - rounded)[None, :], 0.0), 1)
@@ -99,6 +109,16 @@ def _prepare(
     tl.store(terms + 4 * BLOCK, _inverse_norm(queries, 1) * K**-0.5)
 
     i, j = own[:, None], own[None, :]
+    # The value heads of a group have the same products, and share the work.
+    for earlier in range(tl.program_id(1) % GROUP, block + 1, GROUP):
+        rows = (earlier * BLOCK + own)[:, None]
+        above = tl.trans(
+            _vectors(k, k_strides, request, rows, head // GROUP, column, (rows < size) & (column < K))
+        )
+        tile = _overlap_tile(overlaps, request, head, block, earlier, size, GROUP, BLOCK)
+        tl.store(tile, tl.dot(keys, above, input_precision="ieee"))
+        tl.store(tile + BLOCK * BLOCK, tl.dot(queries, above, input_precision="ieee"))
+
     seen = tl.load(sees + node[None, :], real[:, None] & (j < i), 0) != 0
     lower = tl.dot(keys, tl.trans(keys), input_precision="ieee") * _decay(coarse, fine, coarse, fine, seen)
     lower *= (beta * k_factor)[:, None] * k_factor[None, :]
@@ -106,21 +126,22 @@ def _prepare(
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
     for level in range(1, LEVELS):
         corner = tl.where((i ^ j) >> level == 1, lower, 0.0)
-        inverse -= tl.dot(inverse, tl.dot(corner, inverse, input_precision=PRECISION), input_precision=PRECISION)
+        inverse -= tl.dot(
+            inverse, tl.dot(corner, inverse, input_precision=PRECISION), input_precision=PRECISION
+        )
     tl.store(inverses + index * BLOCK * BLOCK + i * BLOCK + j, inverse)
 
 
 @triton.jit(do_not_specialize=["size"])
 def _substitute(
     q, q_strides, k, k_strides, v, v_strides, state, state_strides, slots, visible, terms, inverses,
-    writes, out, size, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, KEYS: tl.constexpr,
+    overlaps, writes, out, size, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     VALUES: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Some value columns of one head, for all nodes. writes [B, N, Hv, V] keeps u_j / |k_j|."""
+    """Some value columns of one head, for all nodes."""
     head, request = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     heads, count = tl.num_programs(1), tl.cdiv(size, BLOCK)
     own = tl.arange(0, BLOCK)
-    column = tl.arange(0, KEYS)[None, :]
     value = (tl.program_id(0) * VALUES + tl.arange(0, VALUES))[None, :]
     state += tl.load(slots + request).to(tl.int64) * state_strides[0] + head * state_strides[1]
     terms += (request * heads + head) * count * 5 * BLOCK
@@ -146,20 +167,18 @@ def _substitute(
         recall *= tl.exp(coarse + fine)[:, None]
         result *= tl.exp(coarse + fine)[:, None]
 
-        keys = _vectors(k, k_strides, request, node, head // GROUP, column, real & (column < K))
-        queries = _vectors(q, q_strides, request, node, head // GROUP, column, real & (column < K))
         sees = visible + (request * size + node) * size
         for earlier in range(block):
             other = earlier * BLOCK + own
             theirs = terms + earlier * 5 * BLOCK + own
             seen = tl.load(sees + other[None, :], real, 0) != 0
             decay = _decay(coarse, fine, tl.load(theirs), tl.load(theirs + BLOCK), seen)
-            above = tl.trans(_vectors(k, k_strides, request, other[:, None], head // GROUP, column, column < K))
-            written = tl.load(writes + origin + other.to(tl.int64)[:, None] * heads * V + value, value < V, 0.0)
-            overlap = tl.dot(keys, above, input_precision="ieee")
-            recall = tl.dot(overlap * decay, written, recall, input_precision=PRECISION)
-            overlap = tl.dot(queries, above, input_precision="ieee")
-            result = tl.dot(overlap * decay, written, result, input_precision=PRECISION)
+            written = tl.load(
+                writes + origin + other.to(tl.int64)[:, None] * heads * V + value, value < V, 0.0
+            )
+            tile = _overlap_tile(overlaps, request, head, block, earlier, size, GROUP, BLOCK)
+            recall = tl.dot(tl.load(tile) * decay, written, recall, input_precision=PRECISION)
+            result = tl.dot(tl.load(tile + BLOCK * BLOCK) * decay, written, result, input_precision=PRECISION)
 
         mask = real & (value < V)
         beta, k_factor = tl.load(mine + 2 * BLOCK)[:, None], tl.load(mine + 3 * BLOCK)[:, None]
@@ -170,7 +189,8 @@ def _substitute(
         tl.store(writes + rows, write, mask)
 
         seen = tl.load(sees + block * BLOCK + own[None, :], real & (own[None, :] <= own[:, None]), 0) != 0
-        weight = tl.dot(queries, tl.trans(keys), input_precision="ieee") * _decay(coarse, fine, coarse, fine, seen)
+        tile = _overlap_tile(overlaps, request, head, block, block, size, GROUP, BLOCK)
+        weight = tl.load(tile + BLOCK * BLOCK) * _decay(coarse, fine, coarse, fine, seen)
         result = tl.dot(weight, write, result, input_precision=PRECISION)
         tl.store(out + rows, result * tl.load(mine + 4 * BLOCK)[:, None], mask)
         tl.debug_barrier()  # other warps read `writes` for the next block
@@ -209,7 +229,12 @@ def _recur(
 
 
 def _run_recurrence(
-    x: DeltaInputs, state: Tensor, slots: Tensor, path: Tensor | None, count: Tensor | None, out: Tensor | None
+    x: DeltaInputs,
+    state: Tensor,
+    slots: Tensor,
+    path: Tensor | None,
+    count: Tensor | None,
+    out: Tensor | None,
 ) -> None:
     batch, _, heads, v_dim = x.v.shape
     keys = padded(x.k.shape[3])
@@ -232,22 +257,24 @@ def tree_delta(x: DeltaInputs, state: Tensor, slots: Tensor, nodes: Nodes) -> Te
         _run_recurrence(x, state, slots, None, None, out)
         return out
     count, visible = blocks(size, BLOCK), nodes.visible.contiguous()
+    # Per node: G's coarse and fine parts, beta, and the factors that normalise k and q.
     terms = out.new_empty(batch, heads, count, 5, BLOCK, dtype=torch.float32)
     inverses = terms.new_empty(batch, heads, count, BLOCK, BLOCK)
-    writes = terms.new_empty(out.shape)
+    overlaps = terms.new_empty(batch, x.k.shape[2], count * (count + 1) // 2, 2, BLOCK, BLOCK)
+    writes = terms.new_empty(out.shape)  # u_j / |k_j|
     exact = out.dtype == torch.float32
     keys, values = padded(x.k.shape[3]), min(padded(v_dim), 32)
-    sizes = {"GROUP": heads // x.k.shape[2], "K": x.k.shape[3], "KEYS": keys, "BLOCK": BLOCK}
+    sizes = {"GROUP": heads // x.k.shape[2], "K": x.k.shape[3], "BLOCK": BLOCK}
     launch(
         _prepare, (count, heads, batch),
         x.q, x.q.stride(), x.k, x.k.stride(), x.a, x.a.stride(), x.b, x.b.stride(),
-        x.a_log.contiguous(), x.dt_bias.contiguous(), visible, terms, inverses, size,
-        **sizes, LEVELS=LEVELS, PRECISION="ieee" if exact else "tf32x3", num_stages=1,
+        x.a_log.contiguous(), x.dt_bias.contiguous(), visible, terms, inverses, overlaps, size,
+        **sizes, KEYS=keys, LEVELS=LEVELS, PRECISION="ieee" if exact else "tf32x3", num_stages=1,
     )  # fmt: skip
     launch(
         _substitute, (blocks(v_dim, values), heads, batch),
         x.q, x.q.stride(), x.k, x.k.stride(), x.v, x.v.stride(), state, state.stride(), slots.contiguous(),
-        visible, terms, inverses, writes, out, size,
+        visible, terms, inverses, overlaps, writes, out, size,
         **sizes, V=v_dim, VALUES=values, PART=min(keys, 64), PRECISION="ieee" if exact else "tf32",
         num_stages=1,  # no load of `writes` may be issued ahead of the barrier
     )  # fmt: skip

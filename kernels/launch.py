@@ -11,7 +11,7 @@ H100_PROCESSORS = 132
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
     """Launch on the device of the first argument; Triton alone would use the current device."""
     with torch.cuda.device_of(first):
-        kernel[grid](first, *args, **options)
+        kernel[grid](first, *args, **options, enable_fp_fusion=True)  # Triton 3.9 warns if it is left open
 
 
 def processors(device: torch.device) -> int:

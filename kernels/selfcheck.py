@@ -39,7 +39,7 @@ def difference(got: Any, expected: Any) -> float:
 def compare(
     name: str, kernel: Kernel, reference: Kernel, shape: Shape, device: torch.device, dtype: torch.dtype
 ) -> float:
-    """The `difference` in results and in arguments, which kernels may write. The reference runs on the CPU."""
+    """The `difference` in results and arguments, which kernels may write. The reference runs on the CPU."""
     ours, theirs = arguments(name, shape, device, dtype), arguments(name, shape, torch.device("cpu"), dtype)
     return difference((kernel(*ours), ours), (reference(*theirs), theirs))
 
@@ -60,7 +60,7 @@ def check(
             raise KernelError(f"{what} failed to run: {cause}\n{WAY_OUT}") from cause
         if error > TOLERANCE[dtype]:
             raise KernelError(
-                f"{what} differs from its reference by {error:.2g}; the limit is {TOLERANCE[dtype]}. {WAY_OUT}"
+                f"{what} differs from its reference by {error:.2g} (limit {TOLERANCE[dtype]}). {WAY_OUT}"
             )
 
 

@@ -1,6 +1,6 @@
 """What the compiler says about each launch at Qwen3.6-27B's shapes. It needs no GPU, and times nothing.
 
-    python -m ddtree.kernels.static_report [--arch 86 90 121] [--nodes 65 1] [--json]
+    python -m ddtree.kernels.static_report [--arch 86 90 121] [--nodes 65 1] [--shape page_size=0] [--json]
 
 The real launchers run on meta tensors, and Triton specialises and compiles their arguments as it would
 before a launch. That replaces Triton's driver, so other programs call `measure`, which starts a process.
@@ -24,7 +24,7 @@ from unittest.mock import patch
 import torch
 
 from .backend import triton_kernels
-from .cases import QWEN36_27B, arguments
+from .cases import QWEN36_27B, Shape, arguments
 from .errors import KernelError
 
 SHARED_LIMIT = {86: 99 * 1024, 90: 227 * 1024, 121: 99 * 1024}  # bytes a block
@@ -56,7 +56,7 @@ def measure(*options: str) -> list[Launch]:
     return [Launch(**row) for row in json.loads(done.stdout)]
 
 
-def _compile(names: Sequence[str], arch: int, nodes: int, dtype: torch.dtype) -> Iterator[Launch]:
+def _compile(names: Sequence[str], arch: int, shape: Shape, dtype: torch.dtype) -> Iterator[Launch]:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -73,7 +73,6 @@ def _compile(names: Sequence[str], arch: int, nodes: int, dtype: torch.dtype) ->
     def compile_only(function: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **options: Any) -> None:
         launched.append((math.prod(grid), run(function, *args, grid=grid, warmup=True, **options)))
 
-    shape = replace(QWEN36_27B, size=nodes, max_depth=min(QWEN36_27B.max_depth, nodes - 1))
     for name in names:
         launched.clear()
         with patch.object(triton.JITFunction, "run", compile_only):
@@ -81,7 +80,7 @@ def _compile(names: Sequence[str], arch: int, nodes: int, dtype: torch.dtype) ->
         for programs, binary in launched:
             usage = _usage(triton.knobs.nvidia.cuobjdump.path, binary.asm["cubin"])
             yield Launch(
-                name, binary.name, arch, nodes, programs, binary.metadata.num_warps, usage["REG"],
+                name, binary.name, arch, shape.size, programs, binary.metadata.num_warps, usage["REG"],
                 usage["STACK"] + usage["LOCAL"], binary.metadata.shared,
                 bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", binary.asm["ptx"])),
                 binary.hash[:8],
@@ -104,13 +103,16 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, nargs="+", default=[QWEN36_27B.size])
     parser.add_argument("--kernel", nargs="+", choices=names, default=names)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--shape", nargs="+", default=[], metavar="NAME=VALUE", help="fields of cases.Shape")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
+    model = replace(QWEN36_27B, **{k: json.loads(v) for k, v in (pair.split("=") for pair in args.shape)})
+    shapes = [replace(model, size=size, max_depth=min(model.max_depth, size - 1)) for size in args.nodes]
     report = [
         launch
         for arch in args.arch
-        for nodes in args.nodes
-        for launch in _compile(args.kernel, arch, nodes, getattr(torch, args.dtype))
+        for shape in shapes
+        for launch in _compile(args.kernel, arch, shape, getattr(torch, args.dtype))
     ]
     if args.json:
         print(json.dumps([asdict(launch) for launch in report]))
