@@ -39,9 +39,8 @@ def encode(prompt: Prompt, tokenizer: Any, **template_kwargs: Any) -> list[int]:
         raise DDTreeError("a list must hold only token ids, or only messages with a `role`")
     if not tokenizer.chat_template:
         raise DDTreeError("the target has no chat template; pass raw text (data.chat=false)")
-    text = tokenizer.apply_chat_template(
-        list(prompt), add_generation_prompt=True, tokenize=False, **template_kwargs
-    )
+    given = {name: value for name, value in template_kwargs.items() if value is not None}
+    text = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, tokenize=False, **given)
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 

@@ -1,5 +1,8 @@
-path: null  # a file or a list of files; null is the built-in set
-limit: null  # prompts per file
+path: null  # a file or a list of files; it wins over `sets`, and with neither the built-in prompts run
+sets: []  # by hub name: gsm8k, math500, aime24, aime25, humaneval, mbpp, mtbench, alpaca, swebench
+limit: null  # rows per file or set
+turns: 1  # user turns per row; null is all of them
 field: null  # found by its name unless given
 chat: true  # false passes text to the model as it is
-chat_template_kwargs: {}
+chat_template_kwargs:
+  enable_thinking: null  # true or false; null leaves it to the template
