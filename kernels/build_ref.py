@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+Level = tuple[Tensor, Tensor, Tensor, Tensor]  # tokens, parent, depth and score of some nodes, each [B, n]
+
 
 def best_prefixes(
     tokens: Tensor, logq: Tensor, next_state: Tensor, anchor: Tensor, budget: int
@@ -31,10 +33,14 @@ def best_prefixes(
         token = tokens[:, level].flatten(1).gather(1, edge)
         found.append((token, parent + first, torch.full_like(token, level + 1), score))
         first += above
-    pad = torch.zeros_like(request).expand(batch, budget)
-    found.append((pad, pad, pad, logq.new_full((batch, budget), -torch.inf)))
+    return best_of_levels(found, budget)
 
-    token, parent, depth, score = (torch.cat(column, 1) for column in zip(*found, strict=True))
+
+def best_of_levels(levels: list[Level], budget: int) -> Level:
+    """The root and the `budget` best nodes, best first. Parents index the levels laid end to end."""
+    pad = torch.zeros_like(levels[0][0]).expand(-1, budget)
+    padding = (pad, pad, pad, torch.full_like(pad, -torch.inf, dtype=torch.float32))
+    token, parent, depth, score = (torch.cat(column, 1) for column in zip(*levels, padding, strict=True))
     score, order = score.sort(descending=True, stable=True)
     rank = order.argsort()
     score, order = score[:, : budget + 1], order[:, : budget + 1]
