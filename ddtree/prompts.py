@@ -19,7 +19,10 @@ def load_tokenizer(name: str | Path) -> Any:
     folder = locate(name, TOKENIZER_FILES)
     if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # `tokenizers` raises the base class
+        raise DDTreeError(f"the tokenizer of {name} is damaged or needs remote code: {error}") from error
 
 
 def encode(prompt: Prompt, tokenizer: Any, **template_kwargs: Any) -> list[int]:
@@ -34,14 +37,27 @@ def encode(prompt: Prompt, tokenizer: Any, **template_kwargs: Any) -> list[int]:
     if tokenizer is None:
         raise DDTreeError("the target has no tokenizer, so prompts must be token ids")
     if isinstance(prompt, str):
-        return list(tokenizer.encode(prompt))
+        return _tokenize(prompt, tokenizer, add_special_tokens=True)
     if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
         raise DDTreeError("a list must hold only token ids, or only messages with a `role`")
     if not tokenizer.chat_template:
         raise DDTreeError("the target has no chat template; pass raw text (data.chat=false)")
     given = {name: value for name, value in template_kwargs.items() if value is not None}
-    text = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, tokenize=False, **given)
-    return list(tokenizer.encode(text, add_special_tokens=False))
+    try:
+        text = tokenizer.apply_chat_template(
+            list(prompt), add_generation_prompt=True, tokenize=False, **given
+        )
+    except Exception as error:  # a template can raise anything
+        raise DDTreeError(f"the target's chat template refuses these messages: {error}") from error
+    return _tokenize(text, tokenizer, add_special_tokens=False)
+
+
+def _tokenize(text: str, tokenizer: Any, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DDTreeError(f"the text holds {text[error.start]!r}, which is half of a character") from None
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
 
 def check_ids(ids: Sequence[int], vocab_size: int, max_length: int) -> None:

@@ -3,6 +3,7 @@ sets: []  # by hub name: gsm8k, math500, aime24, aime25, humaneval, mbpp, mtbenc
 limit: null  # rows per file or set
 turns: 1  # user turns per row; null is all of them
 field: null  # found by its name unless given
+encoding: null  # found from the file unless given
 chat: true  # false passes text to the model as it is
 chat_template_kwargs:
   enable_thinking: null  # true or false; null leaves it to the template
