@@ -12,6 +12,10 @@ study: compare  # the module of ddtree.experiments that runs
 baselines: [plain, chain]
 batch_size: 1
 
+recordings:  # what sweeps replay; runs share it
+  folder: outputs/recordings
+  batch_size: 32  # prompts continued at once
+
 hydra:
   output_subdir: null  # Hydra would overwrite it before a resume is checked; run.json holds the config
   job:

@@ -1,46 +1,19 @@
 """A run's folder: atomic writes, and the record that stops a resume onto other settings."""
 
 import json
-import os
 import platform
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ddtree.errors import DDTreeError
+from ddtree.files import atomic, check_format, write_json, write_text
 from ddtree.hub import read_json
 
+__all__ = ["atomic", "check_format", "environment", "open_run", "write_json", "write_text"]
+
 RUN_FORMAT = 1
-
-
-@contextmanager
-def atomic(file: Path) -> Iterator[Path]:
-    """A path to write to, which replaces `file` only once it is complete."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(file: Path, text: str) -> None:
-    with atomic(file) as partial:
-        partial.write_text(text, encoding="utf-8")
-
-
-def write_json(file: Path, content: Any) -> None:
-    write_text(file, json.dumps(content, indent=2) + "\n")
-
-
-def check_format(file: Path, found: Any, newest: int) -> None:
-    if not str(found).isdigit() or not 1 <= int(found) <= newest:
-        raise DDTreeError(f"{file} has format {found}, and this ddtree reads up to {newest}; upgrade it")
 
 
 def environment() -> dict[str, str]:
