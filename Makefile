@@ -24,5 +24,5 @@ lint: .venv/installed-dev
 # The oracles pin other versions of torch and transformers, so they come without their dependencies.
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --no-compile -e ".[dev]"
-	$(BIN)/pip install --no-deps dflash==0.1.0
+	$(BIN)/pip install --no-deps dflash==0.1.0 speculators==0.9.0
 	touch $@

@@ -73,13 +73,41 @@ class MLP(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
+class Convolution(nn.Module):
+    """DFlash2's two causal convolutions along a block, one before a sublayer and one after it."""
+
+    def __init__(self, c: DraftConfig) -> None:
+        super().__init__()
+        self.base_kernel = nn.Parameter(torch.zeros(2, c.conv_kernel, c.hidden_size))
+        groups = c.hidden_size // c.conv_group
+        self.kernel_projection = nn.Linear(c.hidden_size, 2 * c.conv_kernel * groups, bias=False)
+
+    def forward(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        """x is [B, rows, hidden]. Each row's own input shifts both of its kernels, a group at a time."""
+        shift = self.kernel_projection(x).unflatten(-1, (*self.base_kernel.shape[:2], -1, 1))
+        kernels = (self.base_kernel.unflatten(-1, (shift.shape[-2], -1)) + shift).flatten(-2)
+        before, after = kernels.unbind(2)  # [B, rows, taps, hidden]
+        return self._convolve(sublayer(self._convolve(x, before)), after)
+
+    @staticmethod
+    def _convolve(x: Tensor, kernel: Tensor) -> Tensor:
+        earlier = [F.pad(x, (0, 0, back, 0))[:, : x.shape[1]] for back in range(kernel.shape[2])]
+        return (kernel * torch.stack(earlier, 2)).sum(2)
+
+
 class Layer(nn.Module):
     def __init__(self, c: DraftConfig) -> None:
         super().__init__()
         self.input_layernorm, self.self_attn = Norm(c.hidden_size, c.eps), Attention(c)
         self.post_attention_layernorm, self.mlp = Norm(c.hidden_size, c.eps), MLP(c)
+        self.convolves = c.conv_kernel > 0
+        if self.convolves:
+            self.attention_conv, self.mlp_conv = Convolution(c), Convolution(c)
 
     def forward(self, x: Tensor, index: int, attend: Attend) -> Tensor:
+        if self.convolves:
+            x = x + self.attention_conv(self.input_layernorm(x), lambda u: self.self_attn(u, index, attend))
+            return x + self.mlp_conv(self.post_attention_layernorm(x), self.mlp)
         x = x + self.self_attn(self.input_layernorm(x), index, attend)
         return x + self.mlp(self.post_attention_layernorm(x))
 

@@ -40,3 +40,11 @@ class Drafter(Protocol):
 
     def new_state(self, batch: int, capacity: int, block_size: int) -> DraftState:
         """State for `batch` requests, with `capacity` positions each, scratch positions included."""
+
+    def lattices_at(
+        self, tokens: Tensor, taps: Tensor, anchors: Tensor, block_size: int, width: int
+    ) -> Lattice:
+        """What `draft` gives with the anchor at each position of `anchors` [A] in one text, as a batch of A.
+
+        The text is tokens [S], with the target's taps [S, width]. Only recording needs this.
+        """

@@ -10,14 +10,18 @@ from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
 from ..tree import History, Lattice
 from .backbone import Backbone
+from .heads import Heads
 
 Module = Callable[[Tensor], Tensor]
 
 
 class BlockDrafter:
-    def __init__(self, backbone: Backbone, embed: Module, head: Module, kernels: Kernels) -> None:
+    def __init__(
+        self, backbone: Backbone, embed: Module, head: Module, kernels: Kernels, heads: Heads | None = None
+    ) -> None:
         self.backbone, self.embed, self.head, self.kernels = backbone, embed, head, kernels
         self.config = backbone.config
+        self.heads = heads or Heads(self.config)
         self.taps, self.block_size = self.config.taps, self.config.block_size
 
     def depth(self, block_size: int) -> int:
@@ -25,11 +29,18 @@ class BlockDrafter:
 
     def describe(self) -> str:
         c = self.config
-        return (
-            f"DFlash, taps {list(c.taps)}, block {c.block_size}, "
-            f"windows {[window or 'full' for window in c.windows]}, "
-            f"{'anchor-first' if c.anchor_first else 'fill-in'} alignment"
-        )
+        parts = [
+            c.family,
+            f"taps {list(c.taps)}",
+            f"block {c.block_size}",
+            f"windows {[window or 'full' for window in c.windows]}",
+            f"{sum(c.causal)} of {len(c.causal)} layers causal",
+            f"{'anchor-first' if c.anchor_first else 'fill-in'} alignment",
+            f"{c.markov_kind} Markov head of rank {c.markov_rank}" if c.markov_rank else "",
+            "confidence head" if c.confidence_inputs else "",
+            f"vocabulary of {c.head_rows} in {c.vocab_size}" if c.draft_vocab_size else "",
+        ]
+        return ", ".join(filter(None, parts))
 
     def new_state(self, batch: int, capacity: int, block_size: int) -> "BlockState":
         return BlockState(self, batch, capacity, block_size)
@@ -44,14 +55,22 @@ class BlockDrafter:
             logits = logits * c.output_multiplier
         return c.softcap * torch.tanh(logits / c.softcap) if c.softcap > 0 else logits
 
-    def lattice(self, hidden: Tensor, anchor: Tensor, width: int) -> Lattice:
-        """Candidates from the backbone's output [B, depth, hidden] after the anchor tokens [B]."""
-        return Lattice.from_logits(self.logits(hidden), width)
+    def lattice(self, block: Tensor, anchor: Tensor, width: int) -> Lattice:
+        """Candidates from all rows of the backbone's output [B, rows, hidden], after the anchors [B]."""
+        hidden = self.backbone.by_depth(block)
+        return self.heads(hidden, self.logits(hidden), anchor, width, block[:, 0])
 
     def hidden_at(self, tokens: Tensor, taps: Tensor, anchors: Tensor, block_size: int) -> Tensor:
         """The backbone's output [A, depth, hidden] at positions `anchors` [A] of one text, tokens [S]."""
-        blocks = self.blocks(tokens[anchors], block_size)
-        return self.backbone.by_depth(self.backbone.at_anchors(blocks, taps, anchors))
+        return self.backbone.by_depth(self._block_at(tokens, taps, anchors, block_size))
+
+    def lattices_at(
+        self, tokens: Tensor, taps: Tensor, anchors: Tensor, block_size: int, width: int
+    ) -> Lattice:
+        return self.lattice(self._block_at(tokens, taps, anchors, block_size), tokens[anchors], width)
+
+    def _block_at(self, tokens: Tensor, taps: Tensor, anchors: Tensor, block_size: int) -> Tensor:
+        return self.backbone.at_anchors(self.blocks(tokens[anchors], block_size), taps, anchors)
 
 
 class BlockState:
@@ -87,6 +106,9 @@ class BlockState:
 
     def hidden(self, history: History) -> Tensor:
         """The backbone's output [B, depth, hidden] at each anchor."""
+        return self.backbone.by_depth(self._block(history))
+
+    def _block(self, history: History) -> Tensor:
         c, kernels, rows = self.drafter.config, self.drafter.kernels, self.rows
         cos, sin = self.backbone.angles(history.position[:, None] + rows)
         parent = rows - 1
@@ -106,7 +128,7 @@ class BlockState:
             return kernels.tree_attention(q, k_cache, v_cache, nodes, c.head_dim**-0.5)
 
         blocks = self.drafter.blocks(history.anchor, self.block_size)
-        return self.backbone.by_depth(self.backbone(blocks, attend))
+        return self.backbone(blocks, attend)
 
     def draft(self, history: History, width: int) -> Lattice:
-        return self.drafter.lattice(self.hidden(history), history.anchor, width)
+        return self.drafter.lattice(self._block(history), history.anchor, width)

@@ -18,6 +18,8 @@ UNSUPPORTED_KEYS = (
     "attention_value_scale",
     "fc_norm",
 )
+MARKOV_KINDS = ("vanilla", "gated", "rnn")
+Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,24 @@ class DraftConfig:
     embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     softcap: float = 0.0
+    draft_vocab_size: int = 0  # rows of a head that `d2t` maps to target ids; 0 for the target's own ids
+    markov_rank: int = 0  # DSpark
+    markov_kind: str = "vanilla"
+    confidence_inputs: int = 0  # the hidden size, plus the Markov rank if the head reads the parent
+    conv_kernel: int = 0  # DFlash2
+    conv_group: int = 0
+    selector_rank: int = 0
+    selector_top_k: int = 0
+
+    @property
+    def head_rows(self) -> int:
+        return self.draft_vocab_size or self.vocab_size
+
+    @property
+    def family(self) -> str:
+        if self.selector_rank:
+            return "DFlash2"
+        return "DSpark" if self.markov_rank or self.confidence_inputs else "DFlash"
 
 
 class Keys:
@@ -67,46 +87,104 @@ class Keys:
             raise DDTreeError(f"the drafter's config.json has no `{key}`")
         return value
 
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self.require(key) if default is None else self.get(key, default)
+        if type(value) is not int or value < least:
+            raise DDTreeError(f"the drafter's `{key}` must be a whole number from {least} up, not {value!r}")
+        return value
 
-def parse_config(
-    raw: Mapping[str, Any], shapes: Mapping[str, Sequence[int]], target_layers: int
-) -> DraftConfig:
-    """`shapes` are the checkpoint's tensor shapes by name, or empty before the download."""
+
+def is_block_drafter(raw: Mapping[str, Any]) -> bool:
+    """As against a language model. Some block drafters give a language model's `model_type`."""
+    marks = ("speculators_model_type", "dflash_config", "dspark_config", "target_layer_ids", "markov_rank")
+    names = f"{raw.get('architectures')} {raw.get('model_type')}".lower()
+    return any(raw.get(key) is not None for key in marks) or "dflash" in names or "dspark" in names
+
+
+def stated_block_size(raw: Mapping[str, Any]) -> int | None:
+    return _drafting_keys(raw).get("block_size")
+
+
+def _drafting_keys(raw: Mapping[str, Any]) -> Keys:
+    return Keys(raw.get("dspark_config"), raw.get("dflash_config"), raw, raw.get("transformer_layer_config"))
+
+
+def parse_config(raw: Mapping[str, Any], shapes: Shapes, target_layers: int) -> DraftConfig:
+    """`shapes` are the checkpoint's tensor shapes by standard name, or empty before the download."""
     speculators = "speculators_model_type" in raw
     backbone = Keys(Keys(raw).require("transformer_layer_config") if speculators else raw)
-    keys = Keys(raw.get("dspark_config"), raw.get("dflash_config"), raw, *backbone.sections)
+    keys = _drafting_keys(raw)
     _refuse_unsupported(keys)
 
-    hidden_size, heads = backbone.require("hidden_size"), backbone.require("num_attention_heads")
-    layers = backbone.require("num_hidden_layers")
+    hidden_size, heads = backbone.size("hidden_size"), backbone.size("num_attention_heads")
+    layers, vocab_size = backbone.size("num_hidden_layers"), backbone.size("vocab_size")
+    if keys.get("target_hidden_size", hidden_size) != hidden_size:
+        raise DDTreeError("a drafter whose hidden_size is not its target_hidden_size is not implemented")
+    dspark, dflash2 = _dspark(keys, shapes, hidden_size), _dflash2(keys, shapes, hidden_size)
+    draft_vocab_size = keys.size("draft_vocab_size", shapes.get("d2t", [vocab_size])[0])
+    mapped = draft_vocab_size != vocab_size or "d2t" in shapes
+    if dflash2 and (mapped or dspark["markov_rank"] or dspark["confidence_inputs"]):
+        raise DDTreeError("a DFlash2 drafter with DSpark's heads or a reduced vocabulary is not implemented")
     norm_shape = shapes.get("layers.0.self_attn.q_norm.weight", [hidden_size // heads])
     windows, causal = _visibility(keys, layers, speculators)
     rope_theta, yarn = _rope(backbone)
     return DraftConfig(
         hidden_size=hidden_size,
-        mlp_size=backbone.require("intermediate_size"),
+        mlp_size=backbone.size("intermediate_size"),
         heads=heads,
-        kv_heads=backbone.require("num_key_value_heads"),
-        head_dim=backbone.get("head_dim", norm_shape[0]),
-        vocab_size=backbone.require("vocab_size"),
+        kv_heads=backbone.size("num_key_value_heads"),
+        head_dim=backbone.size("head_dim", norm_shape[0]),
+        vocab_size=vocab_size,
         taps=_taps(keys, layers, target_layers, speculators),
-        mask_id=keys.require("mask_token_id"),
-        block_size=keys.get("block_size", 8 if speculators else 16),
+        mask_id=keys.size("mask_token_id", least=0),
+        block_size=keys.size("block_size", 8 if speculators else 15 if dspark["markov_rank"] else 16),
         windows=windows,
         causal=causal,
         rope_theta=rope_theta,
         yarn=yarn,
-        anchor_first=_anchor_first(keys, shapes, speculators),
+        anchor_first=_anchor_first(keys, dspark["markov_rank"] > 0, speculators),
         eps=backbone.get("rms_norm_eps", 1e-6),
         attention_bias=backbone.get("attention_bias", False),
         embedding_scale=keys.get("input_embedding_scale", 1.0),
         output_multiplier=keys.get("output_multiplier", 1.0),
         softcap=keys.get("final_logit_softcapping", 0.0),
+        draft_vocab_size=draft_vocab_size if mapped else 0,
+        **dspark,
+        **dflash2,
     )
+
+
+def _dspark(keys: Keys, shapes: Shapes, hidden_size: int) -> dict[str, Any]:
+    """The tensors fill in what the config leaves out. Where the two disagree, loading fails."""
+    rank = keys.size("markov_rank", shapes.get("markov_head.markov_w1.weight", [0])[-1], least=0)
+    extra = {"gated": "markov_head.gate_proj.weight", "rnn": "markov_head.joint_proj.weight"}
+    kind = keys.get("markov_head_type", next((k for k, name in extra.items() if name in shapes), "vanilla"))
+    inputs = 0
+    if shapes:  # trainers disagree on the defaults of the two confidence flags
+        if (shape := shapes.get("confidence_head.proj.weight")) is not None:
+            inputs = hidden_size + rank * (shape[-1] != hidden_size)
+    elif keys.get("enable_confidence_head"):
+        inputs = hidden_size + rank * bool(keys.get("confidence_head_with_markov", True))
+    return {"markov_rank": rank, "markov_kind": kind, "confidence_inputs": inputs}
+
+
+def _dflash2(keys: Keys, shapes: Shapes, hidden_size: int) -> dict[str, Any]:
+    if not keys.get("selector_rank") and not any(name.startswith("candidate_selector.") for name in shapes):
+        return {}
+    if hidden_size % keys.size("conv_group_size"):
+        raise DDTreeError("the drafter's conv_group_size does not divide its hidden_size")
+    return {
+        "conv_kernel": keys.size("conv_kernel_size"),
+        "conv_group": keys.size("conv_group_size"),
+        "selector_rank": keys.size("selector_rank"),
+        "selector_top_k": keys.size("selector_top_k"),
+    }
 
 
 def _refuse_unsupported(keys: Keys) -> None:
     allowed = {
+        "speculators_model_type": ("dflash", "dspark", "dflash2"),
+        "markov_head_type": MARKOV_KINDS,
         "projector_type": ("dflash", "dspark"),
         "attention_mode": ("gqa", "mha"),
         "hidden_act": ("silu", "swish"),
@@ -165,15 +243,14 @@ def _rope(backbone: Keys) -> tuple[float, Yarn | None]:
     )
 
 
-def _anchor_first(keys: Keys, shapes: Mapping[str, Sequence[int]], speculators: bool) -> bool:
+def _anchor_first(keys: Keys, markov: bool, speculators: bool) -> bool:
     if (stated := keys.get("sample_from_anchor", keys.get("shift_label"))) is not None:
         return bool(stated)
-    markov = any(name.startswith("markov_head.") for name in shapes) or keys.get("markov_rank", 0) > 0
     return not speculators and (markov or any("DSpark" in name for name in keys.get("architectures", [])))
 
 
 def to_zlab(config: DraftConfig, target_layers: int) -> dict[str, Any]:
-    """config.json in z-lab's layout, which vLLM and SGLang read too."""
+    """The config.json of a DFlash or DSpark drafter in z-lab's layout."""
     c = config
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": c.rope_theta}
     if c.yarn:
@@ -187,9 +264,18 @@ def to_zlab(config: DraftConfig, target_layers: int) -> dict[str, Any]:
         "final_logit_softcapping": (c.softcap, 0.0),
     }
     drafting |= {key: value for key, (value, default) in optional.items() if value != default}
+    if c.family == "DSpark":  # as SpecForge writes it
+        drafting |= {
+            "projector_type": "dspark",
+            "sample_from_anchor": c.anchor_first,
+            "markov_rank": c.markov_rank,
+            "markov_head_type": c.markov_kind,
+            "enable_confidence_head": c.confidence_inputs > 0,
+            "confidence_head_with_markov": c.confidence_inputs > c.hidden_size,
+        }
     by_default = c.causal == tuple(window > 0 for window in c.windows)
     return {
-        "architectures": ["DFlashDraftModel"],
+        "architectures": [f"{c.family}DraftModel"],
         "model_type": "qwen3",
         "dtype": "bfloat16",
         "hidden_size": c.hidden_size,

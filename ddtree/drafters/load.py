@@ -1,9 +1,10 @@
-"""Strict loading. A wrongly loaded drafter still gives correct text, so nothing may be skipped or guessed."""
+"""Finding out what kind of drafter a name stands for, and loading it."""
 
+import warnings
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import DDTreeError
 from ..hub import locate, read_json, read_tensors
@@ -11,30 +12,46 @@ from ..target import Target
 from .backbone import Backbone
 from .base import Drafter
 from .block import BlockDrafter
-from .config import DraftConfig, parse_config
+from .config import DraftConfig, parse_config, stated_block_size
+from .weights import HEAD_NAMES, fill, load_heads, standard_names
 
 
-def load_drafter(name: str | Path, target: Target) -> Drafter:
-    """The drafter at a hub id or folder, on the target's device and in its dtype."""
-    folder = locate(name)
+def load_drafter(
+    name: str | Path, target: Target, block_size: int | None = None, min_confidence: float = 0.0
+) -> Drafter:
+    """The drafter at a hub id or folder, on the target's device and in its dtype.
+
+    `block_size` is what the caller will run; without it, a checkpoint that states none draws a warning.
+    """
+    return _load_block(locate(name), target, block_size, min_confidence)
+
+
+def _load_block(folder: Path, target: Target, block_size: int | None, min_confidence: float) -> BlockDrafter:
     if (folder / "mask_embedding.pt").exists():
-        raise DDTreeError(f"{name} has a mask_embedding.pt, which ddtree does not implement")
-    tensors = read_tensors(folder)
-    shapes = {key: tensor.shape for key, tensor in tensors.items()}
-    config = parse_config(read_json(folder / "config.json"), shapes, len(target.layers))
+        raise DDTreeError(f"{folder} has a mask_embedding.pt, which ddtree does not implement")
+    raw, tensors = read_json(folder / "config.json"), standard_names(read_tensors(folder))
+    config = parse_config(raw, {key: tensor.shape for key, tensor in tensors.items()}, len(target.layers))
     check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
+    if min_confidence and not config.confidence_inputs:
+        raise DDTreeError("min_confidence needs a drafter with a confidence head, and this one has none")
 
     with torch.device("meta"):
         backbone = Backbone(config)
         if "embed_tokens.weight" in tensors:
             backbone.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        if "lm_head.weight" in tensors:
-            backbone.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-    _check_tensors(str(name), backbone.state_dict(), tensors)
-    backbone.load_state_dict(tensors, assign=True)
-    backbone.requires_grad_(False).to(target.device, target.dtype)
+        if "lm_head.weight" in tensors or config.head_rows < config.vocab_size:
+            backbone.lm_head = nn.Linear(config.hidden_size, config.head_rows, bias=False)
+    fill(backbone, {key: tensor for key, tensor in tensors.items() if not key.startswith(HEAD_NAMES)})
+    heads = load_heads(config, tensors, min_confidence).to(target.device, target.dtype)
+    backbone.to(target.device, target.dtype)
+    if block_size is None and stated_block_size(raw) is None:
+        warnings.warn(
+            f"the drafter's config.json has no block_size, so {config.block_size} is assumed; "
+            "set the block size if it was trained at another",
+            stacklevel=3,
+        )
     embed, head = getattr(backbone, "embed_tokens", target.embed), getattr(backbone, "lm_head", target.head)
-    return BlockDrafter(backbone, embed, head, target.kernels)
+    return BlockDrafter(backbone, embed, head, target.kernels, heads)
 
 
 def check_fit(config: DraftConfig, hidden_size: int, vocab_size: int, layers: int) -> None:
@@ -51,27 +68,3 @@ def check_fit(config: DraftConfig, hidden_size: int, vocab_size: int, layers: in
         raise DDTreeError(f"the drafter taps layers {list(config.taps)}, but the target has {layers} layers")
     if not 0 <= config.mask_id < vocab_size:
         raise DDTreeError(f"the drafter's mask_token_id {config.mask_id} is outside the vocabulary")
-
-
-def _check_tensors(name: str, expected: dict[str, Tensor], found: dict[str, Tensor]) -> None:
-    faults = {
-        "unknown tensors": sorted(found.keys() - expected.keys()),
-        "missing tensors": sorted(expected.keys() - found.keys()),
-        "wrong shapes": [
-            f"{key} is {list(found[key].shape)}, not {list(tensor.shape)}"
-            for key, tensor in expected.items()
-            if key in found and found[key].shape != tensor.shape
-        ],
-        "quantised tensors": [
-            key
-            for key, tensor in expected.items()
-            if key in found and tensor.is_floating_point() and found[key].element_size() == 1
-        ],
-    }
-    report = [
-        f"{kind}: {', '.join(keys[:6])}{f' and {len(keys) - 6} more' if len(keys) > 6 else ''}"
-        for kind, keys in faults.items()
-        if keys
-    ]
-    if report:
-        raise DDTreeError(f"the drafter {name} does not match its config; {'; '.join(report)}")

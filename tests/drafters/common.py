@@ -1,0 +1,68 @@
+"""Tiny block drafters of every family, and ways to read a lattice."""
+
+import torch
+
+from ddtree.drafters.backbone import Backbone
+from ddtree.drafters.config import parse_config
+from ddtree.drafters.heads import Heads
+from ddtree.tree import History
+from tests.tiny import HIDDEN, LAYERS, VOCAB, drafter_config, save_drafter
+
+DFLASH2 = dict(conv_kernel_size=3, conv_group_size=8, selector_rank=8, selector_top_k=6)
+
+
+def dspark(kind="vanilla", **changes):
+    return dict(markov_rank=8, markov_head_type=kind, enable_confidence_head=True) | changes
+
+
+def random_tensors(raw, layers=LAYERS, seed=0):
+    config = parse_config(raw, {}, layers)
+    shapes = Backbone(config).state_dict() | Heads(config).state_dict()
+    torch.manual_seed(seed)
+    tensors = {
+        name: (0.7 if "markov_w" in name or "codebook" in name else 0.2) * torch.randn(t.shape)
+        + ("norm" in name)
+        for name, t in shapes.items()
+    }
+    if rows := config.draft_vocab_size:
+        ids = torch.randperm(config.vocab_size)[:rows].sort().values
+        tensors["d2t"] = ids - torch.arange(rows)
+        tensors["t2d"] = torch.isin(torch.arange(config.vocab_size), ids)
+        tensors["lm_head.weight"] = 0.2 * torch.randn(rows, config.hidden_size)
+    return tensors
+
+
+def save_random(folder, **changes):
+    raw = drafter_config(**changes)
+    return save_drafter(folder, raw, random_tensors(raw))
+
+
+def random_text(length):
+    torch.manual_seed(length)
+    return torch.randint(VOCAB, (length,)), torch.randn(length, 2 * HIDDEN)
+
+
+def history(tokens, position):
+    return History(tokens[None], torch.tensor([position]), position, torch.zeros(1).long(), torch.zeros(1))
+
+
+def paths(lattice, row=0, width=None):
+    """Each path of tokens through the first `width` edges of every state, with its last edge's logq."""
+    tokens, logq, following = (t[row, ..., :width].tolist() for t in vars(lattice).values())
+    found, level = {}, [((), 0)]
+    for depth in range(len(tokens)):
+        edges = [
+            ((*path, token), state, score)
+            for path, at in level
+            for token, score, state in zip(
+                tokens[depth][at], logq[depth][at], following[depth][at], strict=True
+            )
+            if score > -torch.inf
+        ]
+        found |= {path: score for path, _, score in edges}
+        level = [(path, state) for path, state, _ in edges]
+    return found
+
+
+def greedy_path(lattice, row=0):
+    return list(max(paths(lattice, row, 1), key=len, default=()))
