@@ -9,7 +9,7 @@ from torch import Tensor
 from .launch import launch, padded
 
 
-@triton.jit(do_not_specialize=["size", "longest"])
+@triton.jit(do_not_specialize=["tokens", "parent", "drawn", "size", "longest"])
 def _walk(tokens, parent, drawn, path, count, size, longest, NODES: tl.constexpr):
     request = tl.program_id(0).to(tl.int64)
     own = tl.arange(0, NODES)

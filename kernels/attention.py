@@ -50,12 +50,13 @@ def _scan(
     return acc, peak, mass
 
 
-@triton.jit(do_not_specialize=["size", "splits", "table_stride"])
+@triton.jit(do_not_specialize=["context", "size", "splits", "table", "table_stride"])
 def _attend(
     q, q_strides, k_cache, k_strides, v_cache, v_strides, context, depth, visible, out, log_mass,
     scale, size, splits, table, table_stride, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, LEAST: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, NODE_KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    LEAST: tl.constexpr,
 ):  # fmt: skip
     """One split's result into out [B, N, H, splits, D], and log2 of its mass into log_mass, if given."""
     split = tl.program_id(1)
@@ -90,7 +91,7 @@ def _attend(
     acc, peak, mass = _scan(
         acc, peak, mass, queries, k_base, k_strides, v_base, v_strides, in_head, request,
         tl.maximum(start, root), end, None, visible + request * size * size, node * size - root,
-        scale, table, table_stride, PAGE, 16,  # a narrow tile leaves registers for the mask
+        scale, table, table_stride, PAGE, NODE_KEYS,
     )  # fmt: skip
 
     # The same rows as above, in a form that the compiler can't reuse: held through the loops, they spill.
@@ -142,6 +143,7 @@ def tree_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes, sc
     row_bytes = columns * q.element_size()
     rows = 16 if size * group <= 16 or row_bytes > 512 else 64
     keys = max(16, min(64, 16384 // row_bytes))
+    node_keys = max(16, min(64, 8192 // row_bytes))  # the mask takes registers too
     tiles = blocks(size * group, rows)
 
     least = max(64, 2 * rows)  # with fewer keys, a split's partial result outweighs the K and V it reads
@@ -149,6 +151,8 @@ def tree_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes, sc
     wanted = 2 * processors(q.device) // (tiles * kv_heads * batch)  # one wave of two programs an SM
     splits = max(1, min(wanted, blocks(span, least), MAX_SPLITS))
 
+    depth = nodes.depth.expand(batch, size).contiguous() if nodes.window else None
+    visible = nodes.visible.expand(batch, size, size).contiguous()
     out = q.new_empty(q.shape)
     parts, log_mass = out, None
     if splits > 1:
@@ -157,10 +161,10 @@ def tree_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes, sc
     launch(
         _attend, (tiles, splits, batch * kv_heads),
         q, q.stride(), k_cache, k_cache.stride(), v_cache, v_cache.stride(), nodes.context.contiguous(),
-        nodes.depth.contiguous() if nodes.window else None, nodes.visible.contiguous(), parts, log_mass,
+        depth, visible, parts, log_mass,
         scale * math.log2(math.e), size, splits, *paging(nodes, k_cache.shape[2]), WINDOW=nodes.window,
-        KV_HEADS=kv_heads, GROUP=group, DIM=dim, ROWS=rows, KEYS=keys, COLUMNS=columns, LEAST=least,
-        num_stages=2,
+        KV_HEADS=kv_heads, GROUP=group, DIM=dim, ROWS=rows, KEYS=keys, NODE_KEYS=node_keys, COLUMNS=columns,
+        LEAST=least, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         together = max(1, 256 // columns)

@@ -10,7 +10,7 @@ from .launch import blocks, launch, padded
 CHANNELS = 256
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["slots", "size"])
 def _convolve(
     x, x_strides, weight, weight_strides, tail, tail_strides, slots, parent, out, size,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, NODES: tl.constexpr, COLUMNS: tl.constexpr,
@@ -35,7 +35,7 @@ def _convolve(
     tl.store(out, acc * tl.sigmoid(acc), (node < size)[:, None] & inside)
 
 
-@triton.jit(do_not_specialize=["longest"])
+@triton.jit(do_not_specialize=["slots", "count", "longest"])
 def _shift(
     x, x_strides, tail, tail_strides, slots, path, count, longest,
     WIDTH: tl.constexpr, KEPT: tl.constexpr, PLACES: tl.constexpr, COLUMNS: tl.constexpr,

@@ -132,7 +132,7 @@ def _prepare(
     tl.store(inverses + index * BLOCK * BLOCK + i * BLOCK + j, inverse)
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["slots", "size"])
 def _substitute(
     q, q_strides, k, k_strides, v, v_strides, state, state_strides, slots, visible, terms, inverses,
     overlaps, writes, out, size, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
@@ -196,7 +196,7 @@ def _substitute(
         tl.debug_barrier()  # other warps read `writes` for the next block
 
 
-@triton.jit(do_not_specialize=["longest"])
+@triton.jit(do_not_specialize=["slots", "count", "longest"])
 def _recur(
     q, q_strides, k, k_strides, v, v_strides, a, a_strides, b, b_strides, a_log, dt_bias,
     state, state_strides, slots, path, count, longest, out,
@@ -256,7 +256,7 @@ def tree_delta(x: DeltaInputs, state: Tensor, slots: Tensor, nodes: Nodes) -> Te
     if size == 1:
         _run_recurrence(x, state, slots, None, None, out)
         return out
-    count, visible = blocks(size, BLOCK), nodes.visible.contiguous()
+    count, visible = blocks(size, BLOCK), nodes.visible.expand(batch, size, size).contiguous()
     # Per node: G's coarse and fine parts, beta, and the factors that normalise k and q.
     terms = out.new_empty(batch, heads, count, 5, BLOCK, dtype=torch.float32)
     inverses = terms.new_empty(batch, heads, count, BLOCK, BLOCK)

@@ -29,7 +29,7 @@ def locate(table, table_stride, request, slot, mask, PAGE: tl.constexpr):
     return page.to(tl.int64), offset.to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["longest", "table_stride"])
+@triton.jit(do_not_specialize=["context", "count", "longest", "table", "table_stride"])
 def _move(
     cache, strides, context, path, count, longest, table, table_stride, PAGE: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, STEPS: tl.constexpr, COLUMNS: tl.constexpr,

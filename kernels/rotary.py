@@ -31,7 +31,7 @@ def _turned(
     return own * tl.load(cos + angle, turning, 1.0) + tl.where(first[None, :], -other, other)
 
 
-@triton.jit(do_not_specialize=["batch", "size", "q_programs", "table_stride"])
+@triton.jit(do_not_specialize=["context", "batch", "size", "q_programs", "table", "table_stride"])
 def _rotate(
     q, q_strides, k, k_strides, v, v_strides, q_weight, k_weight, eps, cos, sin, out,
     k_cache, k_cache_strides, v_cache, v_cache_strides, context, batch, size, q_programs,

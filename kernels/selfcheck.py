@@ -14,6 +14,8 @@ Kernel = Callable[..., Any]
 
 # Limits of `difference`: several roundings of the dtype, and far below what a wrong index gives.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+# Few heads, but of Qwen3.6's sizes, since those decide the tiles.
+SHAPE = Shape(dim=256, rotary=64, key_dim=128, value_dim=128)
 WAY_OUT = 'Pass kernels="torch" to run on the torch references instead.'
 
 
@@ -48,10 +50,9 @@ def check(
     kernels: Mapping[str, Kernel], references: Mapping[str, Kernel], device: torch.device, dtype: torch.dtype
 ) -> None:
     """Raise a KernelError that names the first kernel that fails or differs from its reference."""
-    tree = Shape()
-    single = replace(tree, size=1, max_depth=0)
+    single = replace(SHAPE, size=1, max_depth=0)
     # These two launch other code for a single node.
-    runs = [(name, tree) for name in kernels] + [(name, single) for name in ("tree_attention", "tree_delta")]
+    runs = [(name, SHAPE) for name in kernels] + [(name, single) for name in ("tree_attention", "tree_delta")]
     for name, shape in runs:
         what = f"The Triton kernel {name} ({shape.size} nodes, {dtype}, {device})"
         try:

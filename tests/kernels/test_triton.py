@@ -7,7 +7,7 @@ import torch
 
 from ddtree.kernels.backend import TORCH, triton_kernels
 from ddtree.kernels.cases import QWEN36_27B, Shape, arguments
-from ddtree.kernels.selfcheck import TOLERANCE, compare, difference
+from ddtree.kernels.selfcheck import SHAPE, TOLERANCE, compare, difference
 
 pytest.importorskip("triton")
 
@@ -23,7 +23,7 @@ TINY = Shape(
 )  # fmt: skip
 SHAPES = {
     "awkward": Shape(
-        size=35, contexts=(131, 0, 7, 20), page_size=7, hidden=50, mlp=1030, heads=3, kv_heads=1, dim=24,
+        size=35, contexts=(131, 0, 7, 20), page_size=7, hidden=50, mlp=50, heads=3, kv_heads=1, dim=24,
         rotary=12, key_dim=24, value_dim=40, transposed=True, index=torch.int32,
     ),
     "dense": Shape(
@@ -50,3 +50,129 @@ def edited_error(name, shape, edit):
 @pytest.mark.parametrize("name", NAMES)
 def test_float32(name, shape):
     assert error(name, SHAPES[shape]) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=on_gpu)], ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_16_bits_pass_the_self_check_with_room_to_spare(name, dtype):
+    assert error(name, replace(SHAPE, contexts=(150,)), dtype) < TOLERANCE[dtype] / 2
+
+
+@pytest.mark.parametrize("page_size", [0, 16])
+@pytest.mark.parametrize("window", [1, 4, 150])
+def test_attention_window(window, page_size):
+    shape = replace(TINY, size=9, contexts=(200, 2), window=window, page_size=page_size)
+    assert error("tree_attention", shape) < 1e-5
+
+
+def test_attention_ignores_pages_before_the_window():
+    def free_first_page(q, k, v, nodes, scale):
+        k[nodes.table[0, 0]] = v[nodes.table[0, 0]] = torch.nan
+        return q, k, v, nodes, scale
+
+    shape = replace(TINY, size=5, contexts=(40,), window=17)
+    assert edited_error("tree_attention", shape, free_first_page) < 1e-5
+
+
+@pytest.mark.parametrize("dim", [80, 128, 256])
+def test_attention_head_sizes(dim):
+    assert error("tree_attention", replace(TINY, size=7, heads=3, dim=dim, contexts=(70,))) < 1e-5
+
+
+def test_attention_with_a_loose_bound_on_the_context():
+    """Most splits are then empty for the short request, and over 16 hold keys for the long one."""
+
+    def loosen(q, k, v, nodes, scale):
+        return q, k, v, replace(nodes, max_context=2000), scale
+
+    assert edited_error("tree_attention", replace(TINY, size=3, contexts=(1200, 9)), loosen) < 1e-5
+
+
+def test_attention_lets_nodes_see_later_nodes():
+    """As a block drafter's do."""
+
+    def open_up(q, k, v, nodes, scale):
+        return q, k, v, replace(nodes, visible=torch.ones_like(nodes.visible)), scale
+
+    assert edited_error("tree_attention", replace(TINY, size=70), open_up) < 1e-5
+
+
+def test_delta_on_a_long_chain_of_similar_keys():
+    """Off-diagonal entries near 1 are the worst case for the inverse."""
+
+    def align(x, state, slots, nodes):
+        return x._replace(k=x.k[:, :1] + 0.05 * x.k, b=x.b + 6, a=x.a - 8), state, slots, nodes
+
+    assert edited_error("tree_delta", replace(TINY, size=256, max_depth=255), align) < 2e-5
+
+
+def test_delta_keeps_slow_decays_after_fast_ones():
+    """G reaches thousands, where a float32 can't hold the small steps that follow."""
+
+    def forget_first(x, state, slots, nodes):
+        x.a[:, :60] = 4000
+        x.a[:, 3] = 1e30
+        return x, state, slots, nodes
+
+    def tail_of(x, state, slots, nodes):
+        x = x._replace(**{name: getattr(x, name)[:, 59:] for name in "qkvab"})
+        return x, state, slots, replace(nodes, visible=nodes.visible[:, 59:, 59:])
+
+    shape = replace(TINY, size=90, max_depth=89)
+    got = TRITON.tree_delta(*forget_first(*arguments("tree_delta", shape, DEVICE, torch.float32)))
+    expected = TORCH.tree_delta(*tail_of(*forget_first(*arguments("tree_delta", shape, CPU, torch.float32))))
+    assert difference(got[:, 59:], expected) < 1e-5
+
+
+def test_rows_wider_than_a_tile():
+    shape = replace(TINY, size=3, hidden=1030, mlp=1030)
+    assert max(error("silu_gate", shape), error("add_norm", shape)) < 1e-5
+
+
+def test_norm_without_an_update():
+    assert edited_error("add_norm", TINY, lambda x, update, *rest: (x, None, *rest)) < 1e-5
+
+
+def test_move_across_blocks_of_steps():
+    """Every destination is the source of the step before."""
+
+    def skip_one(cache, nodes, path, count):
+        return cache, nodes, torch.cat([path[:, :1], path[:, 2:]], 1), count - 1
+
+    assert edited_error("move_kv", replace(TINY, size=40, max_depth=39), skip_one) == 0
+
+
+def test_walk_down_a_whole_chain():
+    def agree(tokens, parent, drawn, max_depth):
+        return tokens, parent, tokens.roll(-1, 1), max_depth
+
+    assert edited_error("accept_walk", replace(TINY, size=130, max_depth=129), agree) == 0
+
+
+def test_builder_with_more_edges_than_an_offer_holds():
+    assert error("best_prefixes", replace(TINY, size=9, max_depth=2, states=1, width=5000)) == 0
+
+
+def test_builder_refuses_a_budget_that_it_cannot_index():
+    with pytest.raises(ValueError, match="at most 1024"):
+        TRITON.best_prefixes(*arguments("best_prefixes", replace(TINY, size=1026), DEVICE, torch.float32))
+
+
+@on_gpu
+@pytest.mark.parametrize("size", [1, 65, 256])
+@pytest.mark.parametrize("name", NAMES)
+def test_real_shapes(name, size):
+    shape = replace(QWEN36_27B, size=size, max_depth=size - 1 if size != 65 else 15, stack=2)
+    assert error(name, shape, torch.bfloat16) < TOLERANCE[torch.bfloat16]
+
+
+@on_gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_graph_replay_equals_eager(name):
+    eager, captured = (arguments(name, Shape(), DEVICE, torch.bfloat16) for _ in range(2))
+    expected = getattr(TRITON, name)(*eager)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = getattr(TRITON, name)(*captured)
+    graph.replay()
+    assert difference((got, captured), (expected, eager)) == 0
