@@ -1,5 +1,6 @@
 """Tree speculative decoding with block drafters."""
 
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from .errors import DDTreeError
 
 if not (Path(__file__).parent / "kernels").is_dir():
-    raise ImportError(
+    # A program that imports ddtree gets an exception; `python -m ddtree.run` ends with the line alone.
+    raise (SystemExit if sys.argv[:1] == ["-m"] else ImportError)(
         "ddtree/kernels should be a link to the top-level kernels folder, but this checkout has no symlinks. "
         "Clone again with `git clone -c core.symlinks=true`."
     )

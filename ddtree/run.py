@@ -1,23 +1,113 @@
 """`python -m ddtree.run [+experiment=NAME] [overrides]`"""
 
+import os
+import shlex
 import sys
+import traceback
+import warnings
+from collections.abc import Iterator
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ddtree.errors import DDTreeError
+from ddtree.experiments.faults import explain
+from ddtree.experiments.redact import redact
+from ddtree.experiments.store import forget_if_empty, run_seed
+
+CONF = Path(__file__).parent / "conf"
+# The libraries read these when they are imported, which is after `main` starts.
+QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "critical",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TQDM_DELAY": "3",  # seconds; only slow work gets a bar
+}
+QUIET_IN_LOGS = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DELAY": "30", "TQDM_MININTERVAL": "30"}
+
+
+def main() -> None:
+    """Run the command line. A fault ends it with one line; HYDRA_FULL_ERROR=1 gives the traceback too."""
+    for name, value in (QUIET if sys.stderr.isatty() else QUIET | QUIET_IN_LOGS).items():
+        os.environ.setdefault(name, value)
+    OmegaConf.register_new_resolver("presets", _presets, replace=True)
+    OmegaConf.register_new_resolver("choices", lambda group: ", ".join(_files(group)), replace=True)
+    verbose, usual_format = os.environ.get("HYDRA_FULL_ERROR", "0"), warnings.formatwarning
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors instead of printing them
+    warnings.formatwarning = _format_warning
+    try:
+        if {"-m", "--multirun"} & set(sys.argv) and redact(sys.argv) != sys.argv:
+            raise DDTreeError("--multirun saves its arguments, and one holds a secret; set HF_TOKEN instead")
+        _run_study()
+    except KeyboardInterrupt as interrupt:
+        print(redact(f"\ninterrupted{interrupt}"), file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        cause = explain(error, list(_keys()))
+        if cause is None or verbose == "1":
+            print(redact(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(redact(f"error: {cause}") if cause else 1)
+    finally:
+        os.environ["HYDRA_FULL_ERROR"], warnings.formatwarning = verbose, usual_format
 
 
 @hydra.main(config_path="pkg://ddtree.conf", config_name="config", version_base="1.3")
-def main(cfg: DictConfig) -> None:
+def _run_study(cfg: DictConfig) -> None:
+    folder, module = Path(HydraConfig.get().runtime.output_dir), f"ddtree.experiments.{cfg.study}"
+    is_new = not (folder / "run.json").exists()
     try:
-        study = import_module(f"ddtree.experiments.{cfg.study}")
-        study.run(cfg, Path(HydraConfig.get().runtime.output_dir))
-    except DDTreeError as error:
-        sys.exit(f"error: {error}")
+        if not (
+            str(cfg.study).isidentifier() and find_spec(module) and hasattr(import_module(module), "run")
+        ):
+            raise DDTreeError(f"unknown study {cfg.study!r}; --help lists the presets")
+        if cfg.sampling.seed is None:
+            cfg.sampling.seed = run_seed(folder)
+        import_module(module).run(cfg, folder)
+    except KeyboardInterrupt:
+        where = shlex.quote(f'hydra.run.dir="{folder}"')
+        raise KeyboardInterrupt(f"; to resume, run the same command with {where}") from None
+    except Exception:
+        if is_new:
+            forget_if_empty(folder)
+        raise
+
+
+def _format_warning(message: Warning | str, *args: Any, **kwargs: Any) -> str:
+    return redact(f"warning: {' '.join(str(message).split())}\n")
+
+
+def _files(group: str) -> dict[str, Path]:
+    return {file.stem: file for file in sorted((CONF / group).glob("*.yaml"))}
+
+
+def _presets() -> str:
+    """Each preset's name, beside the first sentence of its first comment."""
+    lines = []
+    for name, file in _files("experiment").items():
+        comments = [line[1:].strip() for line in file.read_text("utf-8").splitlines() if line.startswith("#")]
+        about = " ".join(comment for comment in comments if not comment.startswith("@")).partition(". ")[0]
+        lines.append(f"  {name:<20}{about.removesuffix('.')}".replace("$", "$$"))  # Hydra fills in $NAMES
+    return "\n".join(lines)
+
+
+def _keys() -> Iterator[str]:
+    """The dotted keys of every config file."""
+
+    def walk(node: Any, prefix: str) -> Iterator[str]:
+        for name, value in node.items():
+            yield from walk(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
+
+    for file in sorted([*CONF.glob("*.yaml"), *CONF.glob("*/*.yaml")]):
+        is_global = file.parent == CONF or "@package _global_" in file.read_text("utf-8")
+        yield from walk(
+            OmegaConf.to_container(OmegaConf.load(file)), "" if is_global else f"{file.parent.name}."
+        )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -49,6 +50,9 @@ class SamplingParams:
                 raise DDTreeError(f"{name} must be above 0")
         if self.seed is not None and not (isinstance(self.seed, int) and -(2**63) <= self.seed < 2**63):
             raise DDTreeError(f"seed must be a 64-bit whole number, not {self.seed!r}")
+        stops = () if self.stop_token_ids is None else self.stop_token_ids
+        if not (isinstance(stops, Sequence) and all(isinstance(i, Integral) and int(i) >= 0 for i in stops)):
+            raise DDTreeError(f"stop_token_ids must be a list of token ids, not {stops!r}")
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""A run's folder: atomic writes, and the record that stops a resume onto other settings."""
+"""A run's record, run.json, which stops a resume onto other settings."""
 
 import json
 import platform
+import secrets
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +12,68 @@ from ddtree.errors import DDTreeError
 from ddtree.files import atomic, check_format, write_json, write_text
 from ddtree.hub import read_json
 
+from .redact import redact
+
 __all__ = ["atomic", "check_format", "environment", "open_run", "write_json", "write_text"]
 
 RUN_FORMAT = 1
+PACKAGES = ("ddtree", "torch", "transformers", "tokenizers", "triton", "datasets")
 
 
 def environment() -> dict[str, str]:
-    packages = {name: version(name) for name in ("torch", "transformers")}
-    return {"python": platform.python_version(), "platform": platform.platform(), **packages}
+    found = {"python": platform.python_version(), "platform": platform.platform()}
+    for name in PACKAGES:
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            continue
+    return found
 
 
-def open_run(folder: Path, settings: Mapping[str, Any]) -> None:
-    """Start a run in `folder`, or check that the one there has the same `settings`."""
-    file, settings = folder / "run.json", json.loads(json.dumps(settings))
-    if not file.exists():
-        write_json(file, {"format": RUN_FORMAT, "settings": settings, "environment": environment()})
+def open_run(folder: Path, settings: Mapping[str, Any], revisions: Mapping[str, str] | None = None) -> None:
+    """Start a run in `folder`, or check that the one there has the same settings and checkpoints."""
+    settings, revisions = redact(json.loads(json.dumps(settings))), dict(revisions or {})
+    saved = _read(folder)
+    if saved is None:
+        if any(folder.glob("results/*/*.json")):
+            raise DDTreeError(f"{folder} holds results but no run.json; set another hydra.run.dir")
+        record = {"settings": settings, "revisions": revisions, "environment": environment()}
+        write_json(folder / "run.json", {"format": RUN_FORMAT, **record})
         return
-    saved = read_json(file)
-    check_format(file, saved.get("format"), RUN_FORMAT)
-    if changed := list(_changes(saved["settings"], settings)):
+    changed = list(_changes(saved["settings"], settings))
+    for role, old in saved.get("revisions", {}).items():
+        if revisions.get(role, old) != old:
+            changed.append(f"the {role}'s files changed")
+    if changed:
         raise DDTreeError(
             f"{folder} holds a run with other settings ({'; '.join(changed[:4])}); set another hydra.run.dir"
         )
+    for leftover in folder.rglob(".*.partial"):  # from a write that was killed
+        leftover.unlink(missing_ok=True)
+
+
+def run_seed(folder: Path) -> int:
+    """The seed of the run in `folder`, or a new one if there is no run yet."""
+    saved = _read(folder)
+    seed = saved and saved["settings"].get("sampling", {}).get("seed")
+    return seed if isinstance(seed, int) else secrets.randbits(31)
+
+
+def forget_if_empty(folder: Path) -> None:
+    """A run that failed before its first result leaves its folder free for other settings."""
+    if all(file.name == "run.json" for file in folder.rglob("*") if file.is_file()):
+        (folder / "run.json").unlink(missing_ok=True)
+
+
+def _read(folder: Path) -> dict[str, Any] | None:
+    file = folder / "run.json"
+    if not file.exists():
+        return None
+    saved = read_json(file)
+    if not isinstance(saved.get("settings"), dict):
+        raise DDTreeError(f"{file} is not the record of a ddtree run; set another hydra.run.dir")
+    check_format(file, saved.get("format"), RUN_FORMAT)
+    return saved
 
 
 def _changes(old: Any, new: Any, key: str = "") -> Iterator[str]:

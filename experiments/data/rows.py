@@ -33,7 +33,7 @@ def read_rows(file: Path, field: str | None, encoding: str | None) -> Iterator[t
             yield from ((f"line {line}", row) for line, row in table_rows(lines(text), fields))
         elif suffix in (".txt", ".text", ""):
             numbered = enumerate(lines(text), 1)
-            yield from ((f"line {line}", row.removesuffix("\n")) for line, row in numbered if row.strip())
+            yield from ((f"line {line}", row.rstrip()) for line, row in numbered if row.strip())
         else:
             raise Fault(f"{suffix} files are not read; use .jsonl, .json, .csv, .tsv, .parquet or .txt")
 

@@ -1,0 +1,27 @@
+"""The command line, called in this process."""
+
+import json
+import os
+import sys
+from unittest import mock
+
+from ddtree.run import main
+
+
+def run(*args):
+    """0, or what the command exits with: its error line, or a status."""
+    with mock.patch.object(sys, "argv", ["ddtree.run", *map(str, args)]), mock.patch.dict(os.environ):
+        try:
+            main()
+        except SystemExit as stop:
+            return stop.code or 0
+    return 0
+
+
+def write_jsonl(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def read_jsonl(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]

@@ -1,0 +1,126 @@
+import gzip
+import sys
+import tracemalloc
+
+import pytest
+
+from ddtree import DDTreeError
+from ddtree.experiments.data import limits
+from tests.cli import write_jsonl
+from tests.experiments.data.common import load
+
+GOOD = b'{"prompt": "a"}\n'
+BROKEN = [
+    ("a.jsonl", GOOD + b'\n{"prompt": "b', "line 3: broken JSON: Unterminated string"),
+    ("a.jsonl", GOOD + b'{"prompt": "b"\n' + GOOD, "line 2: broken JSON"),
+    ("a.json", b"[\n" + GOOD, "line 3: the file ends before its array is closed"),
+    ("a.jsonl", b'["a", "b"]\n["c"]', "line 2: more follows the array"),
+    ("a.jsonl", GOOD + b'{"prompt": " "}', "line 2: the prompt is empty"),
+    ("a.jsonl", b'{"prompt": null}', "line 1: the prompt is empty"),
+    ("a.jsonl", b'{"turns": ["a", ""]}', "line 1: a later turn is empty"),
+    ("a.jsonl", b'{"prompt": 5}', "line 1: `prompt` must hold text.* not int"),
+    ("a.jsonl", b'{"prompt": [1, "a"]}', "line 1: .* not int and str"),
+    ("a.jsonl", b'{"ask": "a"}', "line 1: .* only `ask`.*data.field"),
+    ("a.jsonl", b'{"question": "a", "problem": "b"}', "line 1: .* both `question` and `problem`"),
+    ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: `prompt` appears twice"),
+    ("a.jsonl", b'{"role": "user", "content": "a"}', "line 1: this is one message"),
+    ("a.jsonl", b'[{"role": "cook", "content": "a"}]', "line 1: message 1: .* not 'cook'"),
+    ("a.jsonl", b'[{"role": "assistant", "content": "a"}]', "line 1: .* no user message"),
+    ("a.jsonl", b'[{"role": "user", "content": [{"type": "image_url"}]}]', "line 1: .* not image_url"),
+    ("a.jsonl", b'{"prompt": "a", "tools": [1]}', "line 1: `tools` must be"),
+    ("a.jsonl", GOOD + b'{"prompt": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}", "line 2: .* nests deeper"),
+    ("a.jsonl", GOOD + b"[" * 100_000, "line 2: .* nests deeper"),
+    ("a.csv", b"ask,kind\na,text\nb,code\n", "line 1: no header"),
+    ("a.csv", b"prompt,Prompt\na,b\n", "line 1: two columns"),
+    ("a.csv", b'id,prompt\n1,"a\nb"\n2,c, d\n', "line 4: the header has 2 cells and this row 3"),
+    ("a.csv", b'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: unbalanced quotes"),
+    ("a.txt", "é ü\nñ\n".encode() + b"\xff", "line 3: this is not utf-8 text"),
+    ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: this is not utf-16 text"),
+    ("a.xlsx", b"PK\x03\x04\x14\0\0\0\xff", "isn't text"),
+    ("a.yaml", b"prompt: a", ".yaml files are not read"),
+    ("a.jsonl.gz", gzip.compress(GOOD * 9)[:-9], "can't read it: Compressed file ended"),
+    ("a.parquet", b"PAR1 and no more", "broken Parquet"),
+    ("a.csv", b"prompt\n\n", "holds no prompts"),
+    ("a.json", b"[]", "holds no prompts"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[row[2] for row in BROKEN])
+def test_a_broken_file_is_named_with_its_line_and_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DDTreeError, match=message) as caught:
+        load(tmp_path / name)
+    assert str(caught.value).startswith(str(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"limit": -1}, "data.limit must be"),
+        ({"turns": 0}, "data.turns must be"),
+        ({"chat": "no"}, "data.chat must be"),
+        ({"encoding": "klingon"}, "data.encoding must be"),
+        ({"field": "ask"}, "line 1: the row has no `ask`, only `turns`"),
+        ({"turns": 2, "chat": False}, "line 1: later turns need a chat template"),
+    ],
+)
+def test_bad_options(tmp_path, options, message):
+    with pytest.raises(DDTreeError, match=message):
+        load(write_jsonl(tmp_path / "a.jsonl", [{"turns": ["a", "b"]}]), **options)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit", "limit", "message"),
+    [
+        ("a.txt.gz", b"", b"a", "MAX_FILE_BYTES", "more than the limit of 1,000 bytes"),
+        ("a.txt.gz", b"", b"a\n", "MAX_ROWS", "line 1001: .* 1,000 rows; set data.limit"),
+        ("a.txt.gz", b"a\n", b"a", "MAX_ROW_CHARS", "line 2: the row is longer"),
+        ("a.csv.gz", b"prompt\n", b"a", "MAX_ROW_CHARS", "line 2: the row is longer"),
+        ("a.jsonl.gz", GOOD + b'{"prompt": "', b"a", "MAX_ROW_CHARS", "line 2: the row is longer"),
+        ("a.jsonl.gz", GOOD + b'{"prompt": [', b"1,", "MAX_ROW_CHARS", "line 2: the row is longer"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused_without_being_held(
+    tmp_path, monkeypatch, name, start, unit, limit, message
+):
+    monkeypatch.setattr(limits, limit, 1000)
+    (tmp_path / name).write_bytes(gzip.compress(start + unit * (12_000_000 // len(unit)), 1))
+
+    def refuse():
+        with pytest.raises(DDTreeError, match=message):
+            load(tmp_path / name)
+
+    assert peak_bytes(refuse) < 8_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("a.jsonl", "", '{"prompt": "a"}\n', ""),
+        ("a.json", "[", '"a",', "]"),
+        ("a.csv", "id,prompt\n", "1,a\n", ""),
+    ],
+)
+def test_ten_times_the_rows_take_ten_times_the_work(tmp_path, name, start, row, end):
+    def calls(rows):
+        (tmp_path / name).write_text(start + row * rows + end)
+        events = []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            assert len(load(tmp_path / name)) == rows
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls(1)  # fills caches
+    fixed = calls(50)
+    assert 9 < (calls(1050) - fixed) / (calls(150) - fixed) < 11
