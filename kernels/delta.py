@@ -60,11 +60,11 @@ def _decay(coarse_i, fine_i, coarse_j, fine_j, seen):
 
 
 @triton.jit
-def _overlap_tile(overlaps, request, head, block, earlier, size, GROUP: tl.constexpr, BLOCK: tl.constexpr):
-    """Pointers to k_i·k_j for i in `block` and j in `earlier`. The next tile holds q_i·k_j."""
+def _overlap_tiles(overlaps, request, head, block, size, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+    """Pointers to the first tile of a block's row, which holds k_i·k_j, then q_i·k_j, per block of j."""
     count, own = tl.cdiv(size, BLOCK), tl.arange(0, BLOCK)
     key_head = (request * tl.num_programs(1) + head) // GROUP
-    pair = key_head * (count * (count + 1) // 2) + block * (block + 1) // 2 + earlier
+    pair = key_head * (count * (count + 1) // 2) + block * (block + 1) // 2
     return overlaps + pair * 2 * BLOCK * BLOCK + (own[:, None] * BLOCK + own[None, :])
 
 
@@ -109,13 +109,14 @@ def _prepare(
     tl.store(terms + 4 * BLOCK, _inverse_norm(queries, 1) * K**-0.5)
 
     i, j = own[:, None], own[None, :]
+    tiles = _overlap_tiles(overlaps, request, head, block, size, GROUP, BLOCK)
     # The value heads of a group have the same products, and share the work.
     for earlier in range(tl.program_id(1) % GROUP, block + 1, GROUP):
         rows = (earlier * BLOCK + own)[:, None]
         above = tl.trans(
             _vectors(k, k_strides, request, rows, head // GROUP, column, (rows < size) & (column < K))
         )
-        tile = _overlap_tile(overlaps, request, head, block, earlier, size, GROUP, BLOCK)
+        tile = tiles + earlier * (2 * BLOCK * BLOCK)
         tl.store(tile, tl.dot(keys, above, input_precision="ieee"))
         tl.store(tile + BLOCK * BLOCK, tl.dot(queries, above, input_precision="ieee"))
 
@@ -168,6 +169,7 @@ def _substitute(
         result *= tl.exp(coarse + fine)[:, None]
 
         sees = visible + (request * size + node) * size
+        tiles = _overlap_tiles(overlaps, request, head, block, size, GROUP, BLOCK)
         for earlier in range(block):
             other = earlier * BLOCK + own
             theirs = terms + earlier * 5 * BLOCK + own
@@ -176,7 +178,7 @@ def _substitute(
             written = tl.load(
                 writes + origin + other.to(tl.int64)[:, None] * heads * V + value, value < V, 0.0
             )
-            tile = _overlap_tile(overlaps, request, head, block, earlier, size, GROUP, BLOCK)
+            tile = tiles + earlier * (2 * BLOCK * BLOCK)
             recall = tl.dot(tl.load(tile) * decay, written, recall, input_precision=PRECISION)
             result = tl.dot(tl.load(tile + BLOCK * BLOCK) * decay, written, result, input_precision=PRECISION)
 
@@ -189,7 +191,7 @@ def _substitute(
         tl.store(writes + rows, write, mask)
 
         seen = tl.load(sees + block * BLOCK + own[None, :], real & (own[None, :] <= own[:, None]), 0) != 0
-        tile = _overlap_tile(overlaps, request, head, block, block, size, GROUP, BLOCK)
+        tile = tiles + block * (2 * BLOCK * BLOCK)
         weight = tl.load(tile + BLOCK * BLOCK) * _decay(coarse, fine, coarse, fine, seen)
         result = tl.dot(weight, write, result, input_precision=PRECISION)
         tl.store(out + rows, result * tl.load(mine + 4 * BLOCK)[:, None], mask)
