@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-install lint
 
 run: .venv/installed
 	$(BIN)/python -m ddtree.run $(ARGS)
@@ -10,10 +10,14 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m pytest $(ARGS)
 
+test-install:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/install/check.sh
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,44 +39,53 @@ def main() -> None:
         os.environ.setdefault(name, value)
     OmegaConf.register_new_resolver("presets", _presets, replace=True)
     OmegaConf.register_new_resolver("choices", lambda group: ", ".join(_files(group)), replace=True)
-    verbose, usual_format = os.environ.get("HYDRA_FULL_ERROR", "0"), warnings.formatwarning
+    full_error, usual_format = os.environ.get("HYDRA_FULL_ERROR", "0"), warnings.formatwarning
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors instead of printing them
     warnings.formatwarning = _format_warning
+
+    @hydra.main(config_path="pkg://ddtree.conf", config_name="config", version_base="1.3")
+    def job(cfg: DictConfig) -> None:
+        folder = Path(HydraConfig.get().runtime.output_dir)
+        resume = shlex.quote(f'hydra.run.dir="{folder}"')
+        # Hydra would answer an exception by printing the overrides, secrets and all.
+        with _exit_on_fault(full_error == "1", f"interrupted; to resume, run the same command with {resume}"):
+            _run_study(cfg, folder)
+
     try:
-        if {"-m", "--multirun"} & set(sys.argv) and redact(sys.argv) != sys.argv:
-            raise DDTreeError("--multirun saves its arguments, and one holds a secret; set HF_TOKEN instead")
-        _run_study()
-    except KeyboardInterrupt as interrupt:
-        print(redact(f"\ninterrupted{interrupt}"), file=sys.stderr)
-        sys.exit(130)
-    except Exception as error:
-        cause = explain(error, list(_keys()))
-        if cause is None or verbose == "1":
-            print(redact(traceback.format_exc()), end="", file=sys.stderr)
-        sys.exit(redact(f"error: {cause}") if cause else 1)
+        with _exit_on_fault(full_error == "1", "interrupted"):
+            if {"-m", "--multirun"} & set(sys.argv) and redact(sys.argv) != sys.argv:
+                raise DDTreeError("--multirun saves its arguments, and one holds a secret; set HF_TOKEN")
+            job()
     finally:
-        os.environ["HYDRA_FULL_ERROR"], warnings.formatwarning = verbose, usual_format
+        os.environ["HYDRA_FULL_ERROR"], warnings.formatwarning = full_error, usual_format
 
 
-@hydra.main(config_path="pkg://ddtree.conf", config_name="config", version_base="1.3")
-def _run_study(cfg: DictConfig) -> None:
-    folder, module = Path(HydraConfig.get().runtime.output_dir), f"ddtree.experiments.{cfg.study}"
-    is_new = not (folder / "run.json").exists()
+def _run_study(cfg: DictConfig, folder: Path) -> None:
+    module, is_new = f"ddtree.experiments.{cfg.study}", not (folder / "run.json").exists()
+    if not (str(cfg.study).isidentifier() and find_spec(module) and hasattr(import_module(module), "run")):
+        raise DDTreeError(f"unknown study {cfg.study!r}; --help lists the presets")
+    if cfg.sampling.seed is None:
+        cfg.sampling.seed = run_seed(folder)
     try:
-        if not (
-            str(cfg.study).isidentifier() and find_spec(module) and hasattr(import_module(module), "run")
-        ):
-            raise DDTreeError(f"unknown study {cfg.study!r}; --help lists the presets")
-        if cfg.sampling.seed is None:
-            cfg.sampling.seed = run_seed(folder)
         import_module(module).run(cfg, folder)
-    except KeyboardInterrupt:
-        where = shlex.quote(f'hydra.run.dir="{folder}"')
-        raise KeyboardInterrupt(f"; to resume, run the same command with {where}") from None
     except Exception:
         if is_new:
             forget_if_empty(folder)
         raise
+
+
+@contextmanager
+def _exit_on_fault(with_traceback: bool, interrupted: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(redact(f"\n{interrupted}"), file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        cause = explain(error, _keys)
+        if cause is None or with_traceback:
+            print(redact(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(redact(f"error: {cause}") if cause else 1)
 
 
 def _format_warning(message: Warning | str, *args: Any, **kwargs: Any) -> str:

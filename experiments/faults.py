@@ -2,6 +2,7 @@
 
 import errno
 import re
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 
 from hydra.errors import HydraException, MissingConfigException
@@ -13,13 +14,13 @@ from ddtree.kernels.errors import KernelError
 OUT_OF_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc", re.I)
 
 
-def explain(error: Exception, keys: list[str]) -> str | None:
+def explain(error: Exception, keys: Callable[[], Iterable[str]]) -> str | None:
     """None means a bug, which deserves its traceback. `keys` are suggested in place of a typo."""
     text = " ".join(str(error).split())
     if isinstance(error, (DDTreeError, KernelError)):
         return text
     if isinstance(error, (HydraException, OmegaConfBaseException)):
-        return _config_fault(error, keys)
+        return _config_fault(error, list(keys()))
     # safetensors reports the system's error as text, in an exception of its own.
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
         return "the disk is full; free some space, and resume with the same hydra.run.dir"

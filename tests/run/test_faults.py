@@ -22,7 +22,7 @@ def refused(job, capsys):
     def check(message, *overrides):
         line = run(*job, *overrides)
         assert re.fullmatch(f"error: .*{message}.*", str(line)), line
-        assert "Traceback" not in capsys.readouterr().err
+        assert not re.search("Traceback|Error", capsys.readouterr().err)
         assert not Path("out/run.json").exists()
 
     return check
