@@ -5,12 +5,14 @@ defaults:
   - tree: ddtree
   - data: builtin
   - sampling: greedy
+  - override hydra/help: ddtree
   - override hydra/job_logging: disabled
   - override hydra/hydra_logging: disabled
 
 study: compare  # the module of ddtree.experiments that runs
 baselines: [plain, chain]
 batch_size: 1
+published: null  # figures to print beside ours: qwen35_2b or qwen3_8b
 
 recordings:  # what sweeps replay; runs share it
   folder: outputs/recordings

@@ -11,13 +11,17 @@ from typing import Any
 
 import torch
 
+from .adaptive import Head, find_head
 from .batch import Batch, Speculation
 from .builders import check_tree, make_builder
 from .drafters import Drafter, load_drafter
+from .drafters.watch import Watch
 from .errors import DDTreeError
 from .graphs import capture
+from .preflight import check_pair
 from .prompts import Prompt, check_ids, encode, load_tokenizer
 from .sampling import SamplingParams, Stages
+from .sizing import fastest
 from .target import Target, load_target
 from .tree import MAX_BUDGET
 
@@ -53,6 +57,7 @@ class Engine:
         batch_size: int = 8,
         prefill_chunk: int = 256,
         cuda_graphs: bool = True,
+        head: Head | None = None,
     ) -> None:
         _check_options(tree, budget, width, block_size, batch_size, prefill_chunk)
         self.target, self.tokenizer, self.drafter = target, tokenizer, drafter
@@ -62,9 +67,17 @@ class Engine:
             block_size = block_size or drafter.block_size
             if (depth := drafter.depth(block_size)) < 1:
                 raise DDTreeError(f"block_size {block_size} leaves this drafter no position to draft")
-            self.speculation = Speculation(drafter, make_builder(tree, depth, budget, width), block_size)
+            head = (
+                (head or Head.unfitted(target.vocab_size)).to(target.device) if tree == "adaptive" else None
+            )
+            self.speculation = Speculation(
+                drafter, make_builder(tree, depth, budget, width, head), block_size
+            )
+        self._unsized = self.speculation if tree == "adaptive" and budget is None else None
+        self._sized: dict[tuple[int, Stages], Speculation | None] = {}
+        self._watch = Watch(self.speculation.drafter) if self.speculation else None
         self._batch: Batch | None = None
-        self._replay: Callable[[], None] | None = None
+        self._replay: Callable[[], object] | None = None
 
     @classmethod
     def from_pretrained(
@@ -76,6 +89,8 @@ class Engine:
         *,
         width: int | Sequence[int] | None = None,
         block_size: int | None = None,
+        min_confidence: float = 0.0,
+        head: str | Path | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         kernels: str = "auto",
@@ -86,9 +101,16 @@ class Engine:
         """`target` and `drafter` are hub ids or folders. docs/api.md describes the options."""
         options = tree, budget, width, block_size, batch_size, prefill_chunk
         _check_options(*options)
+        check_pair(target, drafter, device, dtype)
         model = load_target(target, device, dtype, kernels)
-        loaded = None if drafter is None else load_drafter(drafter, model)
-        return cls(model, load_tokenizer(target), loaded, *options, cuda_graphs)
+        loaded = None if drafter is None else load_drafter(drafter, model, block_size, min_confidence)
+        fitted = find_head(drafter, head, model.vocab_size) if drafter and tree == "adaptive" else None
+        return cls(model, load_tokenizer(target), loaded, *options, cuda_graphs, fitted)
+
+    @property
+    def budget(self) -> int:
+        """Drafted nodes per round. If it is chosen by cost, this is the last call's choice."""
+        return self.speculation.builder.budget if self.speculation else 0
 
     def generate(
         self,
@@ -149,10 +171,12 @@ class Engine:
                 replay()
             else:
                 batch.round(max(positions))
-            emitted, remaining, _ = batch.report.tolist()  # the one wait for the device, between rounds
+            emitted, remaining, empty = batch.report.tolist()  # the one wait for the device, between rounds
             for slot, (index, output) in list(running.items()):
                 output.accept_lengths.append(emitted[slot])
                 positions[slot] += emitted[slot]
+                if self._watch and batch.speculation and remaining[slot]:
+                    self._watch.round(emitted[slot], empty[slot])
                 if not remaining[slot]:
                     del running[slot]
                     yield index, self._finish(batch, slot, index, output)
@@ -160,7 +184,7 @@ class Engine:
 
     def _take_batch(
         self, prompts: list[list[int]], params: list[SamplingParams]
-    ) -> tuple[Batch, Callable[[], None] | None]:
+    ) -> tuple[Batch, Callable[[], object] | None]:
         """The last call's buffers if they fit. A call owns them until it ends; a failed one leaves none."""
         batch, replay, self._batch, self._replay = self._batch, self._replay, None, None
         size, stages = min(self.batch_size, len(prompts)), Stages.needed_by(params)
@@ -170,6 +194,12 @@ class Engine:
             batch.position.zero_()
             return batch, replay
         batch = replay = None  # free the old buffers first
+        if self._unsized:
+            if (size, stages) not in self._sized:
+                self._sized[size, stages] = fastest(
+                    self.target, self._unsized, prompts, params[0], size, self.cuda_graphs
+                )
+            self.speculation = self._sized[size, stages]
         batch = Batch(self.target, self.speculation, size, length, stages)
         if self.cuda_graphs and self.target.device.type == "cuda":
             replay = capture(partial(batch.round, length), self.target.device)
@@ -200,7 +230,10 @@ def _check_options(
     prefill_chunk: int,
 ) -> None:
     check_tree(tree, budget, width)
-    sizes = {"batch_size": batch_size, "prefill_chunk": prefill_chunk, "block_size": block_size}
+    check_sizes(batch_size=batch_size, prefill_chunk=prefill_chunk, block_size=block_size)
+
+
+def check_sizes(**sizes: int | None) -> None:
     for name, value in sizes.items():
         if value is not None and not (type(value) is int and 1 <= value <= MAX_BUDGET):
             raise DDTreeError(f"{name} must be a whole number from 1 to {MAX_BUDGET}, not {value!r}")

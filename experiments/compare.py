@@ -1,50 +1,81 @@
 """The main job: the chosen tree beside its baselines, on the same prompts."""
 
-import hashlib
 import json
 import time
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
-from tabulate import tabulate
 from tqdm import tqdm
 
 from ddtree.builders import TREES, check_tree
+from ddtree.diagnosis.lossless import first_difference
+from ddtree.diagnosis.thinking import by_phase, think_markers
 from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
-from ddtree.figures.depth import acceptance_vs_depth
-from ddtree.figures.style import save
+from ddtree.files import check_format, write_json, write_text
 from ddtree.hub import read_json
+from ddtree.report import Report, compare_report
+from ddtree.report.compare import arms_table, differences_section
 from ddtree.sampling import SamplingParams
 from ddtree.stats import survival
 
-from .setup import Models, Request, load_requests, plain, sampling_params
-from .store import open_run, write_json, write_text
+from .published import beside_published, find_published, published_table
+from .setup import Models, Request, plain, sampling_params, start_run
 
 SUMMARY_FORMAT = 1
+ROW_FORMAT = 1
+SHOWN_DIFFERENCES = 3  # per arm, in the terminal
 Row = dict[str, Any]  # one arm's result for one prompt
 
 
 def run(cfg: DictConfig, folder: Path) -> None:
-    names, params, requests = arm_names(cfg), sampling_params(cfg), load_requests(cfg)
-    digest = hashlib.sha256(json.dumps([request.ids for request in requests]).encode()).hexdigest()
-    open_run(folder, {**plain(cfg), "prompts": digest})
-    models = Models.load(cfg)
-    engines = {name: models.engine(name) for name in names}
+    names, params, models = arm_names(cfg), sampling_params(cfg), cache(lambda: Models.load(cfg))
+    published = find_published(cfg.published)
+    requests = start_run(cfg, folder, models)
+    engines = {name: models().engine(name) for name in names}
     rows = generate(engines, requests, params, folder / "results")
 
     arms = {
         name: summarise(rows[name], rows.get("plain"), _depth(engine)) for name, engine in engines.items()
     }
-    write_json(folder / "summary.json", {"format": SUMMARY_FORMAT, "arms": arms})
+    markers = think_markers(models().tokenizer)
+    for name, arm in arms.items():
+        arm["phases"] = by_phase(rows[name], markers)
+        arm["differences"] = _differences(rows[name], rows.get("plain", rows[name]), models(), params)
+    summary = {
+        "format": SUMMARY_FORMAT,
+        "title": f"{Path(cfg.target.path).name}, {len(requests)} prompts",
+        "enable_thinking": cfg.data.chat_template_kwargs.get("enable_thinking"),
+        "arms": arms,
+    }
+    write_json(folder / "summary.json", summary)
     write_text(
         folder / "generations.jsonl", "".join(json.dumps(r) + "\n" for name in names for r in rows[name])
     )
-    title = f"{Path(cfg.target.path).name}, {len(requests)} prompts"
-    save(acceptance_vs_depth(arms, title), folder / "acceptance_vs_depth")
-    print(f"\n{table(arms)}\n\nResults are in {folder}")
+    compare_report(summary).write(folder)
+    print(f"\n{arms_table(arms).text()}")
+    if section := differences_section(arms, SHOWN_DIFFERENCES):
+        print(Report("", [section]).text(), end="\n\n")
+    print(f"Results are in {folder}")
+    if published and cfg.drafter.path is not None:
+        comparison = beside_published(published, partial(_by_source, models(), requests, folder / "results"))
+        write_json(folder / "published.json", comparison)
+        print(f"\n{published_table(comparison)}")
+
+
+def _by_source(
+    models: Models, requests: Sequence[Request], folder: Path, tree: str, block_size: int
+) -> tuple[int, Row]:
+    """A tree's budget and its totals per data set at a block size. An arm that has run isn't run again."""
+    engine = models.engine(tree, block_size=block_size)
+    assert engine.drafter is not None
+    is_arm = block_size == (models.cfg.drafter.block_size or engine.drafter.block_size)
+    name = tree if is_arm else f"{tree}_block{block_size}"
+    rows = generate({name: engine}, requests, sampling_params(models.cfg), folder)[name]
+    return engine.speculation.builder.budget if engine.speculation else 0, summarise(rows, None, 0)["sources"]
 
 
 def arm_names(cfg: DictConfig) -> list[str]:
@@ -78,11 +109,18 @@ def generate(
                 start = time.perf_counter()
                 for place, output in engine.as_completed([requests[i].ids for i in todo], params):
                     seconds, index = time.perf_counter() - start, todo[place]
-                    row = {"arm": name, "index": index, "source": requests[index].source, **vars(output)}
-                    write_json(files[name][index], row | {"seconds": seconds})
+                    row = {"format": ROW_FORMAT, "arm": name, "index": index, **vars(output)}
+                    about = {"source": requests[index].source, "turn": requests[index].turn}
+                    write_json(files[name][index], row | about | {"seconds": seconds})
                     progress.update()
                     start = time.perf_counter()
-    return {name: [read_json(file) for file in arm] for name, arm in files.items()}
+    return {name: [_read_row(file) for file in arm] for name, arm in files.items()}
+
+
+def _read_row(file: Path) -> Row:
+    row = read_json(file)
+    check_format(file, row.get("format"), ROW_FORMAT)
+    return row
 
 
 def summarise(rows: Sequence[Row], plain_rows: Sequence[Row] | None, depth: int) -> dict[str, Any]:
@@ -110,18 +148,12 @@ def _totals(rows: Sequence[Row], depth: int) -> dict[str, Any]:
     }
 
 
-def table(arms: dict[str, dict[str, Any]]) -> str:
-    lines = []
-    for name, arm in arms.items():
-        line = {
-            "arm": name,
-            "accept length": arm["accept_length"],
-            "ms/round": arm["ms_per_round"],
-            "tokens/s": arm["tokens_per_s"],
-        }
-        if "plain" in arms:
-            differing = arm["prompts"] - arm["prompts_equal_to_plain"]
-            line["speed-up"] = arm["tokens_per_s"] / arms["plain"]["tokens_per_s"]
-            line["equals plain"] = f"no: {differing} of {arm['prompts']} differ" if differing else "yes"
-        lines.append(line)
-    return tabulate(lines, headers="keys", floatfmt=".2f")
+def _differences(
+    rows: Sequence[Row], plain_rows: Sequence[Row], models: Models, params: SamplingParams
+) -> list[Row]:
+    found = []
+    for row, other in zip(rows, plain_rows, strict=True):
+        texts = row["prompt_token_ids"], other["token_ids"], row["token_ids"]
+        if first := first_difference(models.target, *texts, params, models.tokenizer):
+            found.append({"index": row["index"], **first})
+    return found

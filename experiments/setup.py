@@ -1,20 +1,27 @@
 """From a Hydra config to loaded models, engines and token ids. Every study starts here."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from ddtree.adaptive import Head, find_head
 from ddtree.drafters import Drafter, load_drafter
-from ddtree.engine import Engine
+from ddtree.engine import Engine, check_sizes
 from ddtree.errors import DDTreeError
-from ddtree.hub import CONFIG_FILES, locate, read_json
-from ddtree.prompts import check_ids, encode, load_tokenizer
+from ddtree.hub import CONFIG_FILES, check_weights, locate, read_json, revision
+from ddtree.prompts import load_tokenizer
 from ddtree.sampling import SamplingParams
 from ddtree.target import Target, load_target
-from ddtree.target.load import check_architecture
 
 from .data import load_examples
+from .presets import check_models
+from .store import open_run
+from .turns import Encoder, Request, with_later_turns
 
 
 def plain(node: Any) -> Any:
@@ -23,31 +30,50 @@ def plain(node: Any) -> Any:
 
 
 def sampling_params(cfg: DictConfig) -> SamplingParams:
+    if unknown := sorted(set(cfg.sampling) - {field.name for field in fields(SamplingParams)}):
+        raise DDTreeError(f"unknown key 'sampling.{unknown[0]}'; --cfg job lists the keys")
     return SamplingParams(**plain(cfg.sampling))
 
 
-@dataclass(frozen=True)
-class Request:
-    source: str  # the data set's name
-    ids: list[int]
+def revisions(cfg: DictConfig) -> dict[str, str]:
+    """Which version of each checkpoint is in use. A missing or truncated one is refused here."""
+    found = {}
+    for role in ("target", "drafter"):
+        if cfg[role].path not in (None, "ngram"):
+            check_weights(locate(cfg[role].path, CONFIG_FILES))
+            found[role] = revision(cfg[role].path)
+    return found
+
+
+def start_run(cfg: DictConfig, folder: Path, models: Callable[[], "Models"]) -> list[Request]:
+    """Check the input, start or resume the run in `folder`, and return a request per row and turn.
+
+    `models` is called only if an earlier turn has to be answered.
+    """
+    params = sampling_params(cfg)
+    check_sizes(batch_size=cfg.batch_size, block_size=cfg.drafter.block_size)
+    examples = load_examples(cfg.data)
+    encoder = Encoder.load(cfg)
+    first = [encoder.request(example) for example in examples]
+    content = [(request.ids, example.later_turns) for request, example in zip(first, examples, strict=True)]
+    digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
+    open_run(folder, {**plain(cfg), "prompts": digest}, revisions(cfg))
+    return with_later_turns(
+        examples, first, encoder, lambda: models().engine("plain"), params, folder / "turns"
+    )
 
 
 def load_requests(cfg: DictConfig) -> list[Request]:
-    """The prompts as token ids, checked against the target before its weights are fetched."""
+    """The first turn of each row as token ids, for work that has no run folder."""
     examples = load_examples(cfg.data)
+    encoder = Encoder.load(cfg)
+    return [encoder.request(example) for example in examples]
+
+
+def load_head(cfg: DictConfig) -> Head:
+    """The adaptive tree's head. It loads no model."""
     raw = read_json(locate(cfg.target.path, CONFIG_FILES) / "config.json")
-    check_architecture(cfg.target.path, raw)
-    text, tokenizer, requests = raw.get("text_config") or raw, load_tokenizer(cfg.target.path), []
-    for index, example in enumerate(examples):
-        try:
-            ids = encode(example.prompt, tokenizer, **plain(cfg.data.chat_template_kwargs))
-            check_ids(ids, text["vocab_size"], text["max_position_embeddings"])
-        except DDTreeError as error:
-            raise DDTreeError(f"prompt {index}: {error}") from None
-        requests.append(Request(example.source, ids))
-    if not requests:
-        raise DDTreeError(f"{cfg.data.path} holds no prompts")
-    return requests
+    return find_head(cfg.drafter.path, cfg.drafter.head, (raw.get("text_config") or raw)["vocab_size"])
 
 
 @dataclass(frozen=True)
@@ -61,11 +87,14 @@ class Models:
 
     @classmethod
     def load(cls, cfg: DictConfig) -> "Models":
+        print(f"memory:  {check_models(cfg, cfg.drafter.path)}")
         target = load_target(cfg.target.path, cfg.target.device, cfg.target.dtype, cfg.target.kernels)
         print(f"target:  {cfg.target.path} on {target.device}, {target.dtype}, {target.kernels.name} kernels")
         drafter = None
         if cfg.drafter.path is not None:
-            drafter = load_drafter(cfg.drafter.path, target)
+            drafter = load_drafter(
+                cfg.drafter.path, target, cfg.drafter.block_size, cfg.drafter.min_confidence
+            )
             print(f"drafter: {cfg.drafter.path}: {drafter.describe()}")
         return cls(cfg, target, load_tokenizer(cfg.target.path), drafter)
 
@@ -75,6 +104,8 @@ class Models:
         options = {"batch_size": cfg.batch_size, "cuda_graphs": cfg.target.cuda_graphs}
         if arm != "plain":
             options |= {"drafter": self.drafter, "tree": arm, "block_size": cfg.drafter.block_size}
+        if overrides.get("tree", arm) == "adaptive":
+            options["head"] = load_head(cfg)
         if arm == cfg.tree.name:
             options |= {"budget": cfg.tree.budget, "width": plain(cfg.tree.width)}
         elif arm not in ("plain", "chain"):

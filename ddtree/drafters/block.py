@@ -38,7 +38,7 @@ class BlockDrafter:
             f"{'anchor-first' if c.anchor_first else 'fill-in'} alignment",
             f"{c.markov_kind} Markov head of rank {c.markov_rank}" if c.markov_rank else "",
             "confidence head" if c.confidence_inputs else "",
-            f"vocabulary of {c.head_rows} in {c.vocab_size}" if c.draft_vocab_size else "",
+            "" if self.heads.d2t is None else f"vocabulary of {len(self.heads.d2t)} in {c.vocab_size}",
         ]
         return ", ".join(filter(None, parts))
 

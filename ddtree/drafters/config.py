@@ -93,6 +93,12 @@ class Keys:
             raise DDTreeError(f"the drafter's `{key}` must be a whole number from {least} up, not {value!r}")
         return value
 
+    def ids(self, key: str) -> tuple[int, ...]:
+        value = self.require(key)
+        if not isinstance(value, list) or not all(type(i) is int for i in value):
+            raise DDTreeError(f"the drafter's `{key}` must be a list of whole numbers, not {value!r}")
+        return tuple(value)
+
 
 def is_block_drafter(raw: Mapping[str, Any]) -> bool:
     """As against a language model. Some block drafters give a language model's `model_type`."""
@@ -198,9 +204,9 @@ def _refuse_unsupported(keys: Keys) -> None:
 
 def _taps(keys: Keys, layers: int, target_layers: int, speculators: bool) -> tuple[int, ...]:
     if speculators:  # it counts the embedding as hidden state 0
-        return tuple(i - 1 for i in keys.require("aux_hidden_state_layer_ids"))
-    if (ids := keys.get("target_layer_ids")) is not None:
-        return tuple(ids)
+        return tuple(i - 1 for i in keys.ids("aux_hidden_state_layer_ids"))
+    if keys.get("target_layer_ids") is not None:
+        return keys.ids("target_layer_ids")
     if layers == 1:
         return (target_layers // 2,)
     return tuple(round(1 + i * (target_layers - 4) / (layers - 1)) for i in range(layers))

@@ -1,5 +1,6 @@
 """Loading a target through transformers."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ from ..errors import DDTreeError
 from ..hub import CONFIG_FILES, locate, read_json
 from ..kernels.backend import load_kernels
 from .model import Target
+from .quantised import check_quantisation, loading_config, quantisation
 
 FAMILIES = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# The vision tower, the multi-token head, and scales for a quantised KV cache.
+UNUSED = re.compile(r"(^|\.)(visual|mtp)\.|\.[qkv]_(scale|zero_point)$")
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -47,6 +51,17 @@ def check_architecture(name: str, raw: dict[str, Any]) -> None:
         )
     if text.get("hidden_act", "silu") not in ("silu", "swish"):
         raise DDTreeError(f"{name} uses the activation {text['hidden_act']}; only silu is supported")
+    check_quantisation(name, raw)
+
+
+def text_config(folder: Path) -> Any:
+    """transformers' config of the language model in `folder`."""
+    from transformers import AutoConfig  # slow to import
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    except Exception as error:  # its validation errors share no base class
+        raise DDTreeError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from error
 
 
 def load_target(
@@ -55,24 +70,57 @@ def load_target(
     dtype: str | torch.dtype | None = None,
     kernels: str = "auto",
 ) -> Target:
-    from transformers import AutoModelForCausalLM  # slow to import
-
     device = resolve_device(device)
     dtype = resolve_dtype(dtype, device)
-    check_architecture(str(name), read_json(locate(name, CONFIG_FILES) / "config.json"))
+    raw = read_json(locate(name, CONFIG_FILES) / "config.json")
+    check_architecture(str(name), raw)
     backend = load_kernels(kernels, device, dtype)
-    folder = locate(name)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            device_map=device,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        model, report = _from_pretrained(locate(name), raw, device, dtype)
     except (OSError, SafetensorError) as error:
         raise DDTreeError(f"the weights of {name} are missing or damaged: {error}") from error
-    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
-        raise DDTreeError(f"{name} lacks {len(missing)} tensors, such as {', '.join(missing[:3])}")
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise DDTreeError(
+            f"the expert or quantised tensors of {name} don't match its config; "
+            "TRANSFORMERS_VERBOSITY=warning lists them"
+        ) from error
+    _check_report(str(name), report)
     return Target(model, backend)
+
+
+def _from_pretrained(folder: Path, raw: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+    from transformers import AutoModelForCausalLM  # slow to import
+
+    config = text_config(folder)
+    if quantisation(raw):
+        config.quantization_config = loading_config(folder, raw, device)
+    return AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        device_map=device,
+        use_safetensors=True,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,  # so that they reach the report, and get a clear message
+        output_loading_info=True,
+    )
+
+
+def _check_report(name: str, report: dict[str, Any]) -> None:
+    """transformers would leave a missing tensor random, and drop an unknown one such as a scale."""
+    faults = {
+        "lacks {} tensors": report["missing_keys"],
+        "has {} tensors of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
+        "has {} tensors that its config doesn't explain": [
+            key for key in report["unexpected_keys"] if not UNUSED.search(key)
+        ],
+    }
+    found = [
+        f"{what.format(len(keys))}, such as {', '.join(sorted(keys)[:3])}"
+        for what, keys in faults.items()
+        if keys
+    ]
+    if found:
+        raise DDTreeError(f"{name} {'; it '.join(found)}")

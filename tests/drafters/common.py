@@ -66,3 +66,30 @@ def paths(lattice, row=0, width=None):
 
 def greedy_path(lattice, row=0):
     return list(max(paths(lattice, row, 1), key=len, default=()))
+
+
+def in_layout(layout, raw, tensors):
+    """A drafter in z-lab's layout, with its head keys at the top, as another trainer would save it."""
+    if layout == "z-lab":
+        return raw, tensors
+    flat = {key: value for key, value in raw.items() if key != "dflash_config"} | raw["dflash_config"]
+    heads = {key: flat[key] for key in dspark() if key in flat}
+    if layout == "specforge":
+        drafting = raw["dflash_config"] | heads | {"projector_type": "dspark"}
+        return {key: raw[key] for key in raw if key not in heads} | {"dflash_config": drafting}, tensors
+    if layout == "deepspec":
+        return flat | {"architectures": ["Qwen3DSparkModel"]}, tensors
+    if layout == "torchspec":
+        names = {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}
+        names = {f"{ours}.weight": f"{theirs}.weight" for ours, theirs in names.items()}
+        flat |= dict(model_type="qwen3_dspark", target_num_hidden_layers=raw["num_target_layers"])
+        del flat["block_size"]
+        return flat, {names.get(name, name): tensor for name, tensor in tensors.items()}
+    assert layout == "speculators"
+    drafting = {key: flat.pop(key) for key in (*heads, "block_size", "mask_token_id")}
+    return drafting | {
+        "speculators_model_type": "dspark",
+        "aux_hidden_state_layer_ids": [tap + 1 for tap in flat.pop("target_layer_ids")],
+        "sample_from_anchor": True,
+        "transformer_layer_config": flat | {"model_type": "llama"},
+    }, tensors

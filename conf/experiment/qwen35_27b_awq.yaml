@@ -1,0 +1,15 @@
+# @package _global_
+# Qwen3.5-27B in int4, dequantised on loading, with z-lab's DFlash drafter.
+target:
+  path: cyankiwi/Qwen3.5-27B-AWQ-4bit
+drafter:
+  path: z-lab/Qwen3.5-27B-DFlash
+tree:
+  budget: 64
+data:
+  sets: [gsm8k, math500, humaneval, mtbench]
+  limit: 32
+  chat_template_kwargs:
+    enable_thinking: true
+sampling:
+  max_tokens: 2048

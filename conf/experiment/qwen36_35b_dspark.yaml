@@ -1,0 +1,15 @@
+# @package _global_
+# fal's fine-tune of Qwen3.6-35B-A3B with its DSpark drafter.
+# The target is specialised, so set data.path to prompts of its kind.
+target:
+  path: fal/Qwen3.6-35B-A3B-Magic-Prompt-FP8
+drafter:
+  path: fal/Qwen3.6-35B-A3B-Magic-Prompt-FP8-DSpark
+  block_size: 8  # as it is served; it was trained at 15
+tree:
+  budget: 32
+data:
+  sets: [alpaca, mtbench]
+  limit: 32
+sampling:
+  max_tokens: 2048

@@ -1,0 +1,97 @@
+"""Quantised targets. transformers loads them; this decides how, and refuses what it would get wrong."""
+
+import math
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ..errors import DDTreeError
+
+
+def quantisation(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """A config.json's `quantization_config`; empty for plain weights."""
+    return raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config") or {}
+
+
+def check_quantisation(name: str, raw: Mapping[str, Any]) -> None:
+    settings = quantisation(raw)
+    if not settings or (method := settings.get("quant_method")) == "fp8":
+        return
+    if method != "compressed-tensors" or settings.get("format") != "pack-quantized":
+        found = f"{method} {settings.get('format') or ''}".strip()
+        raise DDTreeError(
+            f"{name} is quantised with {found}; supported: fp8, and compressed-tensors pack-quantized"
+        )
+    schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    if not schemes or any(scheme != schemes[0] for scheme in schemes):
+        raise DDTreeError(f"{name} must have one quantisation scheme for all its packed weights")
+    if settings.get("transform_config"):
+        raise DDTreeError(f"{name} was rotated before quantising (transform_config), which is unsupported")
+
+
+def has_fp8_units(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def stays_fp8(raw: Mapping[str, Any], device: torch.device) -> bool:
+    """transformers needs the `kernels` package to multiply in FP8. Everything else is dequantised."""
+    return (
+        quantisation(raw).get("quant_method") == "fp8"
+        and has_fp8_units(device)
+        and bool(find_spec("kernels"))
+    )
+
+
+def loading_config(folder: Path, raw: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """The `quantization_config` to load with, once the tensors' names and shapes have been checked."""
+    settings, shapes = quantisation(raw), _shapes(folder)
+    if any(name.endswith(".weight_g_idx") for name in shapes):
+        raise DDTreeError(f"{folder} has weight_g_idx tensors (reordered groups), which transformers ignores")
+    if any(".experts." in name and name.endswith(".weight_zero_point") for name in shapes):
+        raise DDTreeError(f"{folder} has asymmetric int4 experts, whose zero points transformers ignores")
+    for name in shapes:
+        if name.endswith(".weight_packed") and name.replace("_packed", "_scale") not in shapes:
+            raise DDTreeError(f"{folder}: {name} has no weight_scale")
+    if settings["quant_method"] == "fp8" and (block := settings.get("weight_block_size")):
+        _check_blocks(folder, shapes, block)
+    if not stays_fp8(raw, device):
+        return settings | {"dequantize": True}
+    # The config's own list names modules of the multimodal model, so go by the tensors.
+    scaled = {_module(name) for name in shapes if name.endswith("_scale_inv")}
+    plain = {_module(name) for name in shapes if name.endswith((".weight", ".down_proj"))} | {"lm_head"}
+    return settings | {"modules_to_not_convert": sorted(plain - scaled)}
+
+
+def _module(tensor: str) -> str:
+    """The module of the text model that a stored tensor loads into. A layer's experts are one module."""
+    return re.sub(r"(?<=\.experts)\..*", "", tensor.rpartition(".")[0].replace(".language_model.", "."))
+
+
+def _shapes(folder: Path) -> dict[str, list[int]]:
+    shapes = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        with safe_open(file, "pt") as opened:
+            for name in opened.keys():  # noqa: SIM118
+                if not name.startswith(("model.visual.", "mtp.")):
+                    tensor = opened.get_slice(name)
+                    shapes[name] = tensor.get_shape()
+                    if tensor.get_dtype().startswith("F8") and name.endswith(".weight"):
+                        shapes.setdefault(f"{name}_scale_inv", [])  # unless it is found, its shape is wrong
+    return shapes
+
+
+def _check_blocks(folder: Path, shapes: Mapping[str, list[int]], block: list[int]) -> None:
+    """transformers takes a block's size from the number of scales, which is wrong if the last is partial."""
+    for name, shape in shapes.items():
+        if (scales := shapes.get(f"{name}_scale_inv")) is None:
+            continue
+        grid = [math.ceil(size / side) for size, side in zip(shape[-2:], block, strict=True)]
+        if scales[-2:] != grid:
+            raise DDTreeError(f"{folder}: {name} needs a weight_scale_inv of shape {grid}")
+        if any(size > side and size % side for size, side in zip(shape[-2:], block, strict=True)):
+            raise DDTreeError(f"{folder}: {name} is {shape}, which is not made of whole {block} blocks")

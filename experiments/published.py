@@ -1,0 +1,70 @@
+"""Accept lengths that others have published, printed beside ours and never mixed with them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from ddtree.errors import DDTreeError
+
+PUBLISHED_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Published:
+    source: str  # who published them, and under which conditions
+    lengths: Mapping[tuple[str, int], Mapping[str, float]]  # by tree and block size, then by data set
+
+
+_CARD_SETS = ("gsm8k", "math500", "aime25", "humaneval", "mbpp", "mtbench")
+_PAPER_SETS = ("gsm8k", "math500", "humaneval", "mtbench")
+PUBLISHED = {
+    "qwen35_2b": Published(
+        "the model card of taobao-mnn/Qwen3.5-2B-Dflash, for Qwen/Qwen3.5-2B, greedy, 2,048 tokens",
+        {
+            ("chain", 8): dict(zip(_CARD_SETS, (4.707, 5.152, 4.956, 4.609, 4.507, 2.861), strict=True)),
+            ("chain", 16): dict(zip(_CARD_SETS, (5.574, 6.383, 5.932, 5.415, 5.301, 3.185), strict=True)),
+        },
+    ),
+    "qwen3_8b": Published(
+        "the DDTree paper (arXiv 2604.12989), for Qwen/Qwen3-8B with z-lab/Qwen3-8B-DFlash-b16, greedy, "
+        "its tree at its best budget",
+        {
+            ("chain", 16): dict(zip(_PAPER_SETS, (6.57, 7.79, 6.61, 4.28), strict=True)),
+            ("ddtree", 16): dict(zip(_PAPER_SETS, (9.54, 10.73, 9.67, 6.58), strict=True)),
+        },
+    ),
+}
+
+
+def find_published(name: str | None) -> Published | None:
+    if name is not None and name not in PUBLISHED:
+        raise DDTreeError(f"unknown published figures {name!r}; choose from {', '.join(PUBLISHED)}, or null")
+    return None if name is None else PUBLISHED[name]
+
+
+def beside_published(
+    published: Published, measure: Callable[[str, int], tuple[int, Mapping[str, Any]]]
+) -> dict[str, Any]:
+    """`measure(tree, block size)` gives the budget that it ran with, and its totals by data set."""
+    rows = []
+    for (tree, block), theirs in published.lengths.items():
+        budget, ours = measure(tree, block)
+        for name in dict.fromkeys([*theirs, *ours]):
+            lengths = {"measured": ours.get(name, {}).get("accept_length"), "published": theirs.get(name)}
+            row = {"set": name, "tree": tree, "block": block, "our_budget": budget}
+            row |= {f"{kind}_length": length for kind, length in lengths.items()}
+            for kind, length in lengths.items():
+                row[f"{kind}_rate"] = None if length is None else (length - 1) / (block - 1)
+            rows.append(row)
+    return {"format": PUBLISHED_FORMAT, "source": published.source, "rows": rows}
+
+
+def published_table(comparison: Mapping[str, Any]) -> str:
+    headers = {key: key.replace("_", "\n") for key in comparison["rows"][0]}
+    return (
+        f"{tabulate(comparison['rows'], headers, floatfmt='.3f', missingval='-')}\n"
+        f"Measured: this run. Published: {comparison['source']}.\n"
+        "The rate is (length - 1) / (block - 1)."
+    )

@@ -1,0 +1,96 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ddtree import DDTreeError
+from ddtree.hub import read_json
+from ddtree.target import load, load_target, quantised
+from tests.target.quantise import change_config, quantise
+
+
+@pytest.fixture
+def copy(checkpoint, tmp_path):
+    return lambda family, name="quantised": shutil.copytree(
+        checkpoint(family, family != "qwen3")[0], tmp_path / name
+    )
+
+
+def logits(folder):
+    target = load_target(folder, "cpu")
+    return target.head(target.read(torch.arange(5, 25))[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("qwen3", "fp8"),
+        ("qwen3_5", "fp8"),
+        ("qwen3_5_moe", "fp8"),
+        ("qwen3_5", "int4"),
+        ("qwen3_5", "int4-asymmetric"),
+        ("qwen3_5_moe", "int4"),
+    ],
+)
+def test_logits_equal_those_of_the_weights_that_are_meant(copy, family, kind):
+    folder, plain = copy(family), copy(family, "plain")
+    original = logits(plain)
+    save_file(quantise(folder, kind), plain / "model.safetensors", metadata={"format": "pt"})
+    torch.testing.assert_close(logits(folder), logits(plain), atol=1e-4, rtol=0)
+    assert (logits(folder) - original).abs().max() > 1e-2
+
+
+def test_on_a_gpu_with_fp8_exactly_the_stored_modules_stay_fp8(copy, monkeypatch):
+    folder = copy("qwen3_5_moe")
+    quantise(folder, "fp8")
+    monkeypatch.setattr(quantised, "stays_fp8", lambda *args: True)
+    monkeypatch.setattr(
+        "transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer.validate_environment",
+        lambda *args, **kwargs: None,
+    )
+    model, report = load._from_pretrained(
+        folder, read_json(folder / "config.json"), torch.device("cpu"), torch.float32
+    )
+    load._check_report("the model", report)
+    kept = sum(p.numel() for p in model.parameters() if p.dtype == torch.float8_e4m3fn)
+    stored = load_file(folder / "model.safetensors").values()
+    assert kept == sum(t.numel() for t in stored if t.dtype == torch.float8_e4m3fn) > 0
+
+
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "tensors", "config", "message"),
+    [
+        ("qwen3", "fp8", {}, dict(quantization_config=None), "doesn't explain.*weight_scale_inv"),
+        ("qwen3", "int4", {}, dict(quantization_config=None), "doesn't explain.*weight_packed"),
+        ("qwen3", "fp8", {}, dict(quantization_config={"quant_method": "awq"}), "quantised with awq"),
+        ("qwen3", "fp8", {f"{UP}_scale_inv": None}, {}, "needs a weight_scale_inv"),
+        (
+            "qwen3",
+            "fp8",
+            {},
+            dict(quantization_config=dict(quant_method="fp8", weight_block_size=[20, 20])),
+            "blocks|needs",
+        ),
+        ("qwen3", "int4", {f"{UP}_g_idx": torch.zeros(32)}, {}, "weight_g_idx"),
+        ("qwen3", "int4", {f"{UP}_scale": None}, {}, "up_proj.weight_packed has no weight_scale"),
+        ("qwen3", "int4", {f"{UP}_scale": torch.ones(5, 7)}, {}, "don't match its config"),
+        ("qwen3", "fp8", {"model.norm.weight": torch.ones(3)}, {}, "wrong shape.*model.norm"),
+        ("qwen3_5_moe", "int4-asymmetric", {}, {}, "asymmetric int4 experts"),
+    ],
+)
+def test_fault_7_what_would_load_wrongly_is_refused(copy, family, kind, tensors, config, message):
+    folder = copy(family)
+    quantise(folder, kind)
+    change_config(folder, **config)
+    tensors = {
+        name: t.clone()
+        for name, t in (load_file(folder / "model.safetensors") | tensors).items()
+        if t is not None
+    }
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(DDTreeError, match=message):
+        load_target(folder, "cpu")
