@@ -63,7 +63,7 @@ class Batch:
         self.is_stop[slot] = False
         self.is_stop[slot, [i for i in stops if i < self.target.vocab_size]] = True
 
-    def round(self, max_position: int) -> None:
+    def round(self, max_position: int) -> Tree:
         """Draft, build, verify, accept and commit. `max_position` bounds every slot's position.
 
         Leaves in `report`, per slot: tokens emitted, tokens remaining, and whether the draft was empty.
@@ -72,7 +72,7 @@ class Batch:
         history = History(
             self.tokens, self.position, max_position, sampler.seed, sampler.temperature[:, 0, 0]
         )
-        tree = self._draft(history)
+        tree, empty = self._draft(history)
         verified = target.verify(tree, self.cache, self.position, max_position, self.taps)
         walk = accept_lazily if self._is_lazy(tree) else accept
         path, count, tokens, logprobs = walk(target, verified, tree, sampler)
@@ -92,13 +92,16 @@ class Batch:
         self.logprobs.scatter_(1, after, logprobs)
         self.position += count
         self.remaining.copy_(torch.where(stop.any(1), 0, self.remaining - count))
-        self.report.copy_(torch.stack([count, self.remaining, (tree.depth.amax(1) == 0).long()]))
+        self.report.copy_(torch.stack([count, self.remaining, empty.long()]))
+        return tree
 
-    def _draft(self, history: History) -> Tree:
+    def _draft(self, history: History) -> tuple[Tree, Tensor]:
+        """The tree, and [B] whether the drafter offered nothing."""
         if self.speculation is None or self.draft_state is None:
-            return Tree.chain(history.anchor[:, None])
+            return Tree.chain(history.anchor[:, None]), torch.ones_like(history.position)
         builder = self.speculation.builder
-        return builder(self.draft_state.draft(history, builder.width), history, self.target.kernels)
+        lattice = self.draft_state.draft(history, builder.width)
+        return builder(lattice, history, self.target.kernels), lattice.logq[:, 0, 0, 0].isneginf()
 
     def _is_lazy(self, tree: Tree) -> bool:
         """A visit reads the whole head, which on a CPU costs about as much as 8 rows of one product."""

@@ -8,11 +8,12 @@ from typing import Protocol
 
 import torch
 
+from .adaptive import Adaptive, Head
 from .errors import DDTreeError
 from .kernels.backend import Kernels
 from .tree import MAX_BUDGET, History, Lattice, Tree
 
-TREES = ("chain", "fixed", "ddtree")
+TREES = ("chain", "fixed", "ddtree", "adaptive")
 DEFAULT_BUDGET = 64
 
 
@@ -84,8 +85,10 @@ def check_tree(name: str, budget: int | None, width: int | Sequence[int] | None)
         raise DDTreeError(f"width must be a whole number of at least 1, not {width!r}")
 
 
-def make_builder(name: str, depth: int, budget: int | None, width: int | Sequence[int] | None) -> Builder:
-    """The builder `name` for lattices of `depth` positions."""
+def make_builder(
+    name: str, depth: int, budget: int | None, width: int | Sequence[int] | None, head: Head | None = None
+) -> Builder:
+    """The builder `name` for lattices of `depth` positions. Only `adaptive` uses a head."""
     check_tree(name, budget, width)
     if name == "fixed":
         # One number is that width at the first three depths, and a chain below.
@@ -98,6 +101,8 @@ def make_builder(name: str, depth: int, budget: int | None, width: int | Sequenc
         return Fixed(size if budget is None else min(budget, size), widths)
     assert not isinstance(width, Sequence)
     budget = DEFAULT_BUDGET if budget is None else budget
+    if name == "adaptive":
+        return Adaptive.make(depth, budget, width, head or Head.unfitted())
     width = 1 if name == "chain" else min(width or budget, budget)
     if width == 1:
         budget = min(budget, depth)

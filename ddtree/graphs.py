@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 
-def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def capture(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
     """A replay of `step`, which must work in fixed buffers. It runs a few times first.
 
     If `step` waits for the host, as some expert and quantised layers of transformers do, it is returned
@@ -31,7 +31,7 @@ def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None
     return graph.replay
 
 
-def _syncs(step: Callable[[], None]) -> bool:
+def _syncs(step: Callable[[], object]) -> bool:
     """Found by a trial, because a capture that fails can leave the device unusable."""
     previous = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")

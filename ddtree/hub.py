@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 SHIPPED = Path(__file__).parent / "data"
 CONFIG_FILES = ("*.json",)
-ALL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")
+ALL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.head")
 HASHED_BYTES = 1 << 28  # larger files are told apart by their size and date
 
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from ddtree.engine import Engine, Output
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import read_examples
-from ddtree.experiments.store import atomic, check_format
+from ddtree.files import atomic, check_format
 from ddtree.prompts import encode
 from ddtree.sampling import SamplingParams
 from ddtree.target import Target
@@ -70,7 +70,7 @@ def regenerate(
             params = SamplingParams(max_tokens=max_tokens, temperature=0)
             outputs = engine.generate(prompts[start : start + SHARD_PROMPTS], params)
             _save([_annotate(engine.target, output, taps) for output in outputs], file)
-        answers += _load(file)
+        answers += load_shard(file)
     return answers
 
 
@@ -91,7 +91,7 @@ def _save(answers: Sequence[Answer], file: Path) -> None:
         save_file(tensors, partial, metadata={"format": str(SHARD_FORMAT)})
 
 
-def _load(file: Path) -> list[Answer]:
+def load_shard(file: Path) -> list[Answer]:
     """The tensors are memory-mapped, so the data may be larger than memory."""
     with safe_open(file, "pt") as shard:
         check_format(file, shard.metadata().get("format"), SHARD_FORMAT)

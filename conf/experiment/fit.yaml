@@ -1,0 +1,17 @@
+# @package _global_
+# Fit the adaptive tree's head to a drafter.
+study: fit
+
+fit:
+  sources: []  # {path, weight} for each prompt file; never those that you report on
+  prompts: 384  # the last are held out for the scorer, and the rest make the table
+  max_prompt_tokens: 192
+  max_tokens: 256
+  answers: null  # the answers folder of a train run on the same sources, which saves generating them
+  contexts: 150000  # rows of the table, about 18 bytes each
+  held_out:
+    - {prompts: 64, sampling: {temperature: 0.0, top_p: 1.0, top_k: 0}}
+    - {prompts: 32, sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}}
+    - {prompts: 32, sampling: {temperature: 0.6, top_p: 0.95, top_k: 20}}
+  steps: 2000
+  seed: 0

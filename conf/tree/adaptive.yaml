@@ -1,0 +1,3 @@
+name: adaptive
+budget: null  # the fastest on this device, measured at the start
+width: null

@@ -1,0 +1,9 @@
+"""The adaptive tree, whose nodes each get their own children. docs/adaptive.md explains the method.
+
+Shapes in this package: B requests, W nodes of one level, R proposals per node, S context positions.
+"""
+
+from .builder import Adaptive
+from .head import HEAD_FILE, Head, find_head
+
+__all__ = ["HEAD_FILE", "Adaptive", "Head", "find_head"]

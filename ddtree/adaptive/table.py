@@ -1,0 +1,93 @@
+"""What the target tends to write after each 1, 2 and 3 tokens: children conditioned on their parents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ORDERS, FOLLOWERS = 3, 8
+RAREST_FOLLOWER = 0.01
+KEY_MASK = 2**31 - 1
+
+
+def next_keys(keys: Tensor, token: Tensor) -> Tensor:
+    """The hashes [..., ORDERS] of the last 1, 2 and 3 tokens, once `token` [...] has followed."""
+    return (F.pad(keys[..., :-1], (1, 0), value=1) * 1_000_003 + token[..., None] * 2_654_435_761) & KEY_MASK
+
+
+def keys_of(last: Tensor) -> Tensor:
+    """The same from the last tokens [..., ORDERS], oldest first."""
+    keys = torch.zeros_like(last)
+    for token in last.unbind(-1):
+        keys = next_keys(keys, token)
+    return keys
+
+
+@dataclass(frozen=True)
+class Table:
+    """E contexts, sorted by hash. The last is an empty one above every hash, which ends every search."""
+
+    keys: Tensor  # [E] int64
+    seen: Tensor  # [E] float32: how often the context occurred
+    tokens: Tensor  # [E, FOLLOWERS] int64
+    probs: Tensor  # [E, FOLLOWERS] float32; 0 where there is no token
+
+    def look_up(self, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For keys [B, W, ORDERS]: tokens and probs [B, W, ORDERS, FOLLOWERS], and seen [B, W, ORDERS]."""
+        row = torch.searchsorted(self.keys, keys)
+        row = torch.where(self.keys[row] == keys, row, len(self.keys) - 1)
+        return self.tokens[row], self.probs[row], self.seen[row]
+
+    @classmethod
+    def count(cls, texts: Sequence[tuple[Tensor, Tensor, Tensor]], vocab_size: int, contexts: int) -> "Table":
+        """Average the target's predictions by context, keeping the most frequent `contexts`.
+
+        A text is its tokens [S], and the target's top tokens and probabilities [n, k] for the last n of them.
+        """
+        last = [F.pad(text.long(), (ORDERS, -1)).unfold(0, ORDERS, 1)[-len(top) :] for text, top, _ in texts]
+        keys, contexts_at, seen = keys_of(torch.cat(last)).unique(return_inverse=True, return_counts=True)
+        top, probs = (torch.cat([text[part] for text in texts])[:, None] for part in (1, 2))
+        pairs, pair = (contexts_at[..., None] * vocab_size + top).unique(return_inverse=True)
+        mass = torch.zeros(len(pairs)).index_add_(0, pair.flatten(), probs.float().expand_as(pair).flatten())
+        context = pairs // vocab_size
+        share = mass / seen[context]
+        order = (context.double() - share / 2).argsort(stable=True)  # by context, then likeliest first
+        share, token = share[order], pairs[order] % vocab_size
+        rank = torch.arange(len(order)) - torch.searchsorted(context, context)
+        kept = (rank < FOLLOWERS) & (share >= RAREST_FOLLOWER)
+        tokens, shares = torch.zeros(len(keys), FOLLOWERS).long(), torch.zeros(len(keys), FOLLOWERS)
+        tokens[context[kept], rank[kept]], shares[context[kept], rank[kept]] = token[kept], share[kept]
+
+        worth = seen.float()
+        worth[contexts_at[:, 0]] += 2  # of two rare contexts, the shorter is likelier to come up again
+        rows = worth.argsort(descending=True, stable=True)[:contexts].sort().values
+        return cls._closed(keys[rows], seen[rows], tokens[rows], shares[rows])
+
+    @classmethod
+    def _closed(cls, keys: Tensor, seen: Tensor, tokens: Tensor, probs: Tensor) -> "Table":
+        rows = (0, 0, 0, 1)
+        keys = F.pad(keys.long(), (0, 1), value=KEY_MASK + 1)
+        return cls(keys, F.pad(seen.float(), (0, 1)), F.pad(tokens, rows), F.pad(probs, rows))
+
+    def pack(self) -> dict[str, Tensor]:
+        """A compact form: absent followers are left out, and probabilities take a byte each."""
+        present, small = self.probs > 0, int(self.tokens.max()) < 2**16
+        return {
+            "keys": self.keys[:-1].int(),
+            "seen": self.seen[:-1].clamp(max=255).to(torch.uint8),
+            "lengths": present[:-1].sum(1).to(torch.uint8),
+            "tokens": self.tokens[present].to(torch.uint16 if small else torch.int32),
+            "root_probs": (self.probs[present].sqrt() * 255).round().to(torch.uint8),
+        }
+
+    @classmethod
+    def unpack(cls, packed: dict[str, Tensor]) -> "Table":
+        present = torch.arange(FOLLOWERS) < packed["lengths"][:, None]
+        tokens = torch.zeros(present.shape).long().masked_scatter(present, packed["tokens"].long())
+        probs = torch.zeros(present.shape).masked_scatter(present, (packed["root_probs"] / 255).square())
+        return cls._closed(packed["keys"], packed["seen"], tokens, probs)
+
+    def to(self, device: torch.device) -> "Table":
+        return Table(*(tensor.to(device) for tensor in vars(self).values()))
