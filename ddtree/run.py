@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from ddtree.errors import DDTreeError
 from ddtree.experiments.faults import explain
 from ddtree.experiments.redact import redact
-from ddtree.experiments.store import forget_if_empty, run_seed
+from ddtree.experiments.store import forget_if_empty, remove_leftovers, run_seed
 
 CONF = Path(__file__).parent / "conf"
 # The libraries read these when they are imported, which is after `main` starts.
@@ -72,6 +72,7 @@ def _run_study(cfg: DictConfig, folder: Path) -> None:
         if is_new:
             forget_if_empty(folder)
         raise
+    remove_leftovers(folder)
 
 
 @contextmanager

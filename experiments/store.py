@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ddtree.errors import DDTreeError
-from ddtree.files import atomic, check_format, write_json, write_text
+from ddtree.files import check_format, write_json
 from ddtree.hub import read_json
 
 from .redact import redact
-
-__all__ = ["atomic", "check_format", "environment", "open_run", "write_json", "write_text"]
 
 RUN_FORMAT = 1
 PACKAGES = ("ddtree", "torch", "transformers", "tokenizers", "triton", "datasets")
@@ -48,8 +46,13 @@ def open_run(folder: Path, settings: Mapping[str, Any], revisions: Mapping[str, 
         raise DDTreeError(
             f"{folder} holds a run with other settings ({'; '.join(changed[:4])}); set another hydra.run.dir"
         )
-    for leftover in folder.rglob(".*.partial"):  # from a write that was killed
-        leftover.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Of writes that were killed. Deeper folders may be shared with jobs that are still writing."""
+    for pattern in (".*.partial", "*/.*.partial", "results/*/.*.partial"):
+        for leftover in folder.glob(pattern):
+            leftover.unlink(missing_ok=True)
 
 
 def run_seed(folder: Path) -> int:
