@@ -1,0 +1,160 @@
+"""vLLM's block drafter at its own block size, followed by our heads and builder in the same CUDA graph."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from vllm.distributed import get_tp_group
+from vllm.logger import init_logger
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.dspark.utils import load_dspark_model
+
+from ..drafters.config import parse_config
+from ..drafters.heads import Heads
+from ..kernels.backend import load_kernels
+from ..tree import History, Lattice, Tree
+from .config import checkpoint_config
+from .trees import Trees
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class TreeSpeculator(DFlashSpeculator):
+    _speculator_name = "DDTree"
+
+    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+        super().__init__(vllm_config, device)
+        config, options = (
+            self.speculative_config.speculator_config,
+            self.speculative_config.speculator_options,
+        )
+        self.req_states, self.builder, self.chain_builder = (
+            req_states,
+            config.builder(),
+            config.chain_builder(),
+        )
+        self.kernels = load_kernels(options["kernels"], device, self.dtype)
+        self.heads: Heads | None = None
+        self.use_draft_logits = False  # the walk doesn't need the drafter's probabilities
+
+        size, max_depth = config.num_speculative_tokens + 1, self.builder.max_depth
+        self.trees = Trees(self.max_num_reqs, size, max(max_depth, self.chain_builder.max_depth), device)
+        # Tokens, parents and depths in batch order. The base class returns `draft_tokens`.
+        self.built = torch.zeros(self.max_num_reqs, 3, size, dtype=torch.int64, device=device)
+        self.built[:, :2] = -1
+        self.draft_tokens = self.built[:, 0, 1:]
+
+        # To the base class, steps are the rows that it reads from each block.
+        self.num_speculative_steps = config.depth
+        self.sample_indices = self.built.new_zeros(self.max_num_reqs * config.depth)
+        self.sample_pos = torch.zeros_like(self.sample_indices)
+        self.sample_idx_mapping = torch.full_like(self.sample_indices, -1)
+        logger.info(
+            "%s tree of %d nodes, at most %d deep, from %s blocks of %d rows, with %s kernels",
+            options["tree"],
+            self.builder.budget,
+            max_depth,
+            self.method,
+            self.num_query_per_req,
+            self.kernels.name,
+        )
+
+    @property
+    def attn_vllm_config(self) -> Any:
+        """Backends decide which queries count as decodes from the number of drafts."""
+        config = super().attn_vllm_config
+        config.speculative_config = copy.copy(config.speculative_config)
+        config.speculative_config.num_speculative_tokens = self.num_speculative_steps
+        return config
+
+    def _num_graph_context_tokens(self, num_reqs: int) -> int:
+        return int(min(num_reqs * (self.speculative_config.num_speculative_tokens + 1), self.max_num_tokens))
+
+    def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> Any:
+        if not self.speculative_config.use_dspark():
+            return super().load_draft_model(target_model, target_attn_layer_names)
+        model = load_dspark_model(target_model, self.vllm_config)
+        layers = self.vllm_config.model_config.get_total_num_hidden_layers()
+        config = parse_config(checkpoint_config(self.draft_model_config), {}, layers)
+        with torch.device("meta"):
+            heads: Any = Heads(replace(config, confidence_inputs=0))
+        heads.markov_head.markov_w1 = model.model.markov_head.markov_w1
+        heads.markov_head.markov_w2 = MarkovBias(model.markov_bias)
+        heads.d2t = None if model.draft_id_to_target_id is None else model.draft_id_to_target_id.data
+        self.heads = heads
+        return model
+
+    def propose(
+        self,
+        input_batch: Any,
+        attn_metadata: Any,
+        slot_mappings: Any,
+        last_hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        """The next trees' tokens [B, budget], without their roots."""
+        slots = input_batch.idx_mapping
+        if input_batch.num_draft_tokens:
+            source, destination = self.trees.moves(slots, input_batch.query_start_loc[: len(slots) + 1])
+            for tap in aux_hidden_states or [last_hidden_states]:
+                tap[destination] = tap[source]
+        tokens: Tensor = super().propose(
+            input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states, *args, **kwargs
+        )
+        if not kwargs.get("dummy_run"):  # a dummy batch names slots that live requests may hold
+            self.trees.parent[slots], self.trees.depth[slots] = self.built[: len(slots), 1:].unbind(1)
+        return tokens
+
+    def lattice(self, hidden: Tensor, history: History, width: int) -> Lattice:
+        """Candidates from the block's rows [B, depth, hidden]."""
+        head = self.model.compute_logits if self.heads is None else self.model.compute_draft_logits
+        logits = head(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+        if self.heads is None:
+            return Lattice.from_logits(logits, width)
+        return self.heads(hidden, logits, history.anchor, width)
+
+    def _generate_draft(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
+        """Everything in here is captured, so `num_reqs` may count padding."""
+        depth = self.num_speculative_steps
+        rows = self.sample_indices[: num_reqs * depth].view(num_reqs, depth)
+        hidden = self._run_model(*args, **kwargs)[rows]
+        slots = self.sample_idx_mapping[: num_reqs * depth : depth].clamp(min=0)  # padding has -1
+        history = History(
+            self.req_states.all_token_ids.gpu[slots].long(),
+            self.input_buffers.positions[: num_reqs * self.num_query_per_req : self.num_query_per_req],
+            self.max_model_len - 1,
+            self.seeds[slots],
+            self.temperature[slots],
+        )
+        lattice = self.lattice(hidden, history, self.builder.width)
+        tree, chain = (
+            self._pack(build(lattice, history, self.kernels)) for build in (self.builder, self.chain_builder)
+        )
+        built = torch.where(self.trees.chain_only[slots, None, None], chain, tree)
+        # Ranks must verify one tree even if their drafters round a near-tie differently.
+        self.built[:num_reqs] = get_tp_group().all_gather(built, 0)[:num_reqs]
+
+    def _pack(self, tree: Tree) -> Tensor:
+        """[B, 3, N], padded to the budget. vLLM counts a token of -1 as not drafted."""
+        packed = F.pad(
+            torch.stack([tree.tokens, tree.parent, tree.depth], 1), (0, self.trees.size - tree.depth.shape[1])
+        )
+        packed[:, :2].masked_fill_(packed[:, 2:] == 0, -1)
+        return packed
+
+
+class MarkovBias(nn.Module):
+    """vLLM's projection, which may be quantised, for inputs of any leading shape."""
+
+    def __init__(self, project: Any) -> None:
+        super().__init__()
+        self.project = project
+
+    def forward(self, features: Tensor) -> Tensor:
+        bias: Tensor = self.project(features.flatten(0, -2))
+        return bias.unflatten(0, features.shape[:-1])
