@@ -2,9 +2,9 @@
 
 import copy
 import random
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import perf_counter
 
 import torch
 from torch import Tensor
@@ -59,10 +59,10 @@ def round_seconds(
         # A round overwrites what follows its anchor, so the anchors move backwards through the text.
         anchor.fill_(max(context - 1 - STRIDE * repeat, 0))
         for step, times in zip(steps, seconds, strict=True):
-            start = time.perf_counter()
+            start = perf_counter()
             step()
             batch.report.tolist()  # waits for the device, as the engine does
-            times.append(time.perf_counter() - start)
+            times.append(perf_counter() - start)
     return [times[1:] for times in seconds]
 
 

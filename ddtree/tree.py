@@ -1,6 +1,7 @@
 """The plain data that passes between drafters, builders and targets. B is the batch size."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,6 +50,19 @@ class Tree:
         """tokens [B, N] in a row."""
         depth = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
         return cls(tokens, depth - 1, depth, torch.zeros_like(depth, dtype=torch.float32), depth.shape[1] - 1)
+
+    def to_networkx(self, request: int = 0) -> Any:
+        """One request's tree as a DiGraph of node indices, with `token`, `depth` and `score` on each node."""
+        import networkx  # slow to import
+
+        graph = networkx.DiGraph()
+        columns = (column[request].tolist() for column in (self.tokens, self.parent, self.depth, self.score))
+        for node, (token, parent, depth, score) in enumerate(zip(*columns, strict=True)):
+            if node == 0 or parent >= 0:
+                graph.add_node(node, token=token, depth=depth, score=score)
+            if parent >= 0:
+                graph.add_edge(parent, node)
+        return graph
 
 
 @dataclass(frozen=True)

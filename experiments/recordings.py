@@ -1,6 +1,5 @@
 """From a Hydra config to recordings."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -10,15 +9,14 @@ from omegaconf import DictConfig
 
 from ddtree.drafters import Drafter
 from ddtree.errors import DDTreeError
-from ddtree.hub import locate
+from ddtree.hub import fingerprint, locate
 from ddtree.target import Target
 from ddtree.target.load import resolve_device, resolve_dtype
 from ddtree.traces import Recorder, Recording
 
 from .setup import Models, Request, sampling_params
 
-HASHED_BYTES = 2**28  # larger files are told apart by their size and date
-MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors")
+MODEL_FILES = ("config.json", "generation_config.json", "shortlist.json", "model*.safetensors")
 
 
 def lazy_models(cfg: DictConfig) -> Callable[[], Models]:
@@ -37,16 +35,7 @@ def _files(name: str) -> dict[str, str]:
     if name == "ngram":
         return {"name": name}
     folder = locate(name)
-    return {file.name: _fingerprint(file) for pattern in MODEL_FILES for file in sorted(folder.glob(pattern))}
-
-
-def _fingerprint(file: Path) -> str:
-    stored, status = file.resolve(), file.stat()
-    if stored.parent.name == "blobs":  # the hub's cache names a file by its hash
-        return stored.name
-    if status.st_size > HASHED_BYTES:
-        return f"{status.st_size} bytes, written at {status.st_mtime_ns}"
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    return {file.name: fingerprint(file) for pattern in MODEL_FILES for file in sorted(folder.glob(pattern))}
 
 
 def make_recorder(cfg: DictConfig, models: Callable[[], Models]) -> Recorder:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..stats import conditional
-from .style import line_style, literal, new_figure
+from .style import legend_below, line_style, literal, new_figure
 
 MIN_ROUNDS = 10  # a ratio of fewer rounds is mostly noise
 
@@ -31,5 +31,5 @@ def acceptance_vs_depth(arms: Mapping[str, Mapping[str, Any]], title: str = "") 
         panel.set(xlabel="depth", xlim=(0.5, deepest + 0.5), ylim=(-0.02, 1.02))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     if drafted:
-        reach.legend(frameon=False)
+        legend_below(figure, 3 if max(map(len, drafted)) < 12 else 2)
     return figure

@@ -38,6 +38,7 @@ class DrafterFacts:
     depth: int
     window: int  # its shortest attention window; 0 if it has none
     replayable: bool
+    reads_target: bool = True  # as block drafters do
 
     @classmethod
     def of(cls, drafter: Drafter, block_size: int | None = None) -> "DrafterFacts":
@@ -46,9 +47,8 @@ class DrafterFacts:
             raise DDTreeError(f"block_size {size} leaves this drafter no position to draft")
         windows = getattr(getattr(drafter, "config", None), "windows", ())
         window = min((w for w in windows if w), default=0)
-        return cls(
-            drafter.describe(), size, drafter.block_size, depth, window, hasattr(drafter, "lattices_at")
-        )
+        exact = hasattr(drafter, "lattices_at")
+        return cls(drafter.describe(), size, drafter.block_size, depth, window, exact, bool(drafter.taps))
 
 
 class Recorder:
@@ -130,12 +130,9 @@ class Recorder:
         taps = (
             target.read(tokens, drafter.taps)[1] if drafter.taps else torch.zeros_like(tokens[:, None][:, :0])
         )
+        anchors = torch.arange(first, len(tokens), device=target.device).split(ANCHORS_PER_PASS)
         for size, file in files.items():
-            parts = []
-            for start in range(first, len(tokens), ANCHORS_PER_PASS):
-                end = min(start + ANCHORS_PER_PASS, len(tokens))
-                anchors = torch.arange(start, end, device=target.device)
-                parts.append(_stored(drafter, tokens[:end], taps[:end], anchors, size, widths[size]))
+            parts = [_stored(drafter, tokens, taps, some, size, widths[size]) for some in anchors]
             write(file, {name: torch.cat([p[name] for p in parts]) for name in parts[0]}, width=widths[size])
 
 

@@ -1,0 +1,7 @@
+# @package _global_
+# Draw acceptance versus depth from a vLLM server's metrics, whatever its method.
+study: server_depth
+
+server:
+  metrics: null  # the server's address, or a saved copy of its /metrics page
+  seconds: 0  # count only the rounds of the next so many seconds; 0 counts all since it started

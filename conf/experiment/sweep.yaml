@@ -1,0 +1,17 @@
+# @package _global_
+# Replay many trees, diagnose the configured one by depth, and recommend what to serve. See docs/cliff.md.
+study: sweep
+
+sweep:
+  trees: [chain, ddtree]
+  budgets: [2, 4, 8, 16, 32, 64]
+  widths: [2, 4, 8, null]  # null is the tree's own
+  block_sizes: [4, 8, null]  # null is the drafter's own
+  shards: 1
+  shard: 0  # takes prompts shard, shard + shards, ...
+  report: true  # false leaves out report.html, the figures and the tables
+
+cost:
+  concurrency: null  # requests at once; null is [1] on a CPU and [1, 8, 32] on a GPU; [] measures nothing
+  contexts: null  # null is the median length of the run's texts
+  repeats: 5

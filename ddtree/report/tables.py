@@ -1,0 +1,67 @@
+"""Tables as CSV, Markdown and LaTeX. Text in a cell stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+
+def show(cell: Any) -> str:
+    """A mapping is a value with its interval."""
+    if isinstance(cell, Mapping):
+        return (
+            "" if cell["value"] is None else f"{cell['value']:.2f} ({cell['low']:.2f} to {cell['high']:.2f})"
+        )
+    if isinstance(cell, float):
+        return f"{cell:.2f}" if cell == 0 or abs(cell) >= 0.01 else f"{cell:.1e}"
+    return "" if cell is None else str(cell)
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Sequence[Mapping[str, Any]]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row))
+
+    def cells(self) -> list[list[str]]:
+        columns = self.columns
+        return [[show(row.get(name)) for name in columns] for row in self.rows]
+
+    def csv(self) -> str:
+        """Numbers in full, with an interval in two more columns."""
+        flat = Table([dict(pair for item in row.items() for pair in _spread_out(*item)) for row in self.rows])
+        text = io.StringIO()
+        writer = csv.DictWriter(text, flat.columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(flat.rows)
+        return text.getvalue()
+
+    def markdown(self) -> str:
+        return self._layout("pipe", lambda text: re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", text))
+
+    def latex(self) -> str:
+        """Needs booktabs."""
+        return self._layout("latex_booktabs").replace("|", r"\textbar{}").replace("\n [", "\n {}[")
+
+    def text(self) -> str:
+        return self._layout("simple")
+
+    def _layout(self, style: str, escape: Callable[[str], str] = str) -> str:
+        head, *body = (
+            [escape(" ".join(c.splitlines())) for c in row] for row in (self.columns, *self.cells())
+        )
+        return tabulate(body, head, style, disable_numparse=True) + "\n"
+
+
+def _spread_out(name: str, cell: Any) -> list[tuple[str, Any]]:
+    if isinstance(cell, Mapping):
+        return [(name, cell["value"]), (f"{name} low", cell["low"]), (f"{name} high", cell["high"])]
+    if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")):
+        cell = f"'{cell}"  # or a spreadsheet would run it as a formula
+    return [(name, cell)]

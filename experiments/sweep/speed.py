@@ -1,0 +1,126 @@
+"""What a round of each point costs on this device."""
+
+import platform
+from collections.abc import Callable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from tqdm import tqdm
+
+from ddtree.builders import Builder
+from ddtree.cost import round_seconds
+from ddtree.errors import DDTreeError
+from ddtree.experiments.setup import Models, Request
+from ddtree.files import check_format, write_json
+from ddtree.hub import read_json
+from ddtree.stats import spread
+from ddtree.target import Target
+from ddtree.target.load import resolve_device
+from ddtree.traces import Recorder
+from ddtree.traces.trace import opened
+
+from .points import Point, check_whole, listed
+
+COST_FORMAT = 1
+
+
+def concurrencies(cfg: DictConfig) -> list[int]:
+    """Also checks the other keys of `cost`."""
+    check_whole("cost.repeats", cfg.cost.repeats)
+    for key in ("concurrency", "contexts"):
+        for value in listed(cfg, f"cost.{key}") if cfg.cost[key] is not None else ():
+            check_whole(f"cost.{key}", value)
+    if cfg.cost.concurrency is None:
+        return [1] if resolve_device(cfg.target.device).type == "cpu" else [1, 8, 32]
+    return listed(cfg, "cost.concurrency")
+
+
+def describe_device(target: Target) -> str:
+    if target.device.type == "cuda":
+        name = torch.cuda.get_device_name(target.device)
+    else:
+        name = (
+            f"{platform.machine()} CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+        )
+    return f"{name}, {str(target.dtype).removeprefix('torch.')}, {target.kernels.name} kernels"
+
+
+def measure(
+    cfg: DictConfig,
+    points: Sequence[Point],
+    requests: Sequence[Request],
+    length: int,
+    recorder: Recorder,
+    models: Callable[[], Models],
+    folder: Path,
+) -> dict[str, Any]:
+    """`device` and `costs`. Each concurrency and context is saved in `folder` as it ends."""
+    contexts = (cfg.cost.contexts and listed(cfg, "cost.contexts")) or [length - 1]
+    found: dict[str, Any] = {"device": None, "costs": []}
+    for batch, context in product(concurrencies(cfg), contexts):
+        file = folder / f"{batch}-requests-{context}-tokens.json"
+        if not file.exists():
+            # Real text, because acceptance and the choice of experts are part of the cost.
+            near = sorted(requests, key=lambda request: abs(len(request.ids) - length // 2))[:batch]
+            texts = [_read(text) for text in recorder.continue_prompts([request.ids for request in near])]
+            costs = _costs(cfg, points, models(), recorder, texts, batch, context)
+            write_json(
+                file, {"format": COST_FORMAT, "device": describe_device(models().target), "costs": costs}
+            )
+        saved = read_json(file)
+        check_format(file, saved.get("format"), COST_FORMAT)
+        found = {"device": saved["device"], "costs": found["costs"] + saved["costs"]}
+    return found
+
+
+def _read(file: Path) -> list[int]:
+    with opened(file) as content:
+        return list(content.get_tensor("tokens")[:-1].tolist())
+
+
+def _costs(
+    cfg: DictConfig,
+    points: Sequence[Point],
+    models: Models,
+    recorder: Recorder,
+    texts: list[list[int]],
+    batch: int,
+    context: int,
+) -> list[dict[str, Any]]:
+    """Points that differ only in width share the cost of the widest."""
+    assert models.drafter is not None
+    blocks: dict[int, dict[tuple[str, int], Builder]] = {}
+    for point in sorted(points, key=lambda point: point.builder.width):
+        shapes = blocks.setdefault(point.facts.block_size, {})
+        if point.builder.budget:
+            shapes[point.tree, point.builder.budget] = point.builder
+    seconds: dict[tuple[str, int, int | None], list[float]] = {("plain", 0, None): []}
+    for size, shapes in tqdm(sorted(blocks.items()), f"timing rounds of {batch} requests"):
+        try:
+            plain, *others = round_seconds(
+                models.target,
+                models.drafter,
+                [None, *shapes.values()],
+                batch,
+                context,
+                block_size=size,
+                texts=texts,
+                params=recorder.params,
+                repeats=cfg.cost.repeats,
+                cuda_graphs=cfg.target.cuda_graphs,
+            )
+        except torch.OutOfMemoryError as error:
+            raise DDTreeError(
+                f"out of memory with {batch} requests of {context} tokens; "
+                "lower cost.concurrency, cost.contexts or sweep.budgets"
+            ) from error
+        seconds["plain", 0, None] += plain
+        seconds |= {(*shape, size): times for shape, times in zip(shapes, others, strict=True)}
+    where = {"concurrency": batch, "context": context}
+    return [
+        where | {"tree": tree, "nodes": nodes, "block_size": size, "ms": spread([1000 * t for t in times])}
+        for (tree, nodes, size), times in seconds.items()
+    ]

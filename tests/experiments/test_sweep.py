@@ -1,0 +1,200 @@
+import csv
+import json
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from ddtree import Engine, SamplingParams
+from ddtree.drafters.block import BlockDrafter
+from tests.cli import run, write_jsonl
+from tests.tiny import drafter_config, drafter_tensors, save_drafter, save_target
+
+PROMPTS = [[3, 4, 5], [5], [7, 3, 3], [4, 4], [6, 5, 4, 3]]
+GRID = [
+    "sweep.trees=[chain,ddtree]",
+    "sweep.budgets=[3,12]",
+    "sweep.widths=[2,null]",
+    "sweep.block_sizes=[3,5]",
+]
+BARE = ["sweep.report=false", "cost.concurrency=[]"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A pair with 8 tokens, so that a random drafter is often right on some branch."""
+    folder = tmp_path_factory.mktemp("sweep")
+    save_target(folder / "target", "llama", vocab_size=8)
+    save_drafter(folder / "drafter", drafter_config(vocab_size=8))
+    write_jsonl(folder / "=$a_$<b>.jsonl", [{"prompt_token_ids": ids} for ids in PROMPTS])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pair(home):
+    paths = [f"{role}.path={home / role}" for role in ("target", "drafter")]
+    sampling = ["sampling.max_tokens=12", "sampling.ignore_eos=true", "sampling.temperature=1.5"]
+    return [*paths, f"data.path='{home}/=$a_$<b>.jsonl'", "target.device=cpu", *sampling]
+
+
+@pytest.fixture(scope="module")
+def sweep(pair):
+    def start(folder, *more, study="sweep", recordings=None):
+        where = f"hydra.{'sweep' if '-m' in more else 'run'}.dir={folder}"
+        cache = f"recordings.folder={recordings or folder / 'recordings'}"
+        return run(f"+experiment={study}", *pair, *GRID, where, cache, *more)
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def single(home, sweep):
+    assert sweep(home / "single", *BARE) == 0
+    return home / "single"
+
+
+def results(folder):
+    return {name: (folder / name).read_text() for name in ("sweep.json", "sweep.csv")}
+
+
+def test_the_table_holds_the_rounds_of_live_decoding(home, single):
+    rows = list(csv.DictReader((single / "sweep.csv").read_text().splitlines()))
+    assert len(rows) == 16 and len({row["rounds"] for row in rows}) > 3
+    for row in (rows[1], rows[-1], rows[-4]):
+        options = {name: int(row[name]) for name in ("budget", "width", "block_size") if row[name]}
+        engine = Engine.from_pretrained(
+            home / "target", home / "drafter", row["tree"], device="cpu", **options
+        )
+        outputs = engine.generate(PROMPTS, SamplingParams(12, 1.5, seed=0, ignore_eos=True))
+        rounds = sum(output.rounds for output in outputs)
+        assert (int(row["tokens"]), int(row["rounds"]), float(row["accept_length"])) == (
+            60,
+            rounds,
+            60 / rounds,
+        )
+
+
+def test_another_run_replays_with_no_model_until_the_weights_change(sweep, single, tmp_path, monkeypatch):
+    monkeypatch.setattr("ddtree.experiments.setup.Models.load", lambda cfg: pytest.fail("a model was loaded"))
+    assert sweep(tmp_path / "again", *BARE, recordings=single / "recordings") == 0
+    assert results(tmp_path / "again") == results(single)
+    config = drafter_config(vocab_size=8)
+    other = save_drafter(tmp_path / "drafter", config, drafter_tensors(config, seed=1))
+    with pytest.raises(pytest.fail.Exception, match="a model was loaded"):
+        sweep(tmp_path / "other", *BARE, f"drafter.path={other}", recordings=single / "recordings")
+
+
+def test_a_drafter_that_cannot_be_replayed_runs_live(sweep, single, tmp_path, monkeypatch, capsys):
+    monkeypatch.delattr(BlockDrafter, "lattices_at")
+    assert sweep(tmp_path, *BARE) == 0
+    assert "every point ran live" in capsys.readouterr().out
+    assert results(tmp_path)["sweep.csv"] == results(single)["sweep.csv"].replace(",replay", ",live")
+
+
+@pytest.mark.parametrize(
+    "launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
+)
+def test_shards_give_the_result_of_one_process(sweep, single, tmp_path, launcher):
+    assert sweep(tmp_path, *BARE, *launcher, "sweep.shards=2", "sweep.shard=0,1", "-m") == 0
+    (merged,) = tmp_path.glob("merged-*")
+    assert results(merged) == results(single)
+
+
+def test_a_multirun_merges_each_setting_apart(sweep, single, tmp_path):
+    axes = ["sweep.shard=0,1,2", "tree.budget=16,2", "-m"]
+    assert sweep(tmp_path, *BARE, "sweep.shards=3", *axes, recordings=single / "recordings") == 0
+    assert sorted(results(folder) == results(single) for folder in tmp_path.glob("merged-*")) == [False, True]
+
+
+@pytest.mark.parametrize("place", ["texts", "block-5", "prompts"])
+def test_a_killed_sweep_resumes_to_the_same_result(sweep, single, tmp_path, place):
+    def die_while_writing():
+        replace = Path.replace
+
+        def fatal(partial, file):
+            if file.parent.name == place and len(list(file.parent.glob("[!.]*"))) == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return replace(partial, file)
+
+        Path.replace = fatal
+        sweep(tmp_path, *BARE)
+
+    child = multiprocessing.get_context("fork").Process(target=die_while_writing)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL and not (tmp_path / "sweep.json").exists()
+    kept = {file: file.stat().st_mtime_ns for file in tmp_path.rglob(f"{place}/[!.]*")}
+    assert "sampling.seed was 0, is 1" in sweep(tmp_path, *BARE, "sampling.seed=1")
+    assert sweep(tmp_path, *BARE) == 0
+    assert results(tmp_path) == results(single)
+    assert len(kept) == 2 and kept == {file: file.stat().st_mtime_ns for file in kept}
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("sweep.trees=[oak]", "unknown tree 'oak'"),
+        ("sweep.budgets=[]", "sweep.budgets is empty"),
+        ("sweep.block_sizes=[0]", "block_size must be"),
+        ("sweep.shard=1", "below sweep.shards"),
+        ("cost.concurrency=[0]", "cost.concurrency must be"),
+        ("drafter.path=null", "needs a drafter"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_recorded(sweep, tmp_path, override, cause):
+    assert cause in sweep(tmp_path, override)
+    assert not (tmp_path / "recordings").exists()
+
+
+def test_a_checked_sweep_is_reported_and_can_be_redrawn(sweep, single, tmp_path):
+    out, paper = tmp_path / "out", tmp_path / "paper"
+    sizes = [
+        "cost.concurrency=[1,2]",
+        "cost.repeats=1",
+        "check.prompts=1",
+        "check.rivals=1",
+        "check.repeats=1",
+    ]
+    mode = "data.chat_template_kwargs.enable_thinking=true"
+    assert sweep(out, *sizes, mode, study="recommendation_check", recordings=single / "recordings") == 0
+    found, check = (json.loads((out / f"{n}.json").read_text()) for n in ("sweep", "recommendation_check"))
+    assert [row["concurrency"] for row in found["recommendations"]] == [1, 2] and found["enable_thinking"]
+    assert check["settings"][0]["tokens_per_s"] == found["recommendations"][0]["tokens_per_s"]
+    assert {row["tree"] for row in check["settings"]} == {"plain", "chain", "ddtree"}
+    page = (out / "report.html").read_text()
+    assert "Verdict: too few rounds" in page and "<td>=$a_$&lt;b&gt;</td>" in page
+    assert page.count("<img") == len(list(out.glob("*.pdf"))) == 8
+
+    redraw = "+experiment=paper_figures", f"paper.folder={paper}", f"hydra.run.dir={tmp_path / 'log'}"
+    assert "holds none of" in run(*redraw)
+    assert run(*redraw, f"paper.add=tiny:{out}") == 0
+    for file in (*out.glob("*.png"), *out.glob("tables/*")):
+        assert (paper / "tiny" / file.relative_to(out)).read_bytes() == file.read_bytes()
+
+
+def test_the_benchmark_compares_replay_with_the_same_points_live(sweep, tmp_path):
+    sizes = ["benchmark.scale=2", "benchmark.repeats=1"]
+    assert sweep(tmp_path, *sizes, study="replay_benchmark") == 0
+    found = json.loads((tmp_path / "replay_benchmark.json").read_text())
+    assert (found["points"], found["tokens"], found["live_points_with_equal_rounds"]) == (16, 24, 2)
+    assert [row["prompts"] for row in found["memory"]] == [2, 4]
+    assert "needs 20 prompts" in sweep(tmp_path / "more", study="replay_benchmark")
+
+
+def test_the_main_job_shows_where_an_output_leaves_plain_decoding(pair, tmp_path, capsys):
+    job = [*pair, "data.limit=2", "baselines=[plain]", "tree=ddtree", f"hydra.run.dir={tmp_path}"]
+    assert run(*job) == 0
+    arm = json.loads((tmp_path / "summary.json").read_text())["arms"]["ddtree"]
+    assert arm["differences"] == [] and arm["phases"]["answer"]["rounds"] == arm["rounds"]
+
+    file = tmp_path / "results" / "ddtree" / "000001.json"
+    row = json.loads(file.read_text())
+    row["token_ids"][5] = changed = (row["token_ids"][5] + 1) % 8
+    file.write_text(json.dumps(row))
+    assert run(*job) == 0
+    (found,) = json.loads((tmp_path / "summary.json").read_text())["arms"]["ddtree"]["differences"]
+    assert (found["index"], found["position"], found["text"]) == (1, 5, f"t{changed}")
+    assert "logit gap" in capsys.readouterr().out
+    assert f"<td>{found['gap']:.2f}</td>" in (tmp_path / "report.html").read_text()
