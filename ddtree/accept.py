@@ -11,10 +11,10 @@ from .tree import Tree
 
 
 class Accepted(NamedTuple):
-    """P is the tree's depth plus one. Entries past `count` are valid, and mean nothing."""
+    """P is the tree's depth plus one. Entries past `length` are valid, and mean nothing."""
 
     path: Tensor  # [B, P] nodes, from the root
-    count: Tensor  # [B]
+    length: Tensor  # [B]
     tokens: Tensor  # [B, P]: the draw at each of them
     logprobs: Tensor  # [B, P]: its raw log-probability
 

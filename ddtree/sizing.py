@@ -31,8 +31,8 @@ def fastest(
     """The fastest size of an adaptive tree for requests like these; None if plain decoding beats them all."""
     template, depth = speculation.builder, speculation.drafter.depth(speculation.block_size)
     assert isinstance(template, Adaptive)
-    budgets = CPU_BUDGETS if target.device.type == "cpu" else GPU_BUDGETS
-    budgets = tuple(n for n in budgets if n == 1 or (n + 1) * batch_size <= MAX_ROWS)
+    sizes = CPU_BUDGETS if target.device.type == "cpu" else GPU_BUDGETS
+    budgets = [n for n in sizes if n == 1 or (n + 1) * batch_size <= MAX_ROWS]
     builders = [Adaptive.make(depth, budget, template.width, template.head) for budget in budgets]
     tokens, texts = _probe(
         target, replace(speculation, builder=builders[-1]), prompts[:PROBE_PROMPTS], params

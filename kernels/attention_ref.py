@@ -22,7 +22,9 @@ def tree_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes, sc
             slots = slots.maximum(nodes.context[:, None] - nodes.window + 1)
         page, offset = nodes.locate(slots, k_cache.shape[2])
         k, v = k_cache[page, :, offset].transpose(1, 2), v_cache[page, :, offset].transpose(1, 2)
-    out = F.scaled_dot_product_attention(
-        q.transpose(1, 2), k, v, nodes.bias.to(q.dtype), scale=scale, enable_gqa=True
-    )
+    bias = nodes.bias.to(q.dtype)
+    if q.shape[1] == 1:  # a group's heads act as the rows of one head, which then reads its K and V once
+        rows = q[:, 0].unflatten(1, (k.shape[1], -1))
+        return F.scaled_dot_product_attention(rows, k, v, bias, scale=scale).reshape(q.shape)
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, bias, scale=scale, enable_gqa=True)
     return out.transpose(1, 2)

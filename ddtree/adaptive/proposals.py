@@ -37,7 +37,7 @@ class Proposals(NamedTuple):
     share: Tensor  # of the context's votes
     match: Tensor  # the longest match that the token follows
     distance: Tensor  # to that match
-    count: Tensor  # in the context
+    uses: Tensor  # in the context
     seen: Tensor  # [B, W, ORDERS]: occurrences behind the table's rows
     drafted: Tensor  # whether the drafter covers this node
     trail: Tensor  # [B, W, 2]
@@ -106,7 +106,7 @@ class Proposer:
             share=share,
             match=(best // WINDOW).float(),
             distance=(WINDOW - best % WINDOW).float(),
-            count=count * self.sources.context,
+            uses=count * self.sources.context,
             seen=seen,
             drafted=drafted.float(),
             trail=nodes.trail,

@@ -29,7 +29,7 @@ def rule_of_thumb(p: Proposals) -> Tensor:
 def features(p: Proposals) -> tuple[Tensor, Tensor]:
     """[B, W, R, TOKEN_FEATURES] and [B, W, NODE_FEATURES], each of about unit size."""
     chances = torch.cat([torch.stack([p.q, p.anywhere, p.share], -1), p.table], -1)
-    counts = torch.stack([p.match, p.count, p.distance], -1).log1p()
+    counts = torch.stack([p.match, p.uses, p.distance], -1).log1p()
     token = torch.cat([2 * chances, (chances + FLOOR).log() / 4 + 2, counts / 2, p.noise[..., None] / 2], -1)
     sizes = torch.cat([p.seen, p.match.amax(-1, keepdim=True), p.depth], -1).log1p() / 2
     tops = [p.q.amax(-1, keepdim=True), p.table[..., -1].amax(-1, keepdim=True)]
