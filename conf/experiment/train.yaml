@@ -8,6 +8,9 @@ train:
   max_prompt_tokens: 192
   max_tokens: 256
   generation_batch: 32
+  init: null  # a DFlash checkpoint to start from; its config then replaces `model`
+  markov_head: null  # vanilla, gated or rnn trains DSpark
+  markov_rank: null  # 256
   model:
     layers: 3
     heads: 8
@@ -27,5 +30,6 @@ train:
   block_mix: [4, 6, 4, 8, 4, 6, 3, 16]
   learning_rate: 0.012
   weight_decay: 0.05
+  shortlist: 12288  # DFlash drafts only this many of the likeliest tokens; null drafts all
   save_every: 25
   seed: 0

@@ -67,8 +67,11 @@ def regenerate(
     for start in tqdm(range(0, len(prompts), SHARD_PROMPTS), desc="answers", unit="shard"):
         file = folder / f"{start // SHARD_PROMPTS:05d}.safetensors"
         if not file.exists():
-            params = SamplingParams(max_tokens=max_tokens, temperature=0)
-            outputs = engine.generate(prompts[start : start + SHARD_PROMPTS], params)
+            params, outputs = SamplingParams(max_tokens=max_tokens, temperature=0), []
+            # A batch pays for its longest text, so prompts of like length go together.
+            shard = sorted(prompts[start : start + SHARD_PROMPTS], key=len)
+            for first in range(0, len(shard), engine.batch_size):
+                outputs += engine.generate(shard[first : first + engine.batch_size], params)
             _save([_annotate(engine.target, output, taps) for output in outputs], file)
         answers += load_shard(file)
     return answers

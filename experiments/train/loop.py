@@ -12,82 +12,70 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from tqdm import tqdm
 
-from ddtree.drafters.backbone import Backbone
-from ddtree.drafters.config import DraftConfig, to_zlab
-from ddtree.drafters.load import check_fit
+from ddtree.drafters.config import to_zlab
+from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
+from ddtree.drafters.weights import HEAD_NAMES
 from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
-from ddtree.experiments.store import atomic, check_format, open_run, write_json
+from ddtree.experiments.store import open_run
+from ddtree.files import atomic, check_format, write_json
+from ddtree.hub import revision
+from ddtree.preflight import check_pair
 from ddtree.prompts import load_tokenizer
-from ddtree.target import Target, load_target
+from ddtree.target import load_target
 
 from .answers import Answer, mix_prompts, regenerate
+from .dspark import DSparkDistillation
 from .loss import Distillation
 from .muon import Muon
+from .start import check_heads, new_backbone, starting_point
 
 CHECKPOINT_FORMAT = 1
 DRAFTER_FORMAT = 1
+HEAD_RATE = 0.25  # of the learning rate: Adam moves every weight of a head by about that much a step
 
 
 def run(cfg: DictConfig, folder: Path) -> None:
     train, tokenizer = cfg.train, load_tokenizer(cfg.target.path)
     if not train.sources:
         raise DDTreeError("name the training prompts: 'train.sources=[{path:FILE,weight:1}]'")
+    check_heads(train)
     prompts = mix_prompts(train, tokenizer, cfg.data)
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
-    open_run(folder, {"target": cfg.target.path, "train": OmegaConf.to_container(train), "prompts": digest})
+    settings = {"target": cfg.target.path, "train": OmegaConf.to_container(train, resolve=True)}
+    open_run(folder, settings | {"prompts": digest}, {"target": revision(cfg.target.path)})
 
+    check_pair(cfg.target.path, train.init, cfg.target.device, cfg.target.dtype)
     target = load_target(cfg.target.path, cfg.target.device, cfg.target.dtype, cfg.target.kernels)
-    config = _draft_config(train.model, target)
+    config, weights = starting_point(train, target)
     engine = Engine(target, batch_size=train.generation_batch)
     answers = regenerate(engine, prompts, train.max_tokens, config.taps, folder / "answers")
     del engine  # and its caches
     torch.manual_seed(train.seed)
-    loss = Distillation(
-        _new_backbone(config).to(target.device), target.embed.weight, target.head.matrix, answers
-    )
+    backbone = new_backbone(config).to(target.device)
+    if weights:
+        backbone.load_state_dict(weights)
+    kind = DSparkDistillation if config.markov_rank else Distillation
+    loss = kind(backbone, target.embed.weight, target.head.matrix, answers)
+    if weights:
+        backbone.fc.weight.data /= loss.tap_scale  # export multiplies it back
     fit(loss, answers, train, folder / "checkpoint.safetensors")
     export(loss, len(target.layers), folder / "drafter")
+    if train.shortlist and train.shortlist < target.vocab_size and not config.markov_rank:
+        save_shortlist(folder / "drafter" / SHORTLIST_FILE, loss.shortlist.mass.topk(train.shortlist).indices)
     print(f"Saved the drafter. Use it with drafter.path={folder / 'drafter'}")
-
-
-def _draft_config(model: DictConfig, target: Target) -> DraftConfig:
-    config = DraftConfig(
-        hidden_size=target.hidden_size,
-        mlp_size=model.mlp_size,
-        heads=model.heads,
-        kv_heads=model.kv_heads,
-        head_dim=model.head_dim,
-        vocab_size=target.vocab_size,
-        taps=tuple(model.taps),
-        mask_id=model.mask_token_id,
-        block_size=model.block_size,
-        windows=(model.window or 0,) * model.layers,
-        causal=(bool(model.window),) * model.layers,
-        rope_theta=model.rope_theta,
-    )
-    check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
-    return config
-
-
-def _new_backbone(config: DraftConfig) -> Backbone:
-    backbone = Backbone(config)
-    for name, parameter in backbone.named_parameters():
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            nn.init.zeros_(parameter)
-        elif name.endswith(("q_norm.weight", "k_norm.weight")):
-            nn.init.constant_(parameter, 1.4)  # lets attention single out one position early on
-    nn.init.constant_(backbone.norm.weight, 0.5)
-    return backbone
 
 
 def fit(loss: Distillation, answers: Sequence[Answer], train: DictConfig, checkpoint: Path) -> None:
     """Each step's data and rate follow from its number alone, so a resumed run equals an unbroken one."""
     model = loss.backbone
+    body = [p for name, p in model.named_parameters() if not name.startswith(HEAD_NAMES)]
     optimisers = [
-        Muon([p for p in model.parameters() if p.dim() == 2], train.learning_rate, train.weight_decay),
-        torch.optim.Adam([p for p in model.parameters() if p.dim() != 2], betas=(0.9, 0.99)),
+        Muon([p for p in body if p.dim() == 2], train.learning_rate, train.weight_decay),
+        torch.optim.Adam([p for p in body if p.dim() != 2], betas=(0.9, 0.99)),
     ]
+    if heads := [p for name, p in model.named_parameters() if name.startswith(HEAD_NAMES)]:
+        optimisers.append(torch.optim.Adam(heads, betas=(0.9, 0.99)))
     first = _restore(checkpoint, model, optimisers) if checkpoint.exists() else 0
     right, guessed = torch.zeros(2, model.config.block_size, device=loss.head.device)
     progress = tqdm(range(first, train.steps), desc="training", initial=first, total=train.steps)
@@ -107,8 +95,8 @@ def fit(loss: Distillation, answers: Sequence[Answer], train: DictConfig, checkp
             raise DDTreeError(f"training diverged at step {step}; lower train.learning_rate")
         # A short warm-up, a plateau, and a linear decay over the last 60%.
         rate = train.learning_rate * min((step + 1) / 20, 1, (train.steps - step) / (0.6 * train.steps))
-        for optimiser in optimisers:
-            optimiser.param_groups[0]["lr"] = rate
+        for optimiser, share in zip(optimisers, (1, 1, HEAD_RATE), strict=False):
+            optimiser.param_groups[0]["lr"] = rate * share
             optimiser.step()
         model.zero_grad()
         if (step + 1) % train.save_every == 0 or step + 1 == train.steps:

@@ -68,12 +68,21 @@ class Distillation:
             weight[0] = ANCHOR_ROW_WEIGHT
         label = offsets[:, None] + depth - 1  # [blocks, rows]
         inside, label = (label < new).to(device), label.clamp(max=new - 1)
+        losses, right = self.row_losses(answer, label, hidden, generator)
+        loss, by_depth = (losses * weight.to(device) * inside).sum(), self.backbone.by_depth
+        return loss, by_depth(right & inside).sum(0), by_depth(inside).sum(0)
+
+    def row_losses(
+        self, answer: Answer, label: Tensor, hidden: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and whether its best guess is right. It predicts the answer's token `label`.
+
+        `hidden` is [blocks, rows, hidden], and the others are [blocks, rows].
+        """
+        device = hidden.device
         teacher = answer.top_logp[label, :TEACHER_TOKENS].float().softmax(-1) / 2
         teacher[..., 0] += 0.5
-
         ids, shift, where = self.shortlist.draw(answer.top_tokens[label, :TEACHER_TOKENS].long(), generator)
         logits, where = hidden @ self.head[ids].float().T, where.to(device)
         logq = (logits + shift.to(device)).log_softmax(-1).gather(2, where)
-        loss = -((teacher.to(device) * logq).sum(-1) * weight.to(device) * inside).sum()
-        right = (logits.argmax(-1) == where[..., 0]) & inside
-        return loss, self.backbone.by_depth(right).sum(0), self.backbone.by_depth(inside).sum(0)
+        return -(teacher.to(device) * logq).sum(-1), logits.argmax(-1) == where[..., 0]

@@ -1,0 +1,82 @@
+"""The drafter that training starts from: a new one, or a DFlash checkpoint."""
+
+from dataclasses import replace
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+
+from ddtree.drafters import load_drafter
+from ddtree.drafters.backbone import Backbone
+from ddtree.drafters.block import BlockDrafter
+from ddtree.drafters.config import MARKOV_KINDS, DraftConfig
+from ddtree.drafters.load import check_fit
+from ddtree.errors import DDTreeError
+from ddtree.target import Target
+
+MARKOV_RANK = 256
+
+
+def check_heads(train: DictConfig) -> None:
+    kind, rank = train.markov_head, train.markov_rank
+    if kind not in (None, *MARKOV_KINDS):
+        raise DDTreeError(f"train.markov_head must be null or one of {', '.join(MARKOV_KINDS)}, not {kind!r}")
+    if rank is not None and not (kind and type(rank) is int and rank > 0):
+        raise DDTreeError("train.markov_rank must be a whole number from 1 up, and needs train.markov_head")
+
+
+def starting_point(train: DictConfig, target: Target) -> tuple[DraftConfig, dict[str, Tensor] | None]:
+    """The config to train, and the backbone's weights for a warm start."""
+    config, weights = _read(train.init, target) if train.init else (_new_config(train.model, target), None)
+    if train.markov_head:
+        rank = train.markov_rank or MARKOV_RANK
+        config = replace(
+            config,
+            markov_kind=train.markov_head,
+            markov_rank=rank,
+            confidence_inputs=config.hidden_size + rank,
+            anchor_first=config.anchor_first or weights is None,  # trained rows keep the positions they know
+        )
+    return config, weights
+
+
+def _read(name: str, target: Target) -> tuple[DraftConfig, dict[str, Tensor]]:
+    drafter = load_drafter(name, target)
+    if not isinstance(drafter, BlockDrafter) or drafter.config.family != "DFlash":
+        raise DDTreeError(f"train.init must be a DFlash checkpoint, and {name} is not")
+    config, weights = drafter.config, dict(drafter.backbone.state_dict())
+    shared = {"embed_tokens.weight": target.embed.weight, "lm_head.weight": target.head.matrix}
+    same = all(torch.equal(weights.pop(key, ours), ours) for key, ours in shared.items())
+    if not same or config.draft_vocab_size or config.softcap or config.output_multiplier != 1:
+        raise DDTreeError(f"training uses the target's embedding and head as they are, but {name} does not")
+    return config, weights
+
+
+def _new_config(model: DictConfig, target: Target) -> DraftConfig:
+    config = DraftConfig(
+        hidden_size=target.hidden_size,
+        mlp_size=model.mlp_size,
+        heads=model.heads,
+        kv_heads=model.kv_heads,
+        head_dim=model.head_dim,
+        vocab_size=target.vocab_size,
+        taps=tuple(model.taps),
+        mask_id=model.mask_token_id,
+        block_size=model.block_size,
+        windows=(model.window or 0,) * model.layers,
+        causal=(bool(model.window),) * model.layers,
+        rope_theta=model.rope_theta,
+    )
+    check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
+    return config
+
+
+def new_backbone(config: DraftConfig) -> Backbone:
+    backbone = Backbone(config)
+    for name, parameter in backbone.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            nn.init.zeros_(parameter)
+        elif name.endswith(("q_norm.weight", "k_norm.weight")):
+            nn.init.constant_(parameter, 1.4)  # lets attention single out one position early on
+    nn.init.constant_(backbone.norm.weight, 0.5)
+    return backbone
