@@ -10,6 +10,8 @@ from ddtree.errors import DDTreeError
 from ddtree.files import check_format, write_json
 from ddtree.hub import read_json
 from ddtree.report import RESULT_FORMAT, Report, compare_report, sweep_report
+from ddtree.report.ablation import ablation_report
+from ddtree.report.speed import speed_report
 from ddtree.report.studies import benchmark_report, check_report, server_report
 
 from .setup import plain
@@ -20,6 +22,8 @@ REPORTS: dict[str, Callable[[Mapping[str, Any]], Report]] = {
     "server.json": server_report,
     "replay_benchmark.json": benchmark_report,
     "recommendation_check.json": check_report,
+    "ablation.json": ablation_report,
+    "speed.json": speed_report,
 }
 
 

@@ -11,8 +11,8 @@ def speed_report(result: Mapping[str, Any]) -> Report:
     tree, versions = result["tree"], result["environment"]
     ours = next(arm for arm in result["arms"] if arm["arm"] == tree)
     text = [
-        f"{result['prompts']} prompts, up to {result['max_tokens']} tokens each, prefill included; {result['device']}; "
-        f"torch {versions['torch']}, transformers {versions['transformers']}.",
+        f"{result['prompts']} prompts, up to {result['max_tokens']} tokens each, prefill included; "
+        f"{result['device']}; torch {versions['torch']}, transformers {versions['transformers']}.",
         f"Medians of {result['repeats']} interleaved runs, with the lowest and highest. "
         "The ratio is the mean over the data sets.",
     ]

@@ -1,6 +1,7 @@
 """The settings that a sweep covers."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -9,7 +10,7 @@ from omegaconf import DictConfig
 from ddtree.builders import Builder, check_tree, make_builder
 from ddtree.engine import Engine, check_sizes
 from ddtree.errors import DDTreeError
-from ddtree.experiments.setup import Models, plain
+from ddtree.experiments.setup import Models, load_head, plain
 from ddtree.traces import DrafterFacts, Recorder
 
 MAX_POINTS = 10_000
@@ -68,9 +69,12 @@ def _configured(cfg: DictConfig) -> tuple[Any, ...]:
 def make_points(cfg: DictConfig, recorder: Recorder) -> tuple[list[Point], Point]:
     """The sweep's points, and the configured one, which is diagnosed."""
 
+    head = cache(lambda: load_head(cfg))
+
     def point(tree: str, budget: int | None, width: Any, block_size: int | None) -> Point:
         facts = recorder.facts(block_size)
-        return Point(tree, budget, width, facts, make_builder(tree, facts.depth, budget, width))
+        builder = make_builder(tree, facts.depth, budget, width, head() if tree == "adaptive" else None)
+        return Point(tree, budget, width, facts, builder)
 
     points = [point(*setting) for setting in grid(cfg)]
     return list({str(p.fields()): p for p in points}.values()), point(*_configured(cfg))

@@ -1,0 +1,91 @@
+"""`+experiment=gpu_bench`: runs the parts in turn, and keeps whatever each one finds."""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from ddtree.errors import DDTreeError
+from ddtree.experiments.store import environment
+from ddtree.files import write_json
+from ddtree.hub import read_json
+from ddtree.report import RESULT_FORMAT
+from ddtree.report.tables import Table
+from ddtree.target.load import resolve_device, resolve_dtype
+
+from . import kernels
+from .rounds import rounds
+from .timing import first_line
+
+Part = Callable[[DictConfig, torch.device, torch.dtype], Iterator[dict[str, Any]]]
+
+
+def run(cfg: DictConfig, folder: Path) -> None:
+    bench, device = cfg.bench, resolve_device(cfg.target.device)
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise DDTreeError("gpu_bench needs a CUDA GPU, and torch sees none")
+    dtype, file = resolve_dtype(cfg.target.dtype, device), folder / "gpu_bench.json"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
+    about = {"device": name, "dtype": str(dtype), "environment": environment(), "nodes": bench.nodes}
+    write_json(file, {"format": RESULT_FORMAT, **about, "repeats": bench.repeats, "parts": {}})
+
+    parts: dict[str, Part] = {
+        "check": kernels.check,
+        "attention": kernels.attention,
+        "deltanet": kernels.deltanet,
+    }
+    parts |= {model: partial(rounds, model) for model, spec in bench.models.items() if spec}
+    deadline = time.monotonic() + bench.seconds
+    for title, part in parts.items():
+        given = title, part, bench, device, dtype, file
+        if device.type != "cuda":
+            _run_part(*given)
+        elif fault := _in_own_process(given, deadline - time.monotonic()):
+            _add(file, title, {"failure": fault})
+        print(f"\n{title}\n{Table(read_json(file)['parts'].get(title, [])).text()}", flush=True)
+    found = read_json(file)["parts"]
+    failed = [
+        title
+        for title, rows in found.items()
+        if any("failure" in row or row.get("ok") is False for row in rows)
+    ]
+    print(f"Results are in {file}")
+    if failed:
+        raise DDTreeError(f"these parts failed, and the others are saved: {', '.join(failed)}")
+
+
+def _in_own_process(given: tuple[Any, ...], seconds: float) -> str | None:
+    """A bad memory access ruins a process's CUDA context, and its exit frees a model's memory for certain."""
+    process = multiprocessing.get_context("spawn").Process(target=_run_part, args=given)
+    process.start()
+    process.join(max(seconds, 0))
+    if process.is_alive():
+        process.kill()
+        process.join()
+        return "ran out of time; raise bench.seconds"
+    return f"exit code {process.exitcode}" if process.exitcode else None
+
+
+def _run_part(
+    title: str, part: Part, bench: DictConfig, device: torch.device, dtype: torch.dtype, file: Path
+) -> None:
+    try:
+        if device.index is not None:
+            torch.cuda.set_device(device)
+        with torch.no_grad():
+            for row in part(bench, device, dtype):
+                _add(file, title, row)
+    except Exception as error:  # the other parts still run
+        _add(file, title, {"failure": first_line(error)})
+
+
+def _add(file: Path, title: str, row: dict[str, Any]) -> None:
+    result = read_json(file)
+    result["parts"].setdefault(title, []).append(row)
+    write_json(file, result)

@@ -1,0 +1,111 @@
+"""Other ways to run the same model. Each takes a prompt's ids and returns the greedy output's ids."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddtree.errors import DDTreeError
+from ddtree.hub import locate, read_json, read_tensors
+from ddtree.target import Target
+
+Peer = Callable[[list[int]], list[int]]
+LOOKUP_TOKENS = 10  # transformers' documented setting
+
+
+def transformers_peers(name: str, target: Target, max_tokens: int) -> dict[str, Peer]:
+    from transformers import AutoModelForCausalLM  # slow to import
+
+    model = AutoModelForCausalLM.from_pretrained(
+        locate(name), dtype=target.dtype, device_map=target.device, use_safetensors=True
+    )
+
+    def peer(**options: Any) -> Peer:
+        @torch.inference_mode()
+        def generate(prompt: list[int]) -> list[int]:
+            ids = torch.tensor([prompt], device=target.device)
+            mask = torch.ones_like(ids)
+            out = model.generate(
+                ids, attention_mask=mask, max_new_tokens=max_tokens, do_sample=False, **options
+            )
+            return list(out[0, len(prompt) :].tolist())
+
+        return generate
+
+    return {
+        "transformers": peer(),
+        "transformers, prompt lookup": peer(prompt_lookup_num_tokens=LOOKUP_TOKENS),
+    }
+
+
+def write_gguf(name: str, target: Target, file: Path) -> None:
+    """A Llama checkpoint with a BPE tokenizer, in float32. Prompts go in as ids, so no text is ever split."""
+    import gguf
+
+    config, folder = target.config, locate(name)
+    writer = gguf.GGUFWriter(file, "llama")
+    writer.add_context_length(target.max_length)
+    writer.add_embedding_length(target.hidden_size)
+    writer.add_block_count(len(target.layers))
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(target.eps)
+    bpe = read_json(folder / "tokenizer.json")["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in bpe["merges"]])
+    writer.add_eos_token_id(target.stop_ids[0])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(target.layers))
+    for key, tensor in read_tensors(folder).items():
+        if key.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
+            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(str(names.get_name(key, try_suffixes=(".weight",))), tensor.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@contextmanager
+def llama_cpp(program: str, model: Path, context: int, max_tokens: int) -> Iterator[Peer]:
+    """A llama-server of our own on loopback, with our thread count and a float32 cache."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = (
+        f"--host 127.0.0.1 --port {port} -c {context} -np 1 -t {torch.get_num_threads()} -ctk f32 -ctv f32"
+    )
+    opener, log = urllib.request.build_opener(urllib.request.ProxyHandler({})), model.with_suffix(".log")
+
+    def generate(prompt: list[int]) -> list[int]:
+        body = {"prompt": prompt, "n_predict": max_tokens, "samplers": ["top_k"], "top_k": 1}
+        data = json.dumps(body | {"cache_prompt": False, "return_tokens": True}).encode()
+        with opener.open(f"http://127.0.0.1:{port}/completion", data, timeout=600) as answer:
+            return list(json.load(answer)["tokens"])
+
+    with log.open("w") as output:
+        server = subprocess.Popen([program, "-m", str(model), *options.split()], stdout=output, stderr=output)
+    try:
+        for _ in range(600):
+            try:
+                opener.open(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                break
+            except OSError:
+                if server.poll() is not None:
+                    raise DDTreeError(f"{program} did not start; see {log}") from None
+                time.sleep(0.2)
+        yield generate
+    finally:
+        server.terminate()
+        server.wait()
