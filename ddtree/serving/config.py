@@ -8,6 +8,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
 
+from ..adaptive import Head
 from ..builders import Builder, make_builder
 from ..drafters.config import Keys
 from ..errors import DDTreeError
@@ -16,7 +17,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 DEFAULT_TREE = "ddtree"
 DEFAULT_BUDGET = 63  # with the root, 64 rows a request
-OPTIONS = {"tree": DEFAULT_TREE, "width": None, "block_size": None, "kernels": "auto"}
+OPTIONS = {"tree": DEFAULT_TREE, "width": None, "block_size": None, "head": None, "kernels": "auto"}
 WORKER = "ddtree.serving.runner.TreeWorker"
 
 # Every node holds a row of logits, and its DeltaNet inputs until the commit. A step this large is bound by
@@ -60,6 +61,8 @@ class TreeConfig(DFlashSpeculatorConfig):
         if unknown := sorted(given.keys() - OPTIONS.keys()):
             raise DDTreeError(f"unknown speculator_options {unknown}; choose from {', '.join(OPTIONS)}")
         spec.speculator_options = OPTIONS | given
+        if given.get("head") is not None and spec.speculator_options["tree"] != "adaptive":
+            raise DDTreeError('only "tree": "adaptive" takes a "head"')
         _read_checkpoint(spec)
         cls(spec).builder()  # bad options fail here, before any weights load
         _choose_worker(spec.target_parallel_config)
@@ -81,9 +84,9 @@ class TreeConfig(DFlashSpeculatorConfig):
         """How many positions the drafter predicts."""
         return self.num_query_tokens - (not self.sample_from_anchor)
 
-    def builder(self) -> Builder:
+    def builder(self, head: Head | None = None) -> Builder:
         options = self.spec_config.speculator_options
-        return make_builder(options["tree"], self.depth, self.num_speculative_tokens, options["width"])
+        return make_builder(options["tree"], self.depth, self.num_speculative_tokens, options["width"], head)
 
     def chain_builder(self) -> Builder:
         return make_builder("chain", self.depth, self.num_speculative_tokens, None)

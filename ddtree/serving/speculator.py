@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dspark.utils import load_dspark_model
 
+from ..adaptive import Head, find_head
 from ..drafters.config import parse_config
 from ..drafters.heads import Heads
 from ..kernels.backend import load_kernels
 from ..tree import History, Lattice, Tree
 from .config import checkpoint_config
+from .noise import vllm_noise
 from .trees import Trees
 
 logger = init_logger(f"vllm.{__name__}")
@@ -27,15 +30,10 @@ class TreeSpeculator(DFlashSpeculator):
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device)
-        config, options = (
-            self.speculative_config.speculator_config,
-            self.speculative_config.speculator_options,
-        )
-        self.req_states, self.builder, self.chain_builder = (
-            req_states,
-            config.builder(),
-            config.chain_builder(),
-        )
+        config = self.speculative_config.speculator_config
+        options, self.req_states = self.speculative_config.speculator_options, req_states
+        self.builder = config.builder(self._load_head() if options["tree"] == "adaptive" else None)
+        self.chain_builder = config.chain_builder()
         self.kernels = load_kernels(options["kernels"], device, self.dtype)
         self.heads: Heads | None = None
         self.use_draft_logits = False  # the walk doesn't need the drafter's probabilities
@@ -61,6 +59,13 @@ class TreeSpeculator(DFlashSpeculator):
             self.num_query_per_req,
             self.kernels.name,
         )
+
+    def _load_head(self) -> Head:
+        """The adaptive tree's head, reading vLLM's noise where it was fitted with ours."""
+        name, vocab_size = self.speculative_config.speculator_options["head"], self.req_states.vocab_size
+        head = find_head(self.draft_model_config.model, name, vocab_size).to(self.device)
+        noise = head.sources.noise and partial(vllm_noise, fp64=self.use_fp64_gumbel)
+        return replace(head, sources=replace(head.sources, noise=noise))
 
     @property
     def attn_vllm_config(self) -> Any:

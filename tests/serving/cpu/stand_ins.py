@@ -1,0 +1,134 @@
+"""Torch versions of the CUDA extensions that vLLM calls, and repairs to Triton's interpreter."""
+
+import inspect
+from contextlib import nullcontext
+from itertools import pairwise
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+import triton.language as tl
+import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's own inert streams and events
+from triton.runtime import interpreter
+from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
+from vllm.v1.attention.backends import flash_attn
+from vllm.v1.sample.ops import topk_topp_sampler
+
+from ddtree.kernels.rotary_ref import rotate
+
+from . import graphs
+from .graphs import kernel
+
+
+@kernel
+def attend(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, window_size, block_table, **unused):
+    """k and v are [pages, page size, G, D]. A request's queries are its last positions."""
+    for (start, end), length, pages in zip(pairwise(cu_seqlens_q.tolist()), seqused_k.tolist(), block_table):  # noqa: B905
+        if start == end:
+            continue
+        keys, values = (x[pages[: -(-length // k.shape[1])]].flatten(0, 1)[:length] for x in (k, v))
+        back = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+        left, right = (reach if reach >= 0 else length for reach in window_size or (-1, -1))
+        seen = (back <= left) & (back >= (0 if causal else -right))
+        heads = (x.transpose(0, 1) for x in (q[start:end], keys, values))
+        result = F.scaled_dot_product_attention(*heads, seen, scale=softmax_scale, enable_gqa=True)
+        out[start:end] = result.transpose(0, 1)
+
+
+@kernel
+def store_kv(key, value, key_cache, value_cache, slots, *unused):
+    rows = (slots >= 0).nonzero()[:, 0]
+    page, offset = slots[rows] // key_cache.shape[1], slots[rows] % key_cache.shape[1]
+    key_cache[page, offset], value_cache[page, offset] = key[rows], value[rows]
+
+
+def rms_norm(out, x, weight, eps):
+    """A weight [layers, D] has a row for each leading index of x."""
+    normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    out.copy_(normed * (weight if weight.dim() == 1 else weight[:, None, None]))
+
+
+def rotary_embedding(positions, query, key, head_size, table, neox):
+    assert key is None and neox
+    heads = query.unflatten(1, (-1, head_size))
+    heads.copy_(rotate(heads, *table[positions].chunk(2, -1)))
+
+
+def delta_prefill(q, k, v, g, beta, initial_state, cu_seqlens, **unused):
+    """vLLM's chunked kernel takes no float32. States are [requests, heads, V, K]; q and k have unit length."""
+    q, k = (x[0].repeat_interleave(v.shape[2] // x.shape[2], 1) for x in (q, k))
+    outputs, states = [], []
+    for state, span in zip(initial_state, pairwise(cu_seqlens.tolist()), strict=True):
+        for t in range(*span):
+            state = state * g[0, t, :, None, None].exp()
+            error = v[0, t] - torch.einsum("hvk,hk->hv", state, k[t])
+            state = state + torch.einsum("h,hv,hk->hvk", beta[0, t], error, k[t])
+            outputs.append(torch.einsum("hvk,hk->hv", state, q[t]) / q.shape[-1] ** 0.5)
+        states.append(state)
+    return torch.stack(outputs)[None], torch.stack(states)
+
+
+def route(weights, experts, rows, logits, renormalize=False, *args, **kwargs):
+    top = logits.float().softmax(-1).topk(weights.shape[1])
+    weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
+    experts.copy_(top.indices)
+
+
+def run_experts(self, layer, x, topk_weights, topk_ids, **unused):
+    gate, up = torch.einsum("teih,th->tei", layer.w13_weight[topk_ids], x).chunk(2, -1)
+    return torch.einsum("tehi,tei,te->th", layer.w2_weight[topk_ids], F.silu(gate) * up, topk_weights)
+
+
+def repair_interpreter():
+    run, patch_language, patched = interpreter.InterpretedFunction.run, interpreter._patch_lang, set()
+
+    def run_with_own_arguments(self, *args, grid, **kwargs):
+        # A grid function of vLLM's adds keys to the dictionary that the interpreter then calls with.
+        return run(self, *args, grid=(lambda meta: grid({**meta})) if callable(grid) else grid, **kwargs)
+
+    def patch_once(function):
+        # Nothing compiles here, and patching again for each call takes most of the interpreter's time.
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    def with_boolean_mask(access):
+        # `scalar comparison & vector` comes out as integers.
+        at = list(inspect.signature(access).parameters).index("mask")
+
+        def repaired(*args):
+            mask = interpreter.TensorHandle(args[at].data != 0, tl.int1)
+            return access(*args[:at], mask, *args[at + 1 :])
+
+        return repaired
+
+    interpreter.InterpretedFunction.run, interpreter._patch_lang = kernel(run_with_own_arguments), patch_once
+    builder = interpreter.InterpreterBuilder
+    builder.create_masked_load = with_boolean_mask(builder.create_masked_load)
+    builder.create_masked_store = with_boolean_mask(builder.create_masked_store)
+
+
+def install():
+    repair_interpreter()
+    graphs.install()
+    torch.cuda.get_device_capability = lambda *args: (9, 0)
+    torch.cuda.is_current_stream_capturing = lambda: graphs.Graph.capturing is not None
+    torch.accelerator.device_index = lambda *args: nullcontext()
+    torch.accelerator.empty_host_cache = lambda: None
+
+    flash_attn._FA4_DENSE_ATTENTION_KERNEL, flash_attn.reshape_and_cache_flash = attend, store_kv
+    flash_attn.get_flash_attn_version = lambda *args, **kwargs: 2
+    _custom_ops.rms_norm, _custom_ops.rotary_embedding = rms_norm, rotary_embedding
+    _custom_ops.topk_softmax, UnquantizedFusedMoEMethod.forward_native = route, run_experts
+    gdn.fla_chunk_gated_delta_rule = delta_prefill
+    gdn.gather_initial_states = lambda states, slots, kept: states[slots].masked_fill(
+        ~kept.view(-1, 1, 1, 1), 0
+    )
+    gdn.scatter_states = lambda states, new, slots: states.index_put_((slots,), new)
+    sampler = topk_topp_sampler
+    sampler.apply_top_k_top_p_triton = lambda logits, k, p, **_: sampler.apply_top_k_top_p_pytorch(
+        logits, k, p
+    )

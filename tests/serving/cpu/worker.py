@@ -1,0 +1,59 @@
+"""vLLM's GPU worker without the steps that measure or warm up a GPU."""
+
+from . import stand_ins  # isort: skip  first, since it replaces what other modules import
+
+import json
+import os
+from contextlib import nullcontext
+
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from ddtree.serving.runner import TreeWorker
+
+from ..probe import Probe
+from .graphs import Recorder
+
+stand_ins.install()
+
+
+class OnHost:
+    def init_device(self):
+        self.device = self.device_config.device
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def _maybe_get_memory_pool_context(self, tag):
+        return nullcontext()
+
+    def determine_available_memory(self):
+        return self.cache_config.kv_cache_memory_bytes
+
+    def compile_or_warm_up_model(self):
+        if not self.model_config.enforce_eager:
+            warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+            with Recorder():
+                self.model_runner.capture_model()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+
+class PlainWorker(OnHost, gpu_worker.Worker):
+    pass
+
+
+class ProbedWorker(OnHost, TreeWorker):
+    def load_model(self, **kwargs):
+        super().load_model(**kwargs)
+        self.probe = Probe(self.model_runner)
+        self.probe.expect(
+            json.loads(os.environ.get("PROBE_TEXTS", "[]"))
+        )  # for a server, which tests can't call
+
+    def determine_available_memory(self):
+        self.model_runner.profile_run()
+        return super().determine_available_memory()

@@ -1,0 +1,144 @@
+"""`vllm serve` on loopback, driven by the `openai` client, with a target that has learnt one answer."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from urllib.request import urlopen
+
+import pytest
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from ddtree.experiments.serve_bench import VLLM, server
+from ddtree.experiments.server_depth import parse
+from tests import tiny
+from tests.serving.harness import BUDGET
+from tests.serving.test_serve_bench import LIMITS, bench
+
+openai = pytest.importorskip("openai")
+
+CALL = ["<tool_call>", "\n<function=", "{name}", ">\n<parameter=", "{key}", ">\n", "{value}"]
+CALL += ["\n</parameter>\n</function>\n", "</tool_call>"]
+WORDS = [*CALL, "<think>", "</think>", "add", "city"]
+CALLS = [("add", {"n": 7}), ("city", {"c": "X"})]
+ANSWER = "<think>ok</think>" + "\n".join(
+    "".join(CALL).format(name=name, key=key, value=value)
+    for name, given in CALLS
+    for key, value in given.items()
+)
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": fields}}}
+    for name, fields in (("add", {"n": {"type": "integer"}}), ("city", {"c": {"type": "string"}}))
+]
+QUESTION, DIGITS_PROMPT, DIGITS = "Go", "n</think>", 7
+
+
+def save_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(["<pad>", "<end>", *alphabet])}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_tokens(WORDS)
+    template = "{{ messages[-1].content }}:"
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def memorise(model, text):
+    optimizer = torch.optim.Adam(model.requires_grad_().parameters(), 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(text[None], labels=text[None]).loss.backward()
+        optimizer.step()
+    assert torch.equal(model.requires_grad_(False)(text[None]).logits[0, :-1].argmax(-1), text[1:])
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder, vocab = tmp_path_factory.mktemp("server"), 288
+    model = tiny.save_target(folder / "target", "qwen3", vocab_size=vocab)
+    tokenizer = save_tokenizer(folder / "target")
+    text = [*tokenizer.encode(f"{QUESTION}:{ANSWER}"), tiny.EOS]
+    memorise(model, torch.tensor(text))
+    model.save_pretrained(folder / "target")
+    drafter = tiny.save_drafter(folder / "drafter", tiny.drafter_config(vocab_size=vocab))
+
+    digits, number = torch.tensor(tokenizer.encode("0123456789")), tokenizer.encode(DIGITS_PROMPT)
+    for _ in range(DIGITS):
+        number.append(int(digits[model(torch.tensor([number])).logits[0, -1, digits].argmax()]))
+
+    speculation = dict(method="ddtree", model=str(drafter), num_speculative_tokens=BUDGET)
+    command = [*VLLM, "serve", str(folder / "target"), "--served-model-name=tiny", *LIMITS]
+    command += ["--attention-backend", "flash_attn", "--speculative-config", json.dumps(speculation)]
+    command += ["--enable-auto-tool-choice", "--tool-call-parser=qwen3_coder", "--reasoning-parser=qwen3"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+        patch.setenv("PROBE_TEXTS", json.dumps([text, number]))
+        with server(command, folder / "server.log", 900) as url:
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+            yield SimpleNamespace(**locals())
+
+
+def complete(site, **keys):
+    return site.client.completions.create(**dict(model="tiny", prompt=f"{QUESTION}:", temperature=0) | keys)
+
+
+def chat(site, **keys):
+    messages = [{"role": "user", "content": QUESTION}]
+    return site.client.chat.completions.create(
+        model="tiny", messages=messages, tools=TOOLS, temperature=0, **keys
+    )
+
+
+def test_concurrent_completions_streamed_and_not(site):
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(complete, site, max_tokens=40, logprobs=1)
+        chunks = [chunk.choices[0] for chunk in complete(site, max_tokens=40, logprobs=1, stream=True)]
+    choice = whole.result().choices[0]
+    assert choice.text == "".join(chunk.text for chunk in chunks) == ANSWER
+    assert choice.finish_reason == chunks[-1].finish_reason == "stop"
+
+    text, start = torch.tensor(site.text), len(QUESTION) + 1
+    expected = site.model(text[None]).logits[0, :-1].log_softmax(-1).gather(1, text[1:, None])[start - 1 :, 0]
+    streamed = [value for chunk in chunks for value in chunk.logprobs.token_logprobs]
+    for values in (choice.logprobs.token_logprobs, streamed):
+        assert values == pytest.approx(expected.tolist(), abs=1e-4)
+    # Every third token is drafted in second place, so only a branch can reach depth 3.
+    with urlopen(f"{site.url}/metrics") as page:
+        assert parse(page.read().decode())["tiny", 3] > 0
+
+
+def test_tool_calls_and_reasoning(site):
+    message = chat(site).choices[0].message
+    assert [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls] == CALLS
+    assert message.reasoning == "ok"
+
+
+def test_streamed_tool_calls_and_reasoning(site):
+    deltas = [chunk.choices[0].delta for chunk in chat(site, stream=True)]
+    parts = [part for delta in deltas for part in delta.tool_calls or ()]
+    for index, (name, arguments) in enumerate(CALLS):
+        own = [part.function for part in parts if part.index == index]
+        assert "".join(f.name or "" for f in own) == name
+        assert json.loads("".join(f.arguments or "" for f in own)) == arguments
+    assert "".join(getattr(delta, "reasoning", None) or "" for delta in deltas) == "ok"
+
+
+def test_a_grammar_of_digits(site):
+    pattern = f"[0-9]{{{DIGITS}}}"
+    answer = complete(site, prompt=DIGITS_PROMPT, extra_body={"structured_outputs": {"regex": pattern}})
+    assert re.fullmatch(pattern, answer.choices[0].text)
+    assert DIGITS_PROMPT + answer.choices[0].text == site.tokenizer.decode(site.number)
+
+
+def test_a_dropped_stream_leaves_the_server_sound(site):
+    with complete(site, max_tokens=80, stream=True, extra_body={"ignore_eos": True}) as stream:
+        next(stream)
+    assert complete(site, max_tokens=4).choices[0].text == "<think>ok</think>"
+
+
+def test_serve_bench_measures_a_running_server(site, tmp_path):
+    (row,) = bench(tmp_path, f"target.path={site.folder / 'target'}", f"serve.url={site.url}/v1")["rows"]
+    assert row["arm"] == "server" and row["tokens/s"]["value"] > 0 and row["accept length"]["value"] >= 1
