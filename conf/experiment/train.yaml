@@ -7,7 +7,7 @@ train:
   prompts: 1792
   max_prompt_tokens: 192
   max_tokens: 256
-  generation_batch: 32
+  generation_batch: 64
   init: null  # a DFlash checkpoint to start from; its config then replaces `model`
   markov_head: null  # vanilla, gated or rnn trains DSpark
   markov_rank: null  # 256

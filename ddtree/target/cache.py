@@ -16,6 +16,14 @@ class Cache:
         one = slice(index, index + 1)
         return Cache(self.kv[:, :, one], self.conv[:, one], self.state[:, one])
 
+    def first(self, count: int) -> "Cache":
+        """A view of the first requests."""
+        return Cache(self.kv[:, :, :count], self.conv[:, :count], self.state[:, :count])
+
+    def copy(self, source: int, slot: int) -> None:
+        self.kv[:, :, slot] = self.kv[:, :, source]
+        self.conv[:, slot], self.state[:, slot] = self.conv[:, source], self.state[:, source]
+
     def clear(self) -> None:
         for tensor in (self.kv, self.conv, self.state):
             tensor.zero_()

@@ -11,7 +11,6 @@ from ddtree.adaptive import HEAD_FILE, Head
 from ddtree.adaptive.builder import LATTICE_WIDTH
 from ddtree.adaptive.proposals import Sources
 from ddtree.adaptive.table import FOLLOWERS, Table
-from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
 from ddtree.experiments.recordings import lazy_models, record
 from ddtree.experiments.setup import Models, Request, plain, revisions
@@ -84,8 +83,9 @@ class Material:
 
 def _answers(cfg: DictConfig, target: Target, prompts: list[list[int]], folder: Path) -> list[Answer]:
     if cfg.fit.answers is None:
-        engine = Engine(target, batch_size=cfg.recordings.batch_size)
-        return regenerate(engine, prompts, cfg.fit.max_tokens, (), folder / "answers")
+        return regenerate(
+            target, prompts, cfg.fit.max_tokens, (), cfg.recordings.batch_size, folder / "answers"
+        )
     shards = sorted(Path(cfg.fit.answers).expanduser().glob("*.safetensors"))
     answers = [answer for shard in shards for answer in load_shard(shard)][: len(prompts)]
     if [answer.tokens[: answer.first_anchor + 1].tolist() for answer in answers] != prompts:

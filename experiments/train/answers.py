@@ -13,13 +13,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from ddtree.engine import Engine, Output
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import read_examples
 from ddtree.files import atomic, check_format
 from ddtree.prompts import encode
-from ddtree.sampling import SamplingParams
 from ddtree.target import Target
+from ddtree.tree import Tree
 
 SHARD_FORMAT = 1
 SHARD_PROMPTS = 128
@@ -60,30 +59,68 @@ def mix_prompts(train: DictConfig, tokenizer: Any, data: DictConfig) -> list[lis
 
 
 def regenerate(
-    engine: Engine, prompts: list[list[int]], max_tokens: int, taps: tuple[int, ...], folder: Path
+    target: Target,
+    prompts: list[list[int]],
+    max_tokens: int,
+    taps: tuple[int, ...],
+    batch_size: int,
+    folder: Path,
 ) -> list[Answer]:
-    """Answer every prompt, skipping the shards that `folder` already holds."""
+    """Answer every prompt, in order, skipping the shards that `folder` already holds."""
     answers = []
     for start in tqdm(range(0, len(prompts), SHARD_PROMPTS), desc="answers", unit="shard"):
         file = folder / f"{start // SHARD_PROMPTS:05d}.safetensors"
         if not file.exists():
-            params, outputs = SamplingParams(max_tokens=max_tokens, temperature=0), []
+            shard, done = prompts[start : start + SHARD_PROMPTS], {}
             # A batch pays for its longest text, so prompts of like length go together.
-            shard = sorted(prompts[start : start + SHARD_PROMPTS], key=len)
-            for first in range(0, len(shard), engine.batch_size):
-                outputs += engine.generate(shard[first : first + engine.batch_size], params)
-            _save([_annotate(engine.target, output, taps) for output in outputs], file)
+            order = sorted(range(len(shard)), key=lambda index: len(shard[index]))
+            for first in range(0, len(order), batch_size):
+                batch = order[first : first + batch_size]
+                done.update(
+                    zip(batch, answer(target, [shard[i] for i in batch], max_tokens, taps), strict=True)
+                )
+            _save([done[index] for index in range(len(shard))], file)
         answers += load_shard(file)
     return answers
 
 
 @torch.inference_mode()
-def _annotate(target: Target, output: Output, taps: tuple[int, ...]) -> Answer:
-    tokens = torch.tensor(output.prompt_token_ids + output.token_ids)
-    hidden, tapped = target.read(tokens[:-1].to(target.device), taps)
-    logp = target.head(hidden[-len(output.token_ids) :]).float().log_softmax(-1)
-    top = logp.topk(min(TOP_TOKENS, target.vocab_size))
-    return Answer(tokens.int(), tapped.bfloat16().cpu(), top.indices.int().cpu(), top.values.half().cpu())
+def answer(target: Target, prompts: list[list[int]], max_tokens: int, taps: tuple[int, ...]) -> list[Answer]:
+    """Decode greedily. Unlike an engine, this keeps the taps, which saves a second pass over every text."""
+    cache = target.new_cache(len(prompts), max(map(len, prompts)) + max_tokens)
+    texts, device = [list(ids) for ids in prompts], target.device
+    tapped: list[list[Tensor]] = [[] for _ in prompts]
+    tops: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
+    for slot, ids in enumerate(prompts):
+        if len(ids) > 1:
+            read = target.prefill(torch.tensor([ids[:-1]], device=device), cache.slot(slot), 0, taps)
+            tapped[slot].append(read.taps[0].bfloat16().cpu())
+
+    running = list(range(len(prompts)))  # the text in each slot
+    while running:
+        tree = Tree.chain(torch.tensor([texts[i][-1:] for i in running], device=device))
+        context = torch.tensor([len(texts[i]) - 1 for i in running], device=device)
+        verified = target.verify(tree, cache.first(len(running)), context, int(context.max()), taps)
+        target.commit(verified, tree.depth, torch.ones_like(context), in_place=True)
+        top = target.head(verified.hidden).float().log_softmax(-1).topk(min(TOP_TOKENS, target.vocab_size))
+        taps_now, tokens, logp = (
+            verified.taps.bfloat16().cpu(),
+            top.indices.int().cpu(),
+            top.values.half().cpu(),
+        )
+        for slot, i in reversed(list(enumerate(running))):
+            texts[i].append(int(tokens[slot, 0, 0]))
+            tapped[i].append(taps_now[slot])
+            tops[i].append((tokens[slot], logp[slot]))
+            full = len(tops[i]) == max_tokens or len(texts[i]) >= target.max_length
+            if full or texts[i][-1] in target.stop_ids:  # the last slot moves in, so the batch shrinks
+                cache.copy(len(running) - 1, slot)
+                running[slot] = running[-1]
+                running.pop()
+    return [
+        Answer(torch.tensor(text).int(), torch.cat(rows), *map(torch.cat, zip(*top_rows, strict=True)))
+        for text, rows, top_rows in zip(texts, tapped, tops, strict=True)
+    ]
 
 
 def _save(answers: Sequence[Answer], file: Path) -> None:

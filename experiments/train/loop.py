@@ -15,7 +15,6 @@ from tqdm import tqdm
 from ddtree.drafters.config import to_zlab
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.drafters.weights import HEAD_NAMES
-from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
 from ddtree.experiments.store import open_run
 from ddtree.files import atomic, check_format, write_json
@@ -48,9 +47,9 @@ def run(cfg: DictConfig, folder: Path) -> None:
     check_pair(cfg.target.path, train.init, cfg.target.device, cfg.target.dtype)
     target = load_target(cfg.target.path, cfg.target.device, cfg.target.dtype, cfg.target.kernels)
     config, weights = starting_point(train, target)
-    engine = Engine(target, batch_size=train.generation_batch)
-    answers = regenerate(engine, prompts, train.max_tokens, config.taps, folder / "answers")
-    del engine  # and its caches
+    answers = regenerate(
+        target, prompts, train.max_tokens, config.taps, train.generation_batch, folder / "answers"
+    )
     torch.manual_seed(train.seed)
     backbone = new_backbone(config).to(target.device)
     if weights:

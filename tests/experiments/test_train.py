@@ -144,8 +144,8 @@ def test_a_warm_start_begins_where_the_dflash_drafter_was(train, overfitted, tar
 
 def test_the_dspark_loss_is_the_published_mix(target, monkeypatch):
     monkeypatch.setattr(answers, "TOP_TOKENS", VOCAB)
-    (output,) = Engine(target).generate([5, 6], SamplingParams(max_tokens=4, temperature=0, ignore_eos=True))
-    answer, raw = answers._annotate(target, output, (0, 1)), drafter_config(**dspark())
+    monkeypatch.setattr(target, "stop_ids", ())
+    (answer,), raw = answers.answer(target, [[5, 6]], 4, (0, 1)), drafter_config(**dspark())
     loss = DSparkDistillation(
         Backbone(parse_config(raw, {}, LAYERS)), target.embed.weight, target.head.matrix, [answer]
     )
@@ -173,3 +173,15 @@ def test_bad_settings_are_refused(train, tmp_path):
     assert "must be a DFlash checkpoint" in train(
         tmp_path / "b", f"train.init={save_random(tmp_path / 'c', **dspark())}"
     )
+
+
+def test_answers_equal_the_engines_and_keep_their_taps(checkpoint, monkeypatch):
+    hybrid, prompts = load_target(checkpoint("qwen3_5")[0], "cpu"), [[5, 6, 7], [9], [4, 8], [3, 3, 3, 3]]
+    params = SamplingParams(max_tokens=8, temperature=0)
+    monkeypatch.setattr(hybrid, "stop_ids", (Engine(hybrid).generate(prompts, params)[0].token_ids[2],))
+    outputs = Engine(hybrid).generate(prompts, params)
+    assert len(outputs[0].token_ids) < len(outputs[-1].token_ids)  # so the last slot moves
+    for answer, output in zip(answers.answer(hybrid, prompts, 8, (0, 2)), outputs, strict=True):
+        assert answer.tokens.tolist() == output.prompt_token_ids + output.token_ids
+        torch.testing.assert_close(answer.taps, hybrid.read(answer.tokens[:-1].long(), (0, 2))[1].bfloat16())
+        assert answer.top_logp[:, 0].tolist() == pytest.approx(output.logprobs, abs=0.01)
