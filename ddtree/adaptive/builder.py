@@ -1,12 +1,15 @@
 """A beam search over proposals, a level at a time; the tree is the best of all levels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib.util import find_spec
 
 import torch
-from torch import Tensor
 
 from ..kernels.backend import Kernels
-from ..kernels.build_ref import Level, best_of_levels
+from ..kernels.build_ref import best_of_levels
+from ..noise import gumbel_noise
 from ..tree import History, Lattice, Tree
 from .head import Head
 from .proposals import Proposer
@@ -26,12 +29,30 @@ class Adaptive:
     def make(cls, depth: int, budget: int, width: int | None, head: Head) -> "Adaptive":
         return cls(budget, width or LATTICE_WIDTH, min(budget, depth + PAST_THE_BLOCK), head)
 
+    @property
+    def beam(self) -> int:
+        """The most nodes on one level."""
+        return min(self.budget, max(16, self.budget // 2))
+
     def __call__(self, lattice: Lattice, history: History, kernels: Kernels) -> Tree:
-        proposer = Proposer(lattice.narrow(self.width), history, self.head.sources)
+        on_cpu = lattice.logq.device.type == "cpu" and self._compiled
+        return (on_cpu or self.beam_search)(lattice.narrow(self.width), history)
+
+    @cached_property
+    def _compiled(self) -> Callable[[Lattice, History], Tree] | None:
+        if self.head.sources.noise not in (None, gumbel_noise) or not find_spec("numba"):
+            return None
+        from .search import Fitted, search  # slow to import
+
+        sizes = {"budget": self.budget, "width": self.width, "beam": self.beam, "max_depth": self.max_depth}
+        return partial(search, fitted=Fitted.of(self.head), **sizes)
+
+    def beam_search(self, lattice: Lattice, history: History) -> Tree:
+        """With fixed shapes and no host sync."""
+        proposer = Proposer(lattice, history, self.head.sources)
         nodes, anchor = proposer.root(), history.anchor[:, None]
         score, zero = torch.zeros_like(anchor, dtype=torch.float32), torch.zeros_like(anchor)
         levels, first = [(anchor, zero - 1, zero, score)], 0
-        beam = min(self.budget, max(16, self.budget // 2))
         for level in range(self.max_depth):
             proposals = proposer.propose(nodes, level)
             chances, tokens = self.head.log_chances(proposals), proposals.tokens
@@ -40,23 +61,10 @@ class Adaptive:
                 tokens = tokens.gather(2, best)
             above = score.shape[1]
             score, order = (score[..., None] + chances).flatten(1).sort(descending=True, stable=True)
-            keep = self._contenders(levels, score[:, :beam]) if self._can_prune(score) else beam
-            if keep == 0:
-                break
-            score, order = score[:, :keep], order[:, :keep]
+            score, order = score[:, : self.beam], order[:, : self.beam]
             parent, tokens = order // tokens.shape[-1], tokens.flatten(1).gather(1, order)
             levels.append((tokens, parent + first, torch.full_like(tokens, level + 1), score))
             first += above
             if level + 1 < self.max_depth:
                 nodes = proposer.step(nodes, level, parent, tokens)
         return Tree(*best_of_levels(levels, self.budget), self.max_depth)
-
-    def _can_prune(self, score: Tensor) -> bool:
-        """Looking at values costs nothing on a CPU. Pruning never changes the tree."""
-        return score.device.type == "cpu"
-
-    def _contenders(self, levels: list[Level], score: Tensor) -> int:
-        """How many of a level's nodes [B, n], best first, are still among the best so far."""
-        known = torch.cat([level[3] for level in levels] + [score], 1)
-        cut = known.topk(min(self.budget + 1, known.shape[1])).values[:, -1:]
-        return int(((score >= cut) & (score > -torch.inf)).sum(1).max())

@@ -74,7 +74,7 @@ class Head:
         )
         scorer = None
         if weights:
-            scorer = Scorer(len(weights["hidden.bias"])).requires_grad_(False)
+            scorer = Scorer().requires_grad_(False)
             scorer.load_state_dict(weights)
         table, noise = Table.unpack(packed) if packed else None, gumbel_noise if settings["noise"] else None
         return cls(Sources(vocab_size, table, settings["context"], noise), scorer)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .proposals import Proposals
 from .table import ORDERS
 
-FLOOR = 1e-4
+FLOOR, HIDDEN = 1e-4, 48
 TOKEN_FEATURES, NODE_FEATURES = 2 * (3 + ORDERS) + 4, ORDERS + 9
 
 
@@ -40,10 +40,13 @@ def features(p: Proposals) -> tuple[Tensor, Tensor]:
 class Scorer(nn.Module):
     """A small MLP, fitted so that its softmax gives real acceptance chances."""
 
-    def __init__(self, width: int = 48) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.token, self.node = nn.Linear(TOKEN_FEATURES, width), nn.Linear(NODE_FEATURES, width, bias=False)
-        self.hidden, self.out = nn.Linear(width, width), nn.Linear(width, 1)
+        self.token, self.node = (
+            nn.Linear(TOKEN_FEATURES, HIDDEN),
+            nn.Linear(NODE_FEATURES, HIDDEN, bias=False),
+        )
+        self.hidden, self.out = nn.Linear(HIDDEN, HIDDEN), nn.Linear(HIDDEN, 1)
         self.direct = nn.Linear(TOKEN_FEATURES, 1)
 
     def forward(self, token: Tensor, node: Tensor) -> Tensor:

@@ -66,6 +66,11 @@ class Table:
         return cls._closed(keys[rows], seen[rows], tokens[rows], shares[rows])
 
     @classmethod
+    def empty(cls) -> "Table":
+        rows = torch.zeros(0, FOLLOWERS)
+        return cls._closed(rows[:, 0], rows[:, 0], rows.long(), rows)
+
+    @classmethod
     def _closed(cls, keys: Tensor, seen: Tensor, tokens: Tensor, probs: Tensor) -> "Table":
         rows = (0, 0, 0, 1)
         keys = F.pad(keys.long(), (0, 1), value=KEY_MASK + 1)

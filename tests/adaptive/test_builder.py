@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ddtree import DDTreeError, Engine, SamplingParams
-from ddtree.adaptive import HEAD_FILE, Adaptive, Head
+from ddtree.adaptive import HEAD_FILE, Head
 from ddtree.adaptive.proposals import Sources
 from ddtree.adaptive.scorer import Scorer
 from ddtree.adaptive.table import Table
@@ -36,32 +36,44 @@ def trace_of(tokens, logits, temperature=0.0, seed=0):
 
 def random_head():
     torch.manual_seed(0)
-    texts = [(torch.randint(VOCAB, (400,)), torch.randint(VOCAB, (399, 2)), torch.rand(399, 2) / 2)]
+    texts = [(torch.randint(12, (400,)), torch.randint(VOCAB, (399, 2)), torch.rand(399, 2) / 2)]
     table = Table.unpack(Table.count(texts, VOCAB, 500).pack())
     return Head(Sources(VOCAB, table, noise=gumbel_noise), Scorer().requires_grad_(False))
 
 
+def paths(tree, row):
+    """Each node's tokens from the root, with its score."""
+    found = {0: ()}
+    for node, (parent, token) in enumerate(
+        zip(tree.parent[row].tolist(), tree.tokens[row].tolist(), strict=True)
+    ):
+        if parent >= 0:
+            found[node] = (*found[parent], token)
+            assert tree.depth[row, node] == len(found[node]) <= tree.max_depth
+    return {path: float(tree.score[row, node]) for node, path in found.items()}
+
+
 @pytest.mark.parametrize("fitted", [False, True])
-@pytest.mark.parametrize("budget", [1, 16, 70])
-def test_pruning_padding_and_batching_leave_the_tree_as_it_is(monkeypatch, fitted, budget):
-    builder = make_builder("adaptive", 4, budget, None, random_head() if fitted else None)
+@pytest.mark.parametrize(
+    ("budget", "width", "states", "temperature"),
+    [(1, None, 1, 0.0), (16, None, 1, 0.7), (16, 2, 1, 0.0), (40, None, 5, 1.3), (70, None, 1, 0.0)],
+)
+def test_the_compiled_search_equals_the_beam_search(fitted, budget, width, states, temperature):
+    builder = make_builder("adaptive", 4, budget, width, random_head() if fitted else None)
     torch.manual_seed(1)
-    trace = trace_of(torch.randint(6, (50,)), 3 * torch.randn(49, 4, VOCAB), temperature=0.7)
-    anchors = [0, 20, 48]
-    alone = [builder(*trace.at(torch.tensor([anchor])), TORCH) for anchor in anchors]
-    monkeypatch.setattr(Adaptive, "_can_prune", lambda *_: False)  # as on a GPU
-    lattice, history = trace.at(torch.tensor(anchors), room=30)
-    together = builder(lattice, replace(history, max_position=70), TORCH)
-    for row, tree in enumerate(alone):
-        assert torch.equal(tree.tokens[0], together.tokens[row])
-        assert torch.equal(tree.parent[0], together.parent[row])
-        assert (tree.parent[0] < torch.arange(budget + 1)).all()
-        edges = [
-            edge
-            for edge in zip(tree.parent[0].tolist(), tree.tokens[0].tolist(), strict=True)
-            if edge[0] >= 0
-        ]
-        assert len(set(edges)) == len(edges) == budget
+    logq, ids = (2 * torch.randn(49, 4, states, VOCAB)).log_softmax(-1).topk(40)
+    logq[:, 2, :, 10:] = -torch.inf
+    lattice = Lattice(ids, logq, torch.randint(states, ids.shape)).narrow(builder.width)
+    trace = Trace("test", torch.randint(6, (50,)), 1, -7, temperature, lattice)
+    lattice, history = trace.at(torch.tensor([0, 1, 20, 48]), room=30)
+    assert builder._compiled
+    ours, reference = (
+        builder(lattice, history, TORCH),
+        builder.beam_search(lattice, replace(history, max_position=70)),
+    )
+    for row in range(4):
+        assert len(paths(ours, row)) == budget + 1
+        assert paths(ours, row) == pytest.approx(paths(reference, row), abs=1e-4)
 
 
 def test_a_repeat_is_followed_past_the_block():
