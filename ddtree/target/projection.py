@@ -1,15 +1,26 @@
 """Several linear layers with one input, run as one matrix product."""
 
+from importlib.util import find_spec
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import DDTreeError
 
-# On a CPU, oneDNN with a prepacked weight beats F.linear from a few rows up, and loses below that.
-PACKED_FROM_ROWS = 4
 # Packing keeps a second copy of the weight, which only small models can afford.
 PACKED_UP_TO_INPUTS = 2560
+
+
+def _cpu_kernel(weight: Tensor) -> Any:
+    """The module `product_cpu`, if it suits this weight and this machine."""
+    small = weight.is_cpu and weight.dtype == torch.float32 and weight.shape[1] <= PACKED_UP_TO_INPUTS
+    if not (small and torch.backends.cpu.get_cpu_capability().startswith("AVX") and find_spec("numba")):
+        return None
+    from ..kernels import product_cpu  # slow to import
+
+    return product_cpu if len(weight) % product_cpu.LANES == 0 and product_cpu.launcher() else None
 
 
 class Projection:
@@ -17,17 +28,11 @@ class Projection:
         self.modules, self.sizes = modules, [module.out_features for module in modules]
         self.weight: Tensor | None = None
         self.packed: Tensor | None = None
-        self.packs = False
+        self.kernel = None
         # Quantised layers and layers with a bias run through their own forward.
         if all(type(m) is nn.Linear and m.bias is None and "forward" not in vars(m) for m in modules):
             self.weight = self._fuse()
-            self.packs = (
-                self.weight.device.type == "cpu"
-                and self.weight.dtype == torch.float32
-                and self.weight.shape[1] <= PACKED_UP_TO_INPUTS
-                and torch.backends.mkldnn.is_available()
-                and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-            )
+            self.kernel = _cpu_kernel(self.weight)
 
     def _fuse(self) -> Tensor:
         if len(self.modules) == 1:
@@ -41,11 +46,11 @@ class Projection:
         """[..., inputs] to all outputs side by side."""
         if self.weight is None:
             return torch.cat([module(x) for module in self.modules], -1)
-        if not self.packs or x.numel() < PACKED_FROM_ROWS * x.shape[-1] or x.requires_grad:
+        if self.kernel is None or x.requires_grad:
             return F.linear(x, self.weight)
         if self.packed is None:
-            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 16)
-        return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "")
+            self.packed = self.kernel.pack(self.weight)
+        return self.kernel.product(x, self.packed)
 
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
         """Each layer's output, as views."""
