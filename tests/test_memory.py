@@ -16,7 +16,7 @@ def held():
 def test_1000_requests_some_cancelled_leave_memory_flat(tmp_path):
     save_target(tmp_path / "target", "llama", num_hidden_layers=2)
     drafter = save_drafter(tmp_path / "drafter")
-    engine = Engine.from_pretrained(tmp_path / "target", drafter, budget=4, batch_size=25, device="cpu")
+    engine = Engine.from_pretrained(tmp_path / "target", drafter, "ddtree", 4, batch_size=25, device="cpu")
 
     def serve(calls):
         for call in calls:

@@ -1,5 +1,8 @@
 # @package _global_
 # Qwen3.5-27B in int4, dequantised on loading, with z-lab's DFlash drafter.
+defaults:
+  - override /tree: ddtree
+
 target:
   path: cyankiwi/Qwen3.5-27B-AWQ-4bit
 drafter:

@@ -1,6 +1,9 @@
 # @package _global_
 # Qwen3.6-27B in FP8 with z-lab's DFlash drafter.
 # Add sampling=qwen for Qwen's recommended sampling.
+defaults:
+  - override /tree: ddtree
+
 target:
   path: Qwen/Qwen3.6-27B-FP8
 drafter:

@@ -4,7 +4,3 @@ target:
   path: HuggingFaceTB/SmolLM2-360M-Instruct
 drafter:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
-tree:
-  budget: 16
-sampling:
-  max_tokens: 128

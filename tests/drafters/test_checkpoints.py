@@ -22,17 +22,45 @@ FIVE, EIGHT = (1, 9, 17, 25, 33), (1, 6, 11, 16, 22, 27, 32, 37)
 # family, taps, block, windows, causal, anchor-first
 DRAFTERS = {
     "incoai--Qwen3.6-35B-A3B-DFlash2": ("DFlash2", EIGHT, 8, (2048,) * 6, TWO_WAY * 6, False),
-    "z-lab--Qwen3.5-4B-DFlash": ("DFlash", tuple(range(1, 30, 4)), 16, (4096,) * 5 + FULL, CAUSAL * 5 + TWO_WAY, False),
-    "z-lab--Qwen3.6-35B-A3B-DFlash.before-retrain": ("DFlash", (1, 10, 19, 28, 37), 16, FULL * 8, TWO_WAY * 8, False),
+    "z-lab--Qwen3.5-4B-DFlash": (
+        "DFlash",
+        tuple(range(1, 30, 4)),
+        16,
+        (4096,) * 5 + FULL,
+        CAUSAL * 5 + TWO_WAY,
+        False,
+    ),
+    "z-lab--Qwen3.6-35B-A3B-DFlash.before-retrain": (
+        "DFlash",
+        (1, 10, 19, 28, 37),
+        16,
+        FULL * 8,
+        TWO_WAY * 8,
+        False,
+    ),
     "z-lab--Qwen3.8-27B-DFlash2": ("DFlash2", (5, 19, 33, 47, 61), 8, (2048,) * 5, TWO_WAY * 5, False),
-    "ninfer--Qwen3.6-35B-A3B-DFlash.checked-keys": ("DFlash", EIGHT, 16, (4096,) * 5 + FULL, CAUSAL * 5 + TWO_WAY, False),
+    "ninfer--Qwen3.6-35B-A3B-DFlash.checked-keys": (
+        "DFlash",
+        EIGHT,
+        16,
+        (4096,) * 5 + FULL,
+        CAUSAL * 5 + TWO_WAY,
+        False,
+    ),
     "specforge--qwen3-8b-dflash": ("DFlash", FIVE, 16, FULL * 5, TWO_WAY * 5, False),
-    "specforge--qwen3.6-27b-dflash": ("DFlash", (1, 16, 31, 46, 61), 16, (2048,) * 4 + FULL, CAUSAL * 4 + TWO_WAY, False),
+    "specforge--qwen3.6-27b-dflash": (
+        "DFlash",
+        (1, 16, 31, 46, 61),
+        16,
+        (2048,) * 4 + FULL,
+        CAUSAL * 4 + TWO_WAY,
+        False,
+    ),
     "specforge--qwen3.6-27b-dspark": ("DSpark", (2, 17, 32, 47, 62), 16, FULL * 5, TWO_WAY * 5, True),
     "speculators--user-trained-dflash": ("DFlash", (0, 9, 18, 27, 36), 16, FULL * 8, TWO_WAY * 8, False),
     "torchspec--qwen3-8b-dspark": ("DSpark", FIVE, 15, FULL * 5, TWO_WAY * 5, True),
     "torchspec--qwen3.6-35b-a3b-dflash": ("DFlash", EIGHT, 16, FULL * 6, TWO_WAY * 6, False),
-}  # fmt: skip
+}
 # layers, hidden size, and billions of parameters
 TARGETS = {
     "Qwen--Qwen3-4B": (36, 2560, 4.0),

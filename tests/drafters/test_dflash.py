@@ -7,6 +7,7 @@ import transformers
 from ddtree import DDTreeError
 from ddtree.drafters import load_drafter
 from ddtree.drafters.config import parse_config, to_zlab
+from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.target import load_target
 from ddtree.tree import History
 from tests.tiny import HIDDEN, LAYERS, MASK, VOCAB, drafter_config, drafter_tensors, save_drafter
@@ -147,4 +148,15 @@ def test_a_shipped_embedding_and_head_win(tmp_path, target):
 def test_a_wrong_checkpoint_is_refused(tmp_path, target, changes, message):
     save_drafter(tmp_path, drafter_config(**changes), drafter_tensors(drafter_config()))
     with pytest.raises(DDTreeError, match=message):
+        load_drafter(tmp_path, target)
+
+
+def test_a_shortlist_limits_the_candidates_and_keeps_their_order(tmp_path, target):
+    tokens, taps = text_and_taps(10)
+    full = load_drafter(save_drafter(tmp_path), target).lattices_at(tokens, taps, torch.tensor([9]), 5, VOCAB)
+    save_shortlist(tmp_path / SHORTLIST_FILE, torch.arange(3, VOCAB, 5))
+    short = load_drafter(tmp_path, target).lattices_at(tokens, taps, torch.tensor([9]), 5, VOCAB)
+    assert short.tokens.flatten().tolist() == full.tokens[full.tokens % 5 == 3].tolist()
+    save_shortlist(tmp_path / SHORTLIST_FILE, torch.tensor([VOCAB]))
+    with pytest.raises(DDTreeError, match="token_ids"):
         load_drafter(tmp_path, target)

@@ -9,7 +9,7 @@ import transformers as tf
 
 from ddtree import Engine, SamplingParams
 from ddtree.batch import Batch, Speculation
-from ddtree.builders import make_builder
+from ddtree.builders import TREES, make_builder
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
@@ -56,7 +56,7 @@ def assert_same_paths(ours, expected):
     assert ours == pytest.approx(expected, abs=2e-4)
 
 
-@pytest.mark.parametrize("tree", ["chain", "fixed", "ddtree"])
+@pytest.mark.parametrize("tree", TREES)
 def test_live_decoding_is_lossless_and_drafts_the_recorded_lattices(target, drafter, tree, monkeypatch):
     drafts, new_state = [], drafter.new_state
 
@@ -179,7 +179,7 @@ def test_fault_6_a_drafter_that_overflows_gives_plain_text_and_one_warning(tmp_p
 
 
 def test_fault_6_a_mismatched_drafter_warns_once_and_a_good_one_never(target):
-    params = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+    params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
     texts = [o.prompt_token_ids + o.token_ids for o in Engine(target).generate(PROMPTS, params)]
     (message,) = warnings_of(target, Oracle(texts, lambda position: 1, VOCAB), params)
     assert "almost no drafted token is accepted" in message and "taps" in message

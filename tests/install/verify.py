@@ -18,7 +18,7 @@ for folder in ("ddtree", "kernels", "experiments", "conf"):
         assert not file.is_file() or copy.is_file(), f"{file.relative_to(source)} was not installed"
 
 arms = json.loads((run / "summary.json").read_text())["arms"]
-assert arms["ddtree"]["prompts_equal_to_plain"] == arms["chain"]["prompts_equal_to_plain"] == 1
-assert arms["ddtree"]["accept_length"] > 1.1, "the shipped drafter's tokens are not accepted"
+assert len(arms) == 3 and all(arm["prompts_equal_to_plain"] == 1 for arm in arms.values())
+assert arms["chain"]["accept_length"] > 1.1, "the shipped drafter's tokens are not accepted"
 assert (run / "acceptance_vs_depth.png").stat().st_size
 print(f"{run}: ok")

@@ -16,4 +16,4 @@ def job(checkpoint, tmp_path, monkeypatch):
     save_drafter(tmp_path / "drafter")
     write_jsonl(tmp_path / "a.jsonl", ROWS)
     paths = ["target.path=./target", "drafter.path=./drafter", "data.path=a.jsonl", "hydra.run.dir=out"]
-    return [*paths, "target.device=cpu", "sampling.max_tokens=6"]
+    return [*paths, "target.device=cpu", "tree=ddtree", "sampling.max_tokens=6"]
