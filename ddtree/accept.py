@@ -9,9 +9,11 @@ from .sampling import Sampler
 from .target import Target, Verified
 from .tree import Tree
 
+ROWS_AT_ONCE = 48
+
 
 class Accepted(NamedTuple):
-    """P is the tree's depth plus one. Entries past `length` are valid, and mean nothing."""
+    """P is at most the tree's depth plus one. Entries past `length` are valid, and mean nothing."""
 
     path: Tensor  # [B, P] nodes, from the root
     length: Tensor  # [B]
@@ -30,26 +32,29 @@ def accept(target: Target, verified: Verified, tree: Tree, sampler: Sampler) -> 
 
 
 def accept_lazily(target: Target, verified: Verified, tree: Tree, sampler: Sampler) -> Accepted:
-    """The same result, running the head and the sampler only at visited nodes.
-
-    It branches on values, which is free on a CPU, where the head is a large part of a pass.
-    """
-    nodes = verified.step.nodes
-    path = tree.parent.new_zeros(len(tree.parent), tree.max_depth + 1)
-    tokens, logprobs, count = torch.zeros_like(path), torch.zeros(path.shape), torch.zeros_like(path[:, 0])
-    node, walking = torch.zeros_like(path[:, :1]), torch.ones_like(count, dtype=torch.bool)
-    for depth in range(tree.max_depth + 1):
-        logits = target.head(verified.hidden[nodes.requests, node]).float()
-        positions = nodes.context[:, None] + depth
-        drawn = sampler.draw(logits, positions, tree.tokens, nodes.visible[nodes.requests, node])
-        path[:, depth], tokens[:, depth] = node[:, 0] * walking, drawn[:, 0]
-        logprobs[:, depth] = _logprobs(logits, drawn)[:, 0]
-        count += walking
-        found, node = ((tree.parent == node) & (tree.tokens == drawn)).max(1, keepdim=True)
-        walking &= found[:, 0]
-        if not walking.any():
-            break
-    return Accepted(path, count, tokens, logprobs)
+    """The same result, drawing only at visited nodes. It branches on values, which is free on a CPU."""
+    nodes, requests = verified.step.nodes, verified.step.nodes.requests
+    children = [
+        {edge: node for node, edge in enumerate(zip(parents, tokens, strict=True))}
+        for parents, tokens in zip(tree.parent.tolist(), tree.tokens.tolist(), strict=True)
+    ]
+    # Each visit would read the whole head, so a small tree gets all its logits in one product.
+    all_logits = target.head(verified.hidden) if tree.tokens.numel() <= ROWS_AT_ONCE else None
+    at: list[int | None] = [0] * len(children)  # None once a request has left its tree
+    count, visits = [0] * len(children), []
+    while any(node is not None for node in at):
+        node = torch.tensor([[node or 0] for node in at])
+        logits = (
+            target.head(verified.hidden[requests, node]) if all_logits is None else all_logits[requests, node]
+        )
+        logits, positions = logits.float(), nodes.context[:, None] + len(visits)
+        drawn = sampler.draw(logits, positions, tree.tokens, nodes.visible[requests, node])
+        visits.append((node, drawn, _logprobs(logits, drawn)))
+        for b, (token,) in enumerate(drawn.tolist()):
+            count[b] += at[b] is not None
+            at[b] = children[b].get((at[b], token))
+    path, tokens, logprobs = (torch.cat(column, 1) for column in zip(*visits, strict=True))
+    return Accepted(path, torch.tensor(count), tokens, logprobs)
 
 
 def _logprobs(logits: Tensor, tokens: Tensor) -> Tensor:

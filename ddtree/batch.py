@@ -74,7 +74,7 @@ class Batch:
         )
         tree, empty = self._draft(history)
         verified = target.verify(tree, self.cache, self.position, max_position, self.taps)
-        walk = accept_lazily if self._is_lazy(tree) else accept
+        walk = accept_lazily if tree.tokens.is_cpu and target.kernels.name != "triton" else accept
         path, count, tokens, logprobs = walk(target, verified, tree, sampler)
 
         steps = torch.arange(path.shape[1], device=path.device)
@@ -102,12 +102,6 @@ class Batch:
         builder = self.speculation.builder
         lattice = self.draft_state.draft(history, builder.width)
         return builder(lattice, history, self.target.kernels), lattice.logq[:, 0, 0, 0].isneginf()
-
-    def _is_lazy(self, tree: Tree) -> bool:
-        """A visit reads the whole head, which on a CPU costs about as much as 8 rows of one product."""
-        if self.target.device.type != "cpu" or self.target.kernels.name != "torch":
-            return False
-        return self.sampler.stages.random or tree.tokens.numel() > 24
 
     def output(self, slot: int, start: int, count: int) -> tuple[Tensor, Tensor]:
         """`count` tokens of a slot from position `start`, and their log-probabilities."""

@@ -112,13 +112,13 @@ class Sampler:
         if self.stages.penalties:
             logits = self._penalise(logits, tokens, visible)
         if not self.stages.random:
-            return logits.argmax(-1)
+            return _argmax(logits)
         random = self.temperature > 0
         logits = logits / torch.where(random, self.temperature, 1.0)
         if self.stages.filters:
             logits = self._filter(logits)
         noise = gumbel_noise(self.seed[:, None, None], positions[..., None], self.vocabulary)
-        return (logits + noise * random).argmax(-1)
+        return _argmax(logits + noise * random)
 
     def _penalise(self, logits: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
         presence, frequency, repetition = self.penalties
@@ -140,3 +140,8 @@ class Sampler:
         inside = (probs.cumsum(-1) - probs < self.top_p) | (self.top_p >= 1)
         last = ranked.gather(2, (inside.sum(-1, keepdim=True) - 1).clamp(min=0))
         return logits.masked_fill(logits < torch.maximum(floor, last), -torch.inf)
+
+
+def _argmax(x: Tensor) -> Tensor:
+    """NumPy's is vectorised, and torch's on a CPU is not."""
+    return torch.from_numpy(x.numpy().argmax(-1)) if x.is_cpu else x.argmax(-1)

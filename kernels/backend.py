@@ -1,7 +1,7 @@
 """One set of kernels: the torch references, or the Triton kernels with the same signatures."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -92,14 +92,27 @@ def triton_kernels() -> Kernels:
     )
 
 
+def numba_kernels() -> Kernels:
+    """The references, with the slowest replaced by loops for float32 on a CPU."""
+    from . import fused_cpu  # slow to import
+
+    return replace(
+        TORCH, name="numba", add_norm=fused_cpu.add_norm, rotate_and_store=fused_cpu.rotate_and_store
+    )
+
+
 @cache
 def load_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
-    """`name` is "torch", "triton", or "auto": Triton on a GPU, torch elsewhere.
+    """`name` is "torch", "triton", "numba", or "auto" for the fastest that can run.
 
     On a GPU the Triton kernels are first compared with the references, so call this outside graph capture.
     """
-    if name not in ("auto", "torch", "triton"):
-        raise KernelError(f'Unknown kernels {name!r}: choose "auto", "torch" or "triton".')
+    if name not in ("auto", "torch", "triton", "numba"):
+        raise KernelError(f'Unknown kernels {name!r}: choose "auto", "torch", "triton" or "numba".')
+    if name in ("auto", "numba") and device.type == "cpu" and dtype == torch.float32 and find_spec("numba"):
+        return numba_kernels()
+    if name == "numba":
+        raise KernelError(f"The numba kernels need the `numba` package, a CPU and float32. {WAY_OUT}")
     if name == "torch" or (name == "auto" and device.type != "cuda"):
         return TORCH
     if dtype not in TOLERANCE:

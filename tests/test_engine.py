@@ -5,6 +5,7 @@ import torch
 from scipy.stats import chisquare
 
 from ddtree import DDTreeError, Engine, SamplingParams
+from ddtree.accept import accept
 from ddtree.drafters import load_drafter
 from ddtree.target import load_target
 from ddtree.tree import History
@@ -27,7 +28,7 @@ def with_oracle(target, params, prompts=PROMPTS, **options):
     """Plain outputs, and those of a tree in which the true token is often not the first candidate."""
     plain = Engine(target).generate(prompts, params)
     oracle = Oracle([output.prompt_token_ids + output.token_ids for output in plain])
-    options = {"budget": 60, "batch_size": 2, "prefill_chunk": 4} | options
+    options = {"tree": "ddtree", "budget": 60, "batch_size": 2, "prefill_chunk": 4} | options
     return plain, Engine(target, drafter=oracle, **options).generate(prompts, params)
 
 
@@ -44,7 +45,9 @@ def test_greedy_text_and_logprobs_equal_transformers(checkpoint, family):
     assert all(output.rounds <= 8 for output in outputs)
 
 
-@pytest.mark.parametrize("lazy", [True, False])
+@pytest.mark.parametrize(
+    "change", [("accept.ROWS_AT_ONCE", 0), ("accept.ROWS_AT_ONCE", 999), ("batch.accept_lazily", accept)]
+)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -53,8 +56,8 @@ def test_greedy_text_and_logprobs_equal_transformers(checkpoint, family):
         dict(temperature=0.7, presence_penalty=1.0, frequency_penalty=0.5, repetition_penalty=1.3),
     ],
 )
-def test_a_seed_gives_the_same_text_with_and_without_a_tree(target, settings, lazy, monkeypatch):
-    monkeypatch.setattr("ddtree.batch.Batch._is_lazy", lambda *_: lazy)
+def test_a_seed_gives_the_same_text_with_and_without_a_tree(target, settings, change, monkeypatch):
+    monkeypatch.setattr(f"ddtree.{change[0]}", change[1])
     params = replace(GREEDY, seed=3, **settings)
     plain, tree = with_oracle(target, params)
     assert tokens_of(tree) == tokens_of(plain)
@@ -78,7 +81,7 @@ def test_penalties_mean_what_they_mean_in_vllm(checkpoint, target):
 def test_sampled_pairs_follow_the_target(tmp_path):
     model = save_target(tmp_path, "llama", vocab_size=5, initializer_range=0.1)
     drafter = Oracle([[3, 0, 4]], vocab=5)
-    engine = Engine(load_target(tmp_path, "cpu"), drafter=drafter, budget=3, batch_size=250)
+    engine = Engine(load_target(tmp_path, "cpu"), drafter=drafter, tree="ddtree", budget=3, batch_size=250)
     params = [SamplingParams(max_tokens=2, seed=seed, ignore_eos=True) for seed in range(2000)]
     outputs = engine.generate([[3]] * len(params), params)
     assert 200 < sum(output.rounds == 1 for output in outputs) < 1800
@@ -102,7 +105,7 @@ def test_each_request_keeps_its_own_settings(target):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
-@pytest.mark.parametrize("tree", ["chain", "fixed", "ddtree"])
+@pytest.mark.parametrize("tree", ["chain", "fixed", "ddtree", "adaptive"])
 def test_every_builder_with_a_loaded_drafter(checkpoint, target, tmp_path, tree, kernels):
     if kernels == "triton":
         pytest.importorskip("triton")
@@ -117,7 +120,7 @@ def test_every_builder_with_a_loaded_drafter(checkpoint, target, tmp_path, tree,
 
 def test_the_drafter_sees_the_taps_of_the_accepted_path(target, tmp_path):
     drafter = load_drafter(save_drafter(tmp_path), target)
-    engine = Engine(target, drafter=drafter, budget=400, width=VOCAB, prefill_chunk=4)
+    engine = Engine(target, drafter=drafter, tree="ddtree", budget=400, width=VOCAB, prefill_chunk=4)
     (output,) = engine.generate(PROMPTS[:1], GREEDY)
     assert output.rounds < 20
     batch, text = engine._batch, torch.tensor(PROMPTS[0] + output.token_ids)
@@ -198,9 +201,9 @@ def test_a_bad_prompt_is_refused_by_index(target, prompt, message):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("tree", [None, "chain", "ddtree"])
+@pytest.mark.parametrize("tree", [None, "chain", "ddtree", "adaptive"])
 def test_graph_replay_equals_eager(checkpoint, tmp_path, tree):
-    options = dict(drafter=save_drafter(tmp_path), tree=tree) if tree else {}
+    options = dict(drafter=save_drafter(tmp_path), tree=tree, budget=16) if tree else {}
     eager, graph = (
         Engine.from_pretrained(checkpoint("qwen3_5")[0], dtype="float32", cuda_graphs=on, **options)
         for on in (False, True)

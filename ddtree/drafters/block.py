@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
+from ..target.projection import Projection
 from ..tree import History, Lattice
 from .backbone import Backbone
 from .heads import Heads
@@ -21,6 +22,9 @@ class BlockDrafter:
     ) -> None:
         self.backbone, self.embed, self.head, self.kernels = backbone, embed, head, kernels
         self.config = backbone.config
+        for module in backbone.modules():
+            if isinstance(module, nn.Linear) and (projection := Projection(module)).kernel:
+                module.forward = projection  # type: ignore[assignment]
         self.heads = heads or Heads(self.config)
         self.taps, self.block_size = self.config.taps, self.config.block_size
 

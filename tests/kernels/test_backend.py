@@ -18,8 +18,11 @@ load_kernels = backend.load_kernels.__wrapped__  # without its cache
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off")
 
 
-def test_a_cpu_gets_the_references():
-    assert load_kernels("auto", CPU, torch.float32) is load_kernels("torch", CPU, torch.float64) is TORCH
+def test_a_cpu_gets_numba_in_float32_and_else_the_references():
+    assert load_kernels("auto", CPU, torch.bfloat16) is load_kernels("torch", CPU, torch.float32) is TORCH
+    kernels = load_kernels("auto", CPU, torch.float32)
+    assert kernels.name == "numba"
+    check(kernels.by_name(), TORCH.by_name(), CPU, torch.float32)
 
 
 @pytest.mark.parametrize(

@@ -64,12 +64,14 @@ def check_rounds(target, oracle, rounds, size=7):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("kernels", "rounds"), [("torch", 10), ("triton", 4)])
+@pytest.mark.parametrize(("kernels", "rounds"), [("torch", 10), ("numba", 10), ("triton", 4)])
 def test_fault_1_every_node_equals_a_plain_forward_of_its_path(checkpoint, family, kernels, rounds):
     if kernels == "triton":
         pytest.importorskip("triton")
     folder, oracle = checkpoint(family)
-    check_rounds(load_target(folder, DEVICE, "float32", kernels), oracle, rounds)
+    check_rounds(
+        load_target(folder, "cpu" if kernels == "numba" else DEVICE, "float32", kernels), oracle, rounds
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
