@@ -2,7 +2,7 @@ defaults:
   - _self_
   - target: smollm2_135m
   - drafter: smollm2_135m
-  - tree: ddtree
+  - tree: adaptive
   - data: builtin
   - sampling: greedy
   - override hydra/help: ddtree

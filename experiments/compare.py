@@ -35,7 +35,7 @@ def run(cfg: DictConfig, folder: Path) -> None:
     names, params, models = arm_names(cfg), sampling_params(cfg), cache(lambda: Models.load(cfg))
     published = find_published(cfg.published)
     requests = start_run(cfg, folder, models)
-    engines = {name: models().engine(name) for name in names}
+    engines = {name: _engine(models(), name, requests, folder) for name in names}
     rows = generate(engines, requests, params, folder / "results")
 
     arms = {
@@ -43,6 +43,7 @@ def run(cfg: DictConfig, folder: Path) -> None:
     }
     markers = think_markers(models().tokenizer)
     for name, arm in arms.items():
+        arm["budget"] = engines[name].budget
         arm["phases"] = by_phase(rows[name], markers)
         arm["differences"] = _differences(rows[name], rows.get("plain", rows[name]), models(), params)
     summary = {
@@ -64,6 +65,20 @@ def run(cfg: DictConfig, folder: Path) -> None:
         comparison = beside_published(published, partial(_by_source, models(), requests, folder / "results"))
         write_json(folder / "published.json", comparison)
         print(f"\n{published_table(comparison)}")
+
+
+def _engine(models: Models, name: str, requests: Sequence[Request], folder: Path) -> Engine:
+    """A budget that is chosen by timing is saved, so that a resumed run keeps it."""
+    if name != "adaptive" or models.cfg.tree.budget is not None:
+        return models.engine(name)
+    file = folder / "budget.json"
+    if not file.exists():
+        engine = models.engine(name)
+        engine.warm_up([request.ids for request in requests], sampling_params(models.cfg))
+        write_json(file, {"format": ROW_FORMAT, "budget": engine.budget})
+    budget = _read_row(file)["budget"]
+    print(f"budget:  {budget} nodes, the fastest on this device; tree.budget sets another")
+    return models.engine(name, budget=budget)
 
 
 def _by_source(
