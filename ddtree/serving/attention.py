@@ -11,7 +11,7 @@ from .step import current_step
 
 
 class TreeAttention:
-    """Takes the place of one layer's `impl.forward`, which runs inside an op that torch.compile leaves alone."""
+    """Replaces one layer's `impl.forward`, which runs inside an op that torch.compile leaves alone."""
 
     table: Tensor  # [requests, pages per request], bound with the cache
 

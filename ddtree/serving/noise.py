@@ -23,7 +23,7 @@ def _noise(seed, position, token, out, size, FP64: tl.constexpr, BLOCK: tl.const
 
 
 def vllm_noise(seed: Tensor, position: Tensor, token: Tensor, fp64: bool = False) -> Tensor:
-    """Standard Gumbel noise for token [B, ...] as the successor of `position`. That and `seed` hold B values."""
+    """Standard Gumbel noise for token [B, ...] after `position`. That and `seed` hold B values."""
     batch, size = len(token), token[0].numel()
     out = token.new_empty(token.shape, dtype=torch.float32)
     seed, position = (x.reshape(batch).contiguous() for x in (seed, position))

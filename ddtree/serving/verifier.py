@@ -95,7 +95,7 @@ class Verifier:
             layer.clear(request)
 
     def commit(self, context_bounds: np.ndarray) -> None:
-        """Keep the accepted paths of the trees last laid out. The host knows a bound on each one's context."""
+        """Keep the accepted paths of the trees last laid out, whose contexts the host can only bound."""
         saves = False
         if self.state_block:
             # A bound still counts the rejected drafts of the steps in flight.

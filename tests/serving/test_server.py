@@ -133,6 +133,11 @@ def test_a_grammar_of_digits(site):
     assert DIGITS_PROMPT + answer.choices[0].text == site.tokenizer.decode(site.number)
 
 
+def test_a_thinking_budget_ends_the_reasoning(site):
+    message = chat(site, max_tokens=5, extra_body={"thinking_token_budget": 1}).choices[0].message
+    assert message.reasoning == "o"
+
+
 def test_a_dropped_stream_leaves_the_server_sound(site):
     with complete(site, max_tokens=80, stream=True, extra_body={"ignore_eos": True}) as stream:
         next(stream)

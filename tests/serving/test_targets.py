@@ -1,15 +1,15 @@
 """Other targets, drafters and settings. Each test starts an engine, so it covers several at once."""
 
-import pytest
-import torch
-
 from tests.serving.harness import greedy, prompt
 
 
 def test_qwen3_with_dspark_and_synchronous_scheduling(models):
     """The drafter has a reduced vocabulary, and blocks of 4 that start predicting at the anchor."""
+    from tests.serving.extensions import NoEcho
+
     options = dict(draft_sample_method="probabilistic")
-    with models.serve("dense", "dspark", options, async_scheduling=False) as served:
+    settings = dict(async_scheduling=False, logits_processors=[NoEcho])
+    with models.serve("dense", "dspark", options, **settings) as served:
         served.check_greedy([prompt(5), prompt(19)], 10)
         assert any(r.branched for r in served.rounds)
         served.check_drafts()
@@ -23,6 +23,13 @@ def test_qwen3_with_dspark_and_synchronous_scheduling(models):
                 token for token, parent in zip(done.tokens, done.parent[1:], strict=True) if parent == 0
             ]
             assert children == lattice.tokens[0, 0, 0, : len(children)].tolist() != []
+
+        # A custom processor takes the row before a draft for the token before it, so it gets a chain.
+        text = [7, 8, 9, 7, 8, 9, 7, 8, 9]
+        served.expect([text])
+        (output,) = served.generate([text[:2]], greedy(7, allowed_token_ids=[7, 8, 9], extra_args=NoEcho.ON))
+        assert list(output.outputs[0].token_ids) == text[2:]
+        assert any(len(r.path) > 1 for r in served.rounds) and not any(r.branched for r in served.rounds)
 
 
 def test_moe_in_its_multimodal_wrapper_with_a_budget_below_the_block(models):
@@ -46,35 +53,14 @@ def test_triton_kernels_on_the_triton_backend(models):
         assert second.num_cached_tokens == 16
 
 
-def test_preempted_requests_resume(models):
-    with models.serve("hybrid", max_model_len=48, num_gpu_blocks_override=14) as served:
+def test_preempted_requests_resume_on_a_target_with_packed_weights(models):
+    from tests.serving.extensions import Packed
+
+    settings = dict(max_model_len=48, num_gpu_blocks_override=14, quantization=Packed.get_name())
+    with models.serve("hybrid", **settings) as served:
+        for layer in served.runner.verifier.deltanets.values():
+            assert not any(hasattr(part, "weight") for part in (layer.in_proj_qkvz, layer.out_proj))
         served.check_greedy([prompt(4), prompt(5)], 26)
         assert served.counter("num_preemptions") > 0
         assert any(r.branched for r in served.rounds)
         served.check_drafts()
-
-
-def test_the_adaptive_tree_copies_from_the_history_past_the_block(models):
-    options = dict(speculator_options=dict(tree="adaptive", block_size=2))
-    with models.serve("hybrid", "dflash", options) as served:
-        (output,) = served.generate([[7] * 12], greedy(14, allowed_token_ids=[7]))
-        served.check_logprobs(output)
-        assert max(len(r.path) for r in served.rounds) > 3
-
-
-@pytest.mark.parametrize("fp64", [False, True])
-def test_the_noise_given_to_builders_predicts_the_sampler(fp64):
-    from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
-
-    from ddtree.serving.noise import vllm_noise
-
-    torch.manual_seed(0)
-    rows, logits = torch.arange(8), torch.randn(8, 300) / 10
-    seeds, positions, tokens = (
-        torch.randint(-(2**62), 2**62, (8,)),
-        5 * rows,
-        torch.randperm(300).repeat(8, 1),
-    )
-    drawn = gumbel_sample(logits, rows, torch.ones(8), seeds, positions, False, False, use_fp64=fp64)
-    noise = vllm_noise(seeds[:, None], positions[:, None], tokens, fp64)
-    assert torch.equal(tokens[rows, (logits.gather(1, tokens) + noise).argmax(1)], drawn)

@@ -33,7 +33,7 @@ class HostPlatform(Platform):
     def pre_register_and_update(cls, parser=None):
         from vllm.model_executor.models import registry
 
-        # vLLM inspects each model class in a new process to keep CUDA uninitialised, at the cost of its imports.
+        # To keep CUDA uninitialised, vLLM inspects each model class in a new process, which is slow.
         registry._run_in_subprocess = lambda function: function()
 
     @classmethod

@@ -57,7 +57,7 @@ def rotary_embedding(positions, query, key, head_size, table, neox):
 
 
 def delta_prefill(q, k, v, g, beta, initial_state, cu_seqlens, **unused):
-    """vLLM's chunked kernel takes no float32. States are [requests, heads, V, K]; q and k have unit length."""
+    """vLLM's kernel takes no float32. States are [requests, heads, V, K]; q and k have unit length."""
     q, k = (x[0].repeat_interleave(v.shape[2] // x.shape[2], 1) for x in (q, k))
     outputs, states = [], []
     for state, span in zip(initial_state, pairwise(cu_seqlens.tolist()), strict=True):

@@ -50,9 +50,8 @@ class ProbedWorker(OnHost, TreeWorker):
     def load_model(self, **kwargs):
         super().load_model(**kwargs)
         self.probe = Probe(self.model_runner)
-        self.probe.expect(
-            json.loads(os.environ.get("PROBE_TEXTS", "[]"))
-        )  # for a server, which tests can't call
+        # A test can't call into a server's worker.
+        self.probe.expect(json.loads(os.environ.get("PROBE_TEXTS", "[]")))
 
     def determine_available_memory(self):
         self.model_runner.profile_run()

@@ -1,0 +1,80 @@
+"""The adaptive tree, with a head beside the drafter, on blocks that predict one position."""
+
+import shutil
+
+import pytest
+import torch
+
+from ddtree.adaptive import HEAD_FILE, Head
+from ddtree.adaptive.proposals import Sources
+from ddtree.adaptive.scorer import Scorer
+from ddtree.adaptive.table import ORDERS, Table
+from ddtree.noise import gumbel_noise
+from tests import tiny
+from tests.serving.harness import greedy, prompt
+
+START = prompt(5)
+
+
+def trusting_scorer():
+    """Favours what the context or the table offers, or else the highest noise."""
+    scorer = Scorer(4).requires_grad_(False)
+    for parameter in scorer.parameters():
+        parameter.zero_()
+    scorer.direct.weight[0, [2, 2 + ORDERS, -1]] = torch.tensor([1.0, 4.0, 0.02])
+    return scorer
+
+
+@pytest.fixture(scope="module")
+def served(models, tmp_path_factory):
+    """The head's table knows the target's answer to START."""
+    answer = models.target("hybrid")[1].generate(torch.tensor([START]), max_new_tokens=12, eos_token_id=None)[
+        0
+    ]
+    top = answer[len(START) :, None]
+    table = Table.count([(answer, top, torch.ones_like(top).float())], tiny.VOCAB, 1000)
+    drafter = shutil.copytree(models.drafter("dflash"), tmp_path_factory.mktemp("fitted") / "drafter")
+    Head(Sources(tiny.VOCAB, table, noise=gumbel_noise), trusting_scorer()).save(drafter / HEAD_FILE)
+    options = dict(tree="adaptive", block_size=2, width=tiny.VOCAB)
+    with models.serve("hybrid", "dflash", dict(model=str(drafter), speculator_options=options)) as engine:
+        yield engine
+
+
+def depths(served, start, params):
+    """Of the paths accepted with no steering."""
+    served.expect([])
+    (output,) = served.generate([start], params)
+    served.check_logprobs(output)
+    return [len(r.path) - 1 for r in served.rounds]
+
+
+def test_the_table_drafts_past_the_block(served):
+    assert max(depths(served, START, greedy(12))) > 3
+
+
+def test_the_context_drafts_past_the_block(served):
+    assert max(depths(served, [7] * 12, greedy(12, allowed_token_ids=[7]))) > 2
+
+
+def test_candidates_are_ranked_with_the_samplers_noise(served):
+    """At this temperature the noise alone picks the token, so a blind tree hits in one round of ten."""
+    accepted = depths(served, prompt(3), greedy(12, temperature=1000.0, seed=3))
+    assert min(accepted) >= 1
+
+
+@pytest.mark.parametrize("fp64", [False, True])
+def test_the_noise_given_to_builders_predicts_the_sampler(fp64):
+    from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+
+    from ddtree.serving.noise import vllm_noise
+
+    torch.manual_seed(0)
+    rows, logits = torch.arange(8), torch.randn(8, 300) / 10
+    seeds, positions, tokens = (
+        torch.randint(-(2**62), 2**62, (8,)),
+        5 * rows,
+        torch.randperm(300).repeat(8, 1),
+    )
+    drawn = gumbel_sample(logits, rows, torch.ones(8), seeds, positions, False, False, use_fp64=fp64)
+    noise = vllm_noise(seeds[:, None], positions[:, None], tokens, fp64)
+    assert torch.equal(tokens[rows, (logits.gather(1, tokens) + noise).argmax(1)], drawn)
