@@ -28,7 +28,9 @@ def identify(cfg: DictConfig) -> dict[str, dict[str, Any]]:
     if cfg.drafter.path is None:
         raise DDTreeError("this study needs a drafter; set drafter.path")
     dtype = str(resolve_dtype(cfg.target.dtype, resolve_device(cfg.target.device)))
-    return {"target": {"dtype": dtype, **_files(cfg.target.path)}, "drafter": _files(cfg.drafter.path)}
+    # The confidence cut changes the candidates.
+    cut = {"min_confidence": cfg.drafter.min_confidence} if cfg.drafter.min_confidence else {}
+    return {"target": {"dtype": dtype, **_files(cfg.target.path)}, "drafter": _files(cfg.drafter.path) | cut}
 
 
 def _files(name: str) -> dict[str, str]:
