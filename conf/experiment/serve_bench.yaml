@@ -1,5 +1,8 @@
 # @package _global_
 # Time vLLM servers with and without trees. See docs/vllm.md.
+defaults:
+  - override /tree: ddtree
+
 study: serve_bench
 
 target:
