@@ -22,7 +22,7 @@ train:
     rope_theta: 10000.0
     taps: [1, 9, 17, 23, 28]
     mask_token_id: 16  # a token that the target's text never holds
-  steps: 1000
+  steps: 800
   answers_per_step: 8
   rows_per_answer: 256
   # Rows per block, in turn. With causal layers a short block is the start of a long one, so most of the work
