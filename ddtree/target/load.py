@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from ..errors import DDTreeError
 from ..hub import CONFIG_FILES, locate, read_json
 from ..kernels.backend import load_kernels
+from ..prompts import load_tokenizer
 from .model import Target
 from .quantised import check_quantisation, loading_config, quantisation
 
@@ -22,7 +23,7 @@ UNUSED = re.compile(r"(^|\.)(visual|mtp)\.|\.[qkv]_(scale|zero_point)$")
 def resolve_device(device: str | torch.device | None) -> torch.device:
     if device in (None, "auto"):
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if str(device).partition(":")[0] not in ("cpu", "cuda"):
+    if not re.fullmatch(r"(cpu|cuda)(:(0|[1-9]\d?))?", str(device)):
         raise DDTreeError(f"device must be cpu, cuda or cuda:N, not {device!r}")
     resolved = torch.device(str(device))
     if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
@@ -43,6 +44,8 @@ def check_architecture(name: str, raw: dict[str, Any]) -> None:
     if raw.get("model_type") not in FAMILIES:
         kind = raw.get("model_type")
         raise DDTreeError(f"{name} has the unsupported model_type {kind!r}; supported: {', '.join(FAMILIES)}")
+    if "eagle" in str(raw.get("architectures")).lower():  # its model_type is its backbone's
+        raise DDTreeError(f"{name} is an EAGLE drafter, which is unsupported")
     text = raw.get("text_config") or raw
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     if (kind := rope.get("rope_type", rope.get("type"))) in ("dynamic", "longrope"):
@@ -59,9 +62,14 @@ def text_config(folder: Path) -> Any:
     from transformers import AutoConfig  # slow to import
 
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     except Exception as error:  # its validation errors share no base class
         raise DDTreeError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from error
+    # A multimodal config may say it only at the top.
+    if read_json(folder / "config.json").get("tie_word_embeddings"):
+        config.tie_word_embeddings = True
+    config._attn_implementation = config._experts_implementation = None  # either can name code on the hub
+    return config
 
 
 def load_target(
@@ -74,9 +82,9 @@ def load_target(
     dtype = resolve_dtype(dtype, device)
     raw = read_json(locate(name, CONFIG_FILES) / "config.json")
     check_architecture(str(name), raw)
-    backend = load_kernels(kernels, device, dtype)
+    backend, folder = load_kernels(kernels, device, dtype), locate(name)
     try:
-        model, report = _from_pretrained(locate(name), raw, device, dtype)
+        model, report = _from_pretrained(folder, raw, device, dtype)
     except (OSError, SafetensorError) as error:
         raise DDTreeError(f"the weights of {name} are missing or damaged: {error}") from error
     except RuntimeError as error:
@@ -87,7 +95,13 @@ def load_target(
             "TRANSFORMERS_VERBOSITY=warning lists them"
         ) from error
     _check_report(str(name), report)
-    return Target(model, backend)
+    target = Target(model, backend)
+    if not (folder / "generation_config.json").exists():
+        # Qwen3.5's config.json names the end of a document only. Its tokenizer names the end of a turn.
+        end = getattr(load_tokenizer(folder), "eos_token_id", None)
+        if end is not None and end < target.vocab_size:
+            target.stop_ids = tuple(dict.fromkeys((*target.stop_ids, end)))
+    return target
 
 
 def _from_pretrained(folder: Path, raw: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
@@ -103,6 +117,7 @@ def _from_pretrained(folder: Path, raw: dict[str, Any], device: torch.device, dt
         device_map=device,
         use_safetensors=True,
         trust_remote_code=False,
+        use_kernels=False,  # by default, transformers downloads kernels from the hub and runs them
         ignore_mismatched_sizes=True,  # so that they reach the report, and get a clear message
         output_loading_info=True,
     )

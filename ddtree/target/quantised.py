@@ -1,9 +1,9 @@
 """Quantised targets. transformers loads them; this decides how, and refuses what it would get wrong."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 from safetensors import safe_open
 
 from ..errors import DDTreeError
+
+KEEP_FP8 = "DDTREE_KEEP_FP8"  # an environment variable
 
 
 def quantisation(raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,12 +41,15 @@ def has_fp8_units(device: torch.device) -> bool:
 
 
 def stays_fp8(raw: Mapping[str, Any], device: torch.device) -> bool:
-    """transformers needs the `kernels` package to multiply in FP8. Everything else is dequantised."""
-    return (
-        quantisation(raw).get("quant_method") == "fp8"
-        and has_fp8_units(device)
-        and bool(find_spec("kernels"))
-    )
+    """Only on request: to multiply in FP8, transformers downloads a kernel from the hub and runs it."""
+    is_fp8 = quantisation(raw).get("quant_method") == "fp8"
+    if not (is_fp8 and os.environ.get(KEEP_FP8) == "1" and has_fp8_units(device)):
+        return False
+    from transformers.utils import is_kernels_available  # slow to import
+
+    if not is_kernels_available():
+        raise DDTreeError(f"{KEEP_FP8}=1 needs `pip install 'transformers[kernels]'`")
+    return True
 
 
 def loading_config(folder: Path, raw: Mapping[str, Any], device: torch.device) -> dict[str, Any]:

@@ -41,6 +41,19 @@ def test_logits_equal_those_of_the_weights_that_are_meant(copy, family, kind):
     assert (logits(folder) - original).abs().max() > 1e-2
 
 
+def test_the_hubs_fp8_kernel_runs_only_on_request(monkeypatch):
+    raw, gpu = {"quantization_config": {"quant_method": "fp8"}}, torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr("transformers.utils.is_kernels_available", lambda: True)
+    monkeypatch.delenv("DDTREE_KEEP_FP8", raising=False)
+    assert not quantised.stays_fp8(raw, gpu)
+    monkeypatch.setenv("DDTREE_KEEP_FP8", "1")
+    assert quantised.stays_fp8(raw, gpu) and not quantised.stays_fp8(raw, torch.device("cpu"))
+    monkeypatch.setattr("transformers.utils.is_kernels_available", lambda: False)
+    with pytest.raises(DDTreeError, match="pip install"):
+        quantised.stays_fp8(raw, gpu)
+
+
 def test_on_a_gpu_with_fp8_exactly_the_stored_modules_stay_fp8(copy, monkeypatch):
     folder = copy("qwen3_5_moe")
     quantise(folder, "fp8")
