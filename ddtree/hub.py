@@ -27,7 +27,9 @@ def locate(name: str | Path, patterns: tuple[str, ...] = ALL_FILES) -> Path:
     folder = SHIPPED / name.removeprefix("shipped:") if shipped else Path(name).expanduser()
     if folder.is_dir():
         return folder
-    if shipped or folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if folder.exists():
+        raise DDTreeError(f"{name} is a file; give the folder that holds config.json and the safetensors")
+    if shipped or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise DDTreeError(f"{name}: no such checkpoint folder")
     try:
         # Subfolders hold exports and training state, which can be larger than the model.

@@ -15,7 +15,7 @@ from .drafters.load import NGRAM, check_fit, check_vocabulary
 from .errors import DDTreeError, Misfit
 from .hub import CONFIG_FILES, locate, read_json
 from .target.load import check_architecture, resolve_device, resolve_dtype, text_config
-from .target.quantised import has_fp8_units, quantisation, stays_fp8
+from .target.quantised import KEEP_FP8, has_fp8_units, quantisation, stays_fp8
 
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -32,6 +32,16 @@ class Footprint:
         return requests * (self.per_request + tokens * self.per_token)
 
 
+def read_target(name: str | Path) -> tuple[Path, dict[str, Any]]:
+    """A supported target's folder and config.json."""
+    folder = locate(name, CONFIG_FILES)
+    raw = read_json(folder / "config.json")
+    if is_block_drafter(raw):  # it may give a language model's `model_type`
+        raise DDTreeError(f"{name} is a drafter, and can't be the target")
+    check_architecture(str(name), raw)
+    return folder, raw
+
+
 def check_pair(
     target: str | Path,
     drafter: str | Path | None,
@@ -43,9 +53,7 @@ def check_pair(
     """Refuse a pair that can't run with `requests` of `tokens` at once. Returns a line on memory."""
     device = resolve_device(device)
     dtype = resolve_dtype(dtype, device)
-    folder = locate(target, CONFIG_FILES)
-    raw = read_json(folder / "config.json")
-    check_architecture(str(target), raw)
+    folder, raw = read_target(target)
     config = text_config(folder)
     small = Footprint() if drafter in (None, NGRAM) else _drafter(str(drafter), folder, config, device, dtype)
     large = model_footprint(config, dtype, stays_fp8(raw, device))
@@ -76,7 +84,7 @@ def _advice(raw: dict[str, Any], device: torch.device, dtype: torch.dtype, weigh
         and has_fp8_units(device)
         and not stays_fp8(raw, device)
     ):
-        return "; `pip install kernels` keeps them in FP8"
+        return f"; {KEEP_FP8}=1 keeps them in FP8, with a kernel that transformers downloads and runs"
     return "; dtype bfloat16 halves that" if dtype == torch.float32 and weights / 2 < have else ""
 
 

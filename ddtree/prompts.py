@@ -10,6 +10,7 @@ from .hub import locate
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+CUT_TOKENS = 256  # more than cutting a text in the middle of a word can add
 
 
 def load_tokenizer(name: str | Path) -> Any:
@@ -25,8 +26,11 @@ def load_tokenizer(name: str | Path) -> Any:
         raise DDTreeError(f"the tokenizer of {name} is damaged or needs remote code: {error}") from error
 
 
-def encode(prompt: Prompt, tokenizer: Any, **template_kwargs: Any) -> list[int]:
-    """A string is a raw completion; messages go through the chat template."""
+def encode(prompt: Prompt, tokenizer: Any, max_length: int = 0, /, **template_kwargs: Any) -> list[int]:
+    """A string is a raw completion; messages go through the chat template.
+
+    Text far past `max_length` tokens is refused by its start, since tokenizing it all takes gigabytes.
+    """
     if not isinstance(prompt, Sequence):
         raise DDTreeError(f"expected a string, messages or token ids, not {type(prompt).__name__}")
     if len(prompt) == 0:
@@ -37,7 +41,7 @@ def encode(prompt: Prompt, tokenizer: Any, **template_kwargs: Any) -> list[int]:
     if tokenizer is None:
         raise DDTreeError("the target has no tokenizer, so prompts must be token ids")
     if isinstance(prompt, str):
-        return _tokenize(prompt, tokenizer, add_special_tokens=True)
+        return _tokenize(prompt, tokenizer, max_length, add_special_tokens=True)
     if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
         raise DDTreeError("a list must hold only token ids, or only messages with a `role`")
     if not tokenizer.chat_template:
@@ -49,14 +53,21 @@ def encode(prompt: Prompt, tokenizer: Any, **template_kwargs: Any) -> list[int]:
         )
     except Exception as error:  # a template can raise anything
         raise DDTreeError(f"the target's chat template refuses these messages: {error}") from error
-    return _tokenize(text, tokenizer, add_special_tokens=False)
+    return _tokenize(text, tokenizer, max_length, add_special_tokens=False)
 
 
-def _tokenize(text: str, tokenizer: Any, add_special_tokens: bool) -> list[int]:
+def _tokenize(text: str, tokenizer: Any, max_length: int, add_special_tokens: bool) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise DDTreeError(f"the text holds {text[error.start]!r}, which is half of a character") from None
+    size = 8 * max_length  # characters
+    while 0 < size < len(text):
+        if len(tokenizer.encode(text[:size])) > max_length + CUT_TOKENS:
+            raise DDTreeError(
+                f"{len(text):,} characters leave no room in the target's context of {max_length}"
+            )
+        size *= 4
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
 

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddtree.errors import DDTreeError
 from ddtree.experiments.faults import explain
+from ddtree.experiments.kinds import check_kinds
 from ddtree.experiments.redact import redact
 from ddtree.experiments.store import forget_if_empty, remove_leftovers, run_seed
 
@@ -61,6 +62,7 @@ def main() -> None:
 
 
 def _run_study(cfg: DictConfig, folder: Path) -> None:
+    check_kinds(cfg)
     module, is_new = f"ddtree.experiments.{cfg.study}", not (folder / "run.json").exists()
     if not (str(cfg.study).isidentifier() and find_spec(module) and hasattr(import_module(module), "run")):
         raise DDTreeError(f"unknown study {cfg.study!r}; --help lists the presets")
@@ -103,7 +105,7 @@ def _presets() -> str:
     for name, file in _files("experiment").items():
         comments = [line[1:].strip() for line in file.read_text("utf-8").splitlines() if line.startswith("#")]
         about = " ".join(comment for comment in comments if not comment.startswith("@")).partition(". ")[0]
-        lines.append(f"  {name:<20}{about.removesuffix('.')}".replace("$", "$$"))  # Hydra fills in $NAMES
+        lines.append(f"  {name:<21} {about.removesuffix('.')}".replace("$", "$$"))  # Hydra fills in $NAMES
     return "\n".join(lines)
 
 

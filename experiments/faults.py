@@ -21,6 +21,8 @@ def explain(error: Exception, keys: Callable[[], Iterable[str]]) -> str | None:
         return text
     if isinstance(error, (HydraException, OmegaConfBaseException)):
         return _config_fault(error, list(keys()))
+    if text.startswith("Config group override must be"):  # Hydra raises a plain ValueError
+        return "a config group takes a name, as in tree=chain; to run with no drafter, set drafter.path=null"
     # safetensors reports the system's error as text, in an exception of its own.
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
         return "the disk is full; free some space, and resume with the same hydra.run.dir"
@@ -47,6 +49,8 @@ def _config_fault(error: Exception, keys: list[str]) -> str:
             return "a preset needs a plus: +experiment=NAME"
         close = get_close_matches(found[1], keys, 1) or [key for key in keys if key.endswith(f".{found[1]}")]
         return f"unknown key {found[1]!r}; " + (f"did you mean {close[0]}?" if close else "see --help")
+    if first.startswith("Ambiguous value"):
+        return f"{first}; write a list as [a,b], quote text with commas, or add -m to run each value"
     if override := getattr(error, "override", None):
         return f"can't parse {override!r}; write KEY=VALUE, and quote odd values: 'data.path=\"a (1).csv\"'"
     cause = str(error.__cause__ or "").strip().partition("\n")[0]

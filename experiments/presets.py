@@ -4,6 +4,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from ddtree.drafters.load import check_min_confidence
 from ddtree.errors import Misfit
 from ddtree.preflight import check_pair, memory
 from ddtree.target.load import resolve_device, resolve_dtype
@@ -26,6 +27,7 @@ HEADROOM = 1.1  # for caches and activations
 def check_models(cfg: DictConfig, drafter: str | None) -> str:
     """`check_pair` for a run's settings."""
     target = cfg.target
+    check_min_confidence(cfg.drafter.min_confidence)
     try:
         return check_pair(
             target.path, drafter, target.device, target.dtype, cfg.batch_size, cfg.sampling.max_tokens

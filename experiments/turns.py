@@ -11,10 +11,10 @@ from omegaconf import DictConfig, OmegaConf
 from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
 from ddtree.files import check_format, write_json
-from ddtree.hub import CONFIG_FILES, locate, read_json
+from ddtree.hub import read_json
+from ddtree.preflight import read_target
 from ddtree.prompts import check_ids, encode, load_tokenizer
 from ddtree.sampling import SamplingParams
-from ddtree.target.load import check_architecture
 
 from .data import Example
 
@@ -39,20 +39,11 @@ class Encoder:
 
     @classmethod
     def load(cls, cfg: DictConfig) -> "Encoder":
-        if cfg.target.path is None:
-            raise DDTreeError("target.path must be a hub id or a folder, not null")
-        raw = read_json(locate(cfg.target.path, CONFIG_FILES) / "config.json")
-        check_architecture(cfg.target.path, raw)
+        _, raw = read_target(cfg.target.path)
         text = raw.get("text_config") or raw
         if missing := {"vocab_size", "max_position_embeddings"} - text.keys():
             raise DDTreeError(f"the config.json of {cfg.target.path} has no {min(missing)}")
-        data: Any = OmegaConf.to_container(cfg.data, resolve=True)
-        if not isinstance(kwargs := data["chat_template_kwargs"] or {}, dict):
-            raise DDTreeError(f"data.chat_template_kwargs must hold keys and values, not {kwargs!r}")
-        if not isinstance(
-            thinking := kwargs.get("enable_thinking"), bool | None
-        ):  # "off" would count as true
-            raise DDTreeError(f"enable_thinking must be true, false or null, not {thinking!r}")
+        kwargs: Any = OmegaConf.to_container(cfg.data.chat_template_kwargs, resolve=True)
         return cls(
             load_tokenizer(cfg.target.path), kwargs, text["vocab_size"], text["max_position_embeddings"]
         )
@@ -60,7 +51,7 @@ class Encoder:
     def request(self, example: Example, turn: int = 1) -> Request:
         tools = {"tools": example.tools} if example.tools else {}
         try:
-            ids = encode(example.prompt, self.tokenizer, **(self.template_kwargs | tools))
+            ids = encode(example.prompt, self.tokenizer, self.max_length, **(self.template_kwargs | tools))
             check_ids(ids, self.vocab_size, self.max_length)
         except DDTreeError as error:
             raise DDTreeError(f"{example.origin}{f', turn {turn}' * (turn > 1)}: {error}") from None

@@ -3,9 +3,10 @@
 It is parsed as JSON: transformers' config classes reject some layouts and erase `sliding_window` in others.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import DDTreeError
 
@@ -20,6 +21,7 @@ UNSUPPORTED_KEYS = (
 )
 MARKOV_KINDS = ("vanilla", "gated", "rnn")
 Shapes = Mapping[str, Sequence[int]]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ class Keys:
 
     def __init__(self, *sections: Mapping[str, Any] | None) -> None:
         self.sections = [section for section in sections if section]
+        for section in self.sections:
+            if not isinstance(section, Mapping):
+                raise DDTreeError(f"the drafter's config.json has {section!r} where an object belongs")
 
     def get(self, key: str, default: Any = None) -> Any:
         return next((s[key] for s in self.sections if s.get(key) is not None), default)
@@ -93,10 +98,25 @@ class Keys:
             raise DDTreeError(f"the drafter's `{key}` must be a whole number from {least} up, not {value!r}")
         return value
 
-    def ids(self, key: str) -> tuple[int, ...]:
-        value = self.require(key)
-        if not isinstance(value, list) or not all(type(i) is int for i in value):
-            raise DDTreeError(f"the drafter's `{key}` must be a list of whole numbers, not {value!r}")
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.require(key) if default is None else self.get(key, default)
+        if type(value) not in (int, float) or not (value == default or 0 < value < math.inf):
+            raise DDTreeError(f"the drafter's `{key}` must be a number above 0, not {value!r}")
+        return float(value)
+
+    def flag(self, *names: str) -> bool | None:
+        """The first of these keys that is set. Text such as "false" would count as true."""
+        for key in names:
+            if (value := self.get(key)) is not None:
+                if value not in (True, False):
+                    raise DDTreeError(f"the drafter's `{key}` must be true or false, not {value!r}")
+                return bool(value)
+        return None
+
+    def items(self, key: str, kind: type[T], default: list[T] | None = None) -> tuple[T, ...]:
+        value = self.require(key) if default is None else self.get(key, default)
+        if not isinstance(value, list) or not all(type(item) is kind for item in value):
+            raise DDTreeError(f"the drafter's `{key}` must be a list of {kind.__name__}, not {value!r}")
         return tuple(value)
 
 
@@ -124,6 +144,8 @@ def parse_config(raw: Mapping[str, Any], shapes: Shapes, target_layers: int) -> 
 
     hidden_size, heads = backbone.size("hidden_size"), backbone.size("num_attention_heads")
     layers, vocab_size = backbone.size("num_hidden_layers"), backbone.size("vocab_size")
+    if heads % backbone.size("num_key_value_heads"):
+        raise DDTreeError("the drafter's num_key_value_heads does not divide its num_attention_heads")
     if keys.get("target_hidden_size", hidden_size) != hidden_size:
         raise DDTreeError("a drafter whose hidden_size is not its target_hidden_size is not implemented")
     dspark, dflash2 = _dspark(keys, shapes, hidden_size), _dflash2(keys, shapes, hidden_size)
@@ -149,11 +171,11 @@ def parse_config(raw: Mapping[str, Any], shapes: Shapes, target_layers: int) -> 
         rope_theta=rope_theta,
         yarn=yarn,
         anchor_first=_anchor_first(keys, dspark["markov_rank"] > 0, speculators),
-        eps=backbone.get("rms_norm_eps", 1e-6),
+        eps=backbone.number("rms_norm_eps", 1e-6),
         attention_bias=backbone.get("attention_bias", False),
-        embedding_scale=keys.get("input_embedding_scale", 1.0),
-        output_multiplier=keys.get("output_multiplier", 1.0),
-        softcap=keys.get("final_logit_softcapping", 0.0),
+        embedding_scale=keys.number("input_embedding_scale", 1.0),
+        output_multiplier=keys.number("output_multiplier", 1.0),
+        softcap=keys.number("final_logit_softcapping", 0.0),
         draft_vocab_size=draft_vocab_size if mapped else 0,
         **dspark,
         **dflash2,
@@ -204,55 +226,58 @@ def _refuse_unsupported(keys: Keys) -> None:
 
 def _taps(keys: Keys, layers: int, target_layers: int, speculators: bool) -> tuple[int, ...]:
     if speculators:  # it counts the embedding as hidden state 0
-        return tuple(i - 1 for i in keys.ids("aux_hidden_state_layer_ids"))
+        return tuple(i - 1 for i in keys.items("aux_hidden_state_layer_ids", int))
     if keys.get("target_layer_ids") is not None:
-        return keys.ids("target_layer_ids")
+        return keys.items("target_layer_ids", int)
     if layers == 1:
         return (target_layers // 2,)
     return tuple(round(1 + i * (target_layers - 4) / (layers - 1)) for i in range(layers))
 
 
 def _visibility(keys: Keys, layers: int, speculators: bool) -> tuple[tuple[int, ...], tuple[bool, ...]]:
-    kinds = keys.get("layer_types", ["full_attention"] * layers)
+    kinds = keys.items("layer_types", str, ["full_attention"] * layers)
     if len(kinds) != layers or set(kinds) - {"full_attention", "sliding_attention"}:
         raise DDTreeError(
-            f"the drafter's `layer_types` must be {layers} of full_ or sliding_attention: {kinds}"
+            f"the drafter's `layer_types` must be {layers} of full_ or sliding_attention: {list(kinds)}"
         )
     sliding = [kind == "sliding_attention" for kind in kinds]
     causal = list(sliding)
     if speculators and keys.get("sliding_window_non_causal", keys.get("speculators_model_type") == "dflash2"):
         causal = [False] * layers
-    if (forced := keys.get("is_causal", keys.get("causal"))) is not None:
-        causal = [bool(forced)] * layers
-    if keys.get("use_swa") and not any(sliding):
+    if (forced := keys.flag("is_causal", "causal")) is not None:
+        causal = [forced] * layers
+    if keys.flag("use_swa") and not any(sliding):
         sliding = [True] * layers
-    window = (keys.get("swa_window_size") or keys.require("sliding_window")) if any(sliding) else 0
+    window_key = "swa_window_size" if keys.get("swa_window_size") else "sliding_window"
+    window = keys.size(window_key) if any(sliding) else 0
     return tuple(window if slides else 0 for slides in sliding), tuple(causal)
 
 
 def _rope(backbone: Keys) -> tuple[float, Yarn | None]:
     """A stray `partial_rotary_factor` is ignored, as it is in training."""
     rope = Keys(backbone.get("rope_scaling"), backbone.get("rope_parameters"))
-    theta = float(rope.get("rope_theta") or backbone.require("rope_theta"))
+    theta = (rope if rope.get("rope_theta") else backbone).number("rope_theta")
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return theta, None
     if kind != "yarn" or rope.get("mscale_all_dim"):
         raise DDTreeError(f"the drafter's RoPE scaling is not implemented: {rope.sections[0]}")
     return theta, Yarn(
-        rope.require("factor"),
+        rope.number("factor"),
         rope.get("original_max_position_embeddings") or backbone.require("max_position_embeddings"),
-        rope.get("beta_fast", 32.0),
-        rope.get("beta_slow", 1.0),
+        rope.number("beta_fast", 32.0),
+        rope.number("beta_slow", 1.0),
         rope.get("attention_factor"),
         rope.get("truncate", True),
     )
 
 
 def _anchor_first(keys: Keys, markov: bool, speculators: bool) -> bool:
-    if (stated := keys.get("sample_from_anchor", keys.get("shift_label"))) is not None:
-        return bool(stated)
-    return not speculators and (markov or any("DSpark" in name for name in keys.get("architectures", [])))
+    if (stated := keys.flag("sample_from_anchor", "shift_label")) is not None:
+        return stated
+    return not speculators and (
+        markov or any("DSpark" in name for name in keys.items("architectures", str, []))
+    )
 
 
 def to_zlab(config: DraftConfig, target_layers: int) -> dict[str, Any]:

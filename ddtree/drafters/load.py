@@ -30,7 +30,7 @@ def load_drafter(
     """
     if name != NGRAM and is_block_drafter(read_json(locate(name, CONFIG_FILES) / "config.json")):
         return _load_block(name, target, block_size, min_confidence)
-    _check_min_confidence(min_confidence, has_head=False)
+    check_min_confidence(min_confidence, has_head=False)
     if name == NGRAM:
         return NgramDrafter()
     model = load_target(name, target.device, target.dtype, target.kernels.name)
@@ -47,7 +47,7 @@ def _load_block(
     raw, tensors = read_json(folder / "config.json"), standard_names(read_tensors(folder))
     config = parse_config(raw, {key: tensor.shape for key, tensor in tensors.items()}, len(target.layers))
     check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
-    _check_min_confidence(min_confidence, has_head=config.confidence_inputs > 0)
+    check_min_confidence(min_confidence, has_head=config.confidence_inputs > 0)
 
     with torch.device("meta"):
         backbone = Backbone(config)
@@ -89,7 +89,7 @@ def check_vocabulary(drafter: int, target: int) -> None:
         raise Misfit(f"the drafter is for another target: its vocabulary is {drafter}, the target's {target}")
 
 
-def _check_min_confidence(value: object, has_head: bool) -> None:
+def check_min_confidence(value: object, has_head: bool = True) -> None:
     if not (isinstance(value, (int, float)) and 0 <= value <= 1):
         raise DDTreeError(f"min_confidence must be a number from 0 to 1, not {value!r}")
     if value and not has_head:

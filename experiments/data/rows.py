@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -64,9 +65,11 @@ def _parquet_rows(stream: IO[bytes]) -> Iterator[tuple[str, Any]]:
     try:
         table = parquet.ParquetFile(stream)
         check_size(sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)))
-        rows = (row for batch in table.iter_batches(64, use_threads=False) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            if any(value is not None for value in row.values()):
-                yield f"row {number}", row
+        size, numbers = 0, count(1)
+        for batch in table.iter_batches(16, use_threads=False):
+            check_size(size := size + batch.nbytes)  # the metadata counts a repeated value once
+            for row, number in zip(batch.to_pylist(), numbers, strict=False):
+                if any(value is not None for value in row.values()):
+                    yield f"row {number}", row
     except ArrowException as error:
         raise Fault(f"broken Parquet: {error}") from None

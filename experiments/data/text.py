@@ -22,6 +22,8 @@ NOT_WESTERN = re.compile(rf"[À-ÿ]{{4}}|[A-Za-zÀ-ÿ]{SIGN}[A-Za-zÀ-ÿ]|[^\0-\
 
 def open_bytes(file: Path) -> IO[bytes]:
     """The file's content, unpacked if it is gzipped, whatever its name says."""
+    if file.is_dir():
+        raise Fault("it is a folder; name a file in it, or a list of them")
     if not file.is_file():
         raise Fault("it is not a plain file" if file.exists() else "no such file")
     check_size(file.stat().st_size)

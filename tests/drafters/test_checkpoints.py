@@ -139,11 +139,23 @@ def test_fault_7_tensors_that_would_be_dropped_stop_the_load(tmp_path, target, k
         dict(num_attention_heads=0),
         dict(block_size="16"),
         dict(target_hidden_size=8),
+        dict(num_key_value_heads=3),
+        dict(rope_theta="1e4"),
+        dict(rms_norm_eps=-1),
+        dict(sliding_window=0, layer_types=["sliding_attention"] * 2),
+        dict(layer_types=2),
+        dict(shift_label="false"),
     ],
 )
 def test_a_bad_key_is_named(tmp_path, target, changes):
     (save_random(tmp_path) / "config.json").write_text(json.dumps(drafter_config(**changes)))
     with pytest.raises(DDTreeError, match=next(iter(changes))):
+        load_drafter(tmp_path, target)
+
+
+def test_a_mask_embedding_is_refused(tmp_path, target):
+    (save_random(tmp_path) / "mask_embedding.pt").touch()
+    with pytest.raises(DDTreeError, match="mask_embedding"):
         load_drafter(tmp_path, target)
 
 

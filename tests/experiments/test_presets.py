@@ -3,13 +3,14 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from hydra import compose, initialize_config_module
 
 from ddtree import DDTreeError, Engine, preflight
 from ddtree.experiments import presets, setup
 from ddtree.hub import read_json
 from ddtree.target.load import text_config
-from tests.cli import run, write_jsonl
+from tests.cli import read_jsonl, run, write_jsonl
 from tests.drafters.common import dspark, in_layout, random_tensors, save_random
 from tests.target.quantise import change_config, quantise
 from tests.tiny import drafter_config, save_drafter
@@ -26,7 +27,19 @@ PAIRS = {
     "qwen3_8b": ("qwen3", None, "z-lab", dict(block_size=16)),
     "smollm2_360m": ("llama", None, None, None),
 }
+THINKING = {
+    **dict.fromkeys(["qwen36_27b", "qwen36_27b_fp8", "qwen36_35b_a3b", "qwen35_27b_awq"], "True"),
+    "qwen3_8b": "False",
+}
+CHARACTERS = [*map(chr, range(33, 127)), "\u0120", "<|endoftext|>"]
 GIB = 1 << 30
+
+
+def save_qwen_tokenizer(folder):
+    """transformers reads a Qwen3.5 model's tokenizer as byte-level BPE, whatever its files say."""
+    tokenizer = transformers.Qwen2Tokenizer(vocab={text: i for i, text in enumerate(CHARACTERS)}, merges=[])
+    tokenizer.chat_template = "{{ messages[0].content }}{{ enable_thinking | default('?') }}"
+    tokenizer.save_pretrained(folder)
 
 
 def composed(*overrides):
@@ -46,14 +59,17 @@ def test_a_preset_runs_on_tiny_checkpoints_of_its_kind(checkpoint, tmp_path, cap
     if layout:
         raw = drafter_config(**keys)
         drafter = save_drafter(tmp_path / "drafter", *in_layout(layout, raw, random_tensors(raw)))
-    # For the multimodal model types, transformers puts Qwen's tokenizer class in place of the tiny one.
-    prompt = [7, 8, 9] if family.startswith("qwen3_5") else "t7 t8 t9"
-    prompts, out = write_jsonl(tmp_path / "gsm8k.jsonl", [{"prompt": prompt}]), tmp_path / "out"
-    swaps = f"target.path={target}", f"drafter.path={drafter}", f"data.path={prompts}", "target.device=cpu"
+    save_qwen_tokenizer(target)
+    prompts, out = write_jsonl(tmp_path / "gsm8k.jsonl", [{"prompt": "abc"}]), tmp_path / "out"
+    swaps = [f"target.path={target}", f"drafter.path={drafter}", f"data.path={prompts}", "target.device=cpu"]
+    swaps += [] if layout else ["tree=ddtree"]
     assert run(f"+experiment={name}", *swaps, "sampling.max_tokens=6", f"hydra.run.dir={out}") == 0
 
     arms, printed = read_json(out / "summary.json")["arms"], capsys.readouterr().out
-    assert len(arms) == 3 and all(arm["prompts_equal_to_plain"] == 1 for arm in arms.values())
+    assert list(arms) == ["plain", "chain", "ddtree"]
+    assert all(arm["prompts_equal_to_plain"] == 1 for arm in arms.values())
+    ids = read_jsonl(out / "generations.jsonl")[0]["prompt_token_ids"]
+    assert "".join(CHARACTERS[i] for i in ids) == "abc" + THINKING.get(name, "?")
     assert len(arms["chain"]["survival"]) == {"qwen36_35b_dspark": 8, "smollm2_360m": 4}.get(name, 15)
     assert ("dequantised" in printed) == bool(kind)
     assert ("taps [0, 1]" in printed and "alignment" in printed) == bool(layout)
@@ -81,6 +97,7 @@ def test_presets_take_sampling_thinking_and_another_experiment():
         "+experiment=[qwen36_27b,train]", "sampling=qwen", "data.chat_template_kwargs.enable_thinking=false"
     )
     assert (cfg.study, cfg.target.path) == ("train", "Qwen/Qwen3.6-27B")
+    assert composed("+experiment=qwen36_27b", "tree=adaptive").tree.name == "adaptive"
     params = setup.sampling_params(cfg)
     assert (params.temperature, params.top_p, params.top_k, params.max_tokens) == (0.6, 0.95, 20, 2048)
     assert cfg.data.chat_template_kwargs.enable_thinking is False

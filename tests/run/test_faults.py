@@ -50,10 +50,22 @@ def refused_early(refused):
         ("tree.budget=1000000", "budget must be a whole number from 0"),
         ("sampling.temperature=-1", "temperature must be a number of at least 0"),
         ("sampling.stop_token_ids=5", "stop_token_ids must be a list"),
+        ("sampling.ignore_eos=no", "ignore_eos must be true or false, not 'no'"),
+        ("drafter=null", "set drafter.path=null"),
+        ("drafter.min_confidence=50", "min_confidence must be a number from 0 to 1"),
+        ("tree.budget=4,8", "add -m to run each value"),
+        ("baselines=5", "baselines must be a list"),
+        ("batch_size=null", "batch_size must be a whole number, not null"),
+        ("data.chat_template_kwargs=null", "must be keys and values"),
+        ("data.path=target", "it is a folder"),
+        ("target.path=", "target.path must be a hub id or a folder"),
         ("batch_size=0", "batch_size must be"),
         ("data.chat_template_kwargs.enable_thinking=off", "enable_thinking must be true, false or null"),
         ("data.path=nope.jsonl", "nope.jsonl: no such file"),
         ("target.path=./nope", "no such checkpoint folder"),
+        ("target.path=target/model.safetensors", "is a file; give the folder"),
+        ("target.path=./drafter", "is a drafter, and can't be the target"),
+        ("target.device=cuda:x", "device must be cpu, cuda or cuda:N"),
         ("drafter.path=./nope", "no such checkpoint folder"),
         ("hydra.run.dir=a.jsonl/out", "a.jsonl/out: Not a directory"),
     ],
@@ -67,10 +79,11 @@ def test_a_bad_override(refused_early, override, message):
     [
         ("", "the prompt is empty"),
         ("t9 " * 1024, "no room in the target's context of 1024"),
+        ("t9 " * 1_000_000, "characters leave no room in the target's context of 1024"),
         ([3, 96], "token ids must be from 0 to 95"),
         ("t9 \ud83d", "half of a character"),
     ],
-    ids=["empty", "long", "id", "surrogate"],
+    ids=["empty", "long", "huge", "id", "surrogate"],
 )
 def test_a_bad_prompt(refused_early, prompt, message):
     write_jsonl(Path("a.jsonl"), [{"prompt": "t9"}, {"prompt": prompt}])
@@ -98,6 +111,12 @@ def test_an_unsupported_architecture_runs_none_of_its_code(refused_early):
     Path("target/config.json").write_text(json.dumps(raw))
     refused_early("unsupported model_type 'novel'")
     assert not Path("ran").exists()
+
+
+def test_an_eagle_drafter_is_not_taken_for_a_language_model(refused_early):
+    raw = json.loads(Path("target/config.json").read_text()) | {"architectures": ["LlamaForCausalLMEagle3"]}
+    Path("drafter/config.json").write_text(json.dumps(raw))
+    refused_early("is an EAGLE drafter")
 
 
 @pytest.mark.parametrize("role", ["target", "drafter"])

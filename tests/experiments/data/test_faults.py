@@ -2,7 +2,9 @@ import gzip
 import sys
 import tracemalloc
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from ddtree import DDTreeError
 from ddtree.experiments.data import limits
@@ -100,6 +102,14 @@ def test_a_file_past_a_limit_is_refused_without_being_held(
             load(tmp_path / name)
 
     assert peak_bytes(refuse) < 8_000_000
+
+
+def test_a_small_parquet_file_of_repeated_rows_counts_at_its_full_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 100_000)
+    parquet.write_table(pa.table({"prompt": ["a" * 1000] * 1000}), tmp_path / "a.parquet")
+    assert len(load(tmp_path / "a.parquet", limit=50)) == 50
+    with pytest.raises(DDTreeError, match="more than the limit of 100,000 bytes"):
+        load(tmp_path / "a.parquet")
 
 
 @pytest.mark.parametrize(
