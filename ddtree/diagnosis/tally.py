@@ -56,7 +56,8 @@ def tally(trace: Trace, builder: Builder, window: int = 0, markers: Markers = No
     cause = np.select(conditions, [TEXT, BLOCK, BUDGET], MISS)
     accepted = np.arange(depth + 1) < emitted[:, None] - 1
     tried = accepted | stopped & (cause != TEXT)[:, None]
-    lost = _run((ahead == 0) | accepted) - (emitted - 1)  # what more first choices would have added
+    # What the chain of first choices would have added. Side branches end early in any tree, and don't count.
+    lost = (_run(ahead == 0) - (emitted - 1)).clip(0)
 
     def split(labels: np.ndarray) -> dict[str, Any]:
         """Counts for each label of the anchors [A]."""

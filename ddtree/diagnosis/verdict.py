@@ -51,6 +51,10 @@ def _share(found: Fields) -> str:
     return f"{found['value']:.0%} ({found['low']:.0%} to {found['high']:.0%})"
 
 
+def _loss(row: Fields) -> str:
+    return f"Keeping the chain of first choices from there on would add {_share(row['lost'])} to each round."
+
+
 def _falls(kept: Fields, count: int) -> bool:
     return (
         count >= MIN_TRIED and kept["value"] is not None and kept["value"] < FALL and kept["high"] < SURE_FALL
@@ -110,7 +114,7 @@ def _drafter_cliff(rows: list[Fields], facts: DrafterFacts) -> Verdict | None:
         f"{row['first_tried']} drafts that were right until then, against {_before(rows, depth):.0%} above.",
         "That is measured from every position with no tree, so no budget changes it.",
     ]
-    if depth + offset > facts.trained_block_size:
+    if facts.reads_target and depth + offset > facts.trained_block_size:  # others aren't trained on blocks
         trained = facts.trained_block_size
         evidence.append(f"It runs at block size {facts.block_size}, but was trained at {trained}.")
         return Verdict(MISCONFIGURED, evidence, f"Set drafter.block_size={trained}.", depth)
@@ -132,14 +136,17 @@ def _budget_cliff(diagnosis: Fields, rows: list[Fields]) -> Verdict | None:
         """The tree falls where the drafter still offers the right token first."""
         return _falls(row["fall"], row["tried"]) and row["offered"]["low"] > row["given"]["high"]
 
-    row = next((row for row in rows if is_cut(row) and row["lost"]["value"] >= MIN_LOSS), None)
-    if row is None:
+    cuts = [row for row in rows if is_cut(row) and row["lost"]["value"] >= MIN_LOSS]
+    if not cuts:
         return None
+    # `lost` covers a depth and all deeper ones. The cliff is the depth that loses most by itself.
+    deeper = [row["lost"]["value"] for row in rows[1:]] + [0.0]
+    row = max(cuts, key=lambda row: row["lost"]["value"] - deeper[row["depth"] - 1])
     length, chain = diagnosis["accept_length"]["value"], diagnosis["ceilings"]["1"]["value"]
     evidence = [
-        f"At depth {row['depth']} the tree accepts in {_share(row['given'])} of {row['tried']} rounds, though "
-        f"the first choice is right in {_share(row['offered'])} of them: the budget ran out.",
-        f"Following its first choices from there would add {_share(row['lost'])} to the tokens per round.",
+        f"At depth {row['depth']} the tree accepts in {_share(row['given'])} of {row['tried']} rounds, "
+        f"though the first choice is right in {_share(row['offered'])} of them: the budget ran out.",
+        _loss(row),
         f"Accept length is {length:.2f}; a chain through the whole block has {chain:.2f}.",
     ]
     stated, right = rows[0]["stated"]["value"], rows[0]["first_choice"]["value"]
@@ -162,10 +169,7 @@ def _no_cliff(diagnosis: Fields, rows: list[Fields]) -> Verdict:
     if len(known) < len(rows):
         evidence.append(f"Fewer than {MIN_TRIED} drafts get further, which is too few to judge.")
     if last := next((row for row in rows if _falls(row["fall"], row["tried"])), None):
-        evidence.append(
-            f"The tree thins out at depth {last['depth']}. Following the first choices from there would add "
-            f"{_share(last['lost'])} to the tokens per round."
-        )
+        evidence.append(f"The tree thins out at depth {last['depth']}. {_loss(last)}")
     step = "Nothing needs repair. Choose the budget by speed; going deeper takes a more accurate drafter."
     if (ended := sum(diagnosis["stops"]["end of block"]) / diagnosis["rounds"]) >= 0.2:
         evidence.append(f"{ended:.0%} of rounds accept the whole block.")

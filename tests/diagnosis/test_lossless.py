@@ -4,6 +4,7 @@ import torch
 from ddtree import Engine, SamplingParams
 from ddtree.diagnosis.lossless import first_difference
 from ddtree.diagnosis.thinking import by_phase
+from ddtree.drafters.ngram import NgramDrafter
 from ddtree.sampling import gumbel_noise
 from ddtree.target import load_target
 
@@ -27,6 +28,23 @@ def test_the_first_differing_token_comes_with_its_logit_gap(checkpoint, temperat
     assert found["gap"] == pytest.approx(float(best.values[0] - best.values[2]), abs=1e-4)
     rounded = first_difference(load_target(folder, "cpu", "bfloat16"), PROMPT, plain, other, params)
     assert rounded["step"] > 1000 * found["step"] > 0
+
+
+def test_float32_is_equal_and_bfloat16_differs_only_at_near_ties(checkpoint):
+    """Row 11 of the known faults."""
+    prompts, params = [[11, 12, n] for n in range(20, 52)], SamplingParams(24, 0, ignore_eos=True)
+    found = {}
+    for dtype in ("float32", "bfloat16"):
+        target = load_target(checkpoint("qwen3_5")[0], "cpu", dtype)
+        engines = (
+            Engine(target, batch_size=32),
+            Engine(target, None, NgramDrafter(), "ddtree", 4, batch_size=32),
+        )
+        outputs = zip(prompts, *(engine.generate(prompts, params) for engine in engines), strict=True)
+        each = (first_difference(target, p, a.token_ids, b.token_ids, params) for p, a, b in outputs)
+        found[dtype] = [difference["gap"] / difference["step"] for difference in each if difference]
+    assert found["float32"] == []
+    assert max(found["bfloat16"], default=0) < 16
 
 
 def test_rounds_are_split_where_the_reasoning_ends():

@@ -45,7 +45,7 @@ def fails_at(depth):
     return lambda position, d: np.where(d < depth, 0.9, 0.15)
 
 
-@pytest.mark.parametrize(("chance", "budget"), [(0.5, 16), (0.7, 16), (0.8, 64), (0.9, 32)])
+@pytest.mark.parametrize(("chance", "budget"), [(0.5, 16), (0.7, 16), (0.7, 64), (0.8, 32), (0.9, 32)])
 def test_constant_acceptance_is_no_cliff(chance, budget):
     found, verdict = study(lambda *_: chance, chance, budget, facts=replace(FACTS, window=100), thinking=90)
     assert verdict.name == "no cliff"
@@ -74,6 +74,12 @@ def test_an_underconfident_drafter_makes_a_budget_cliff():
     assert same_drafter.name == "no cliff"
 
 
+def test_a_budget_cliff_is_where_the_chain_is_cut_and_not_where_side_branches_end():
+    found, verdict = study(lambda *_: 0.8, 0.7, budget=12, prompts=24)
+    deepest = max(row["depth"] for row in found["depths"] if row["accepted"])
+    assert (verdict.name, verdict.depth) == ("budget cliff", deepest + 1)
+
+
 def test_the_shallower_of_two_cliffs_is_the_verdict():
     _, verdict = study(fails_at(9), 0.9, budget=3, tree="chain")
     assert (verdict.name, verdict.depth) == ("budget cliff", 4)
@@ -93,6 +99,11 @@ def test_misconfigurations_are_named(right, changes, thinking, advice):
     _, verdict = study(right, 0.85, facts=replace(FACTS, **changes), thinking=thinking)
     assert verdict.name == "suspected misconfiguration"
     assert advice in verdict.next_step
+
+
+def test_a_language_model_has_no_trained_block_to_exceed():
+    _, verdict = study(fails_at(8), 0.85, facts=replace(FACTS, trained_block_size=5, reads_target=False))
+    assert (verdict.name, verdict.depth) == ("drafter cliff", 8)
 
 
 def test_splits_share_out_the_rounds():
