@@ -34,8 +34,10 @@ def predict(
     return sorted(rows, key=lambda row: (-row["tokens_per_s"], row["nodes"], row["width"] is not None))
 
 
-def recommend(points: Sequence[Row], costs: Sequence[Row], drafter: str | None) -> list[dict[str, Any]]:
-    """One row for each concurrency and context.
+def recommend(
+    points: Sequence[Row], costs: Sequence[Row], drafter: str | None, head: str | None = None
+) -> list[dict[str, Any]]:
+    """One row for each concurrency and context. `head` is the adaptive tree's, if the sweep named one.
 
     `speculative_config` is None where plain decoding wins, and without a `drafter` that vLLM can load.
     """
@@ -43,6 +45,8 @@ def recommend(points: Sequence[Row], costs: Sequence[Row], drafter: str | None) 
     for concurrency, context in dict.fromkeys((cost["concurrency"], cost["context"]) for cost in costs):
         best = predict(points, costs, concurrency, context)[0]
         options = {name: best[name] for name in ("tree", "width", "block_size") if best[name] is not None}
+        if head and best["tree"] == "adaptive":
+            options["head"] = head
         config = {
             "method": "ddtree",
             "model": drafter,

@@ -63,10 +63,9 @@ def run(cfg: DictConfig, folder: Path) -> None:
 
 
 def contenders(ranked: Sequence[dict[str, Any]], rivals: int) -> list[dict[str, Any]]:
-    """The recommendation first. Then plain decoding, the longest chain, and the best of other budgets."""
-    by_budget = {row["budget"]: row for row in reversed(ranked) if row["tree"] not in ("plain", "chain")}
-    others = [row for row in ranked[1:] if by_budget.get(row["budget"]) is row][:rivals]
-    plain = [row for row in ranked if row["tree"] == "plain"]
-    chain = sorted((row for row in ranked if row["tree"] == "chain"), key=lambda row: -row["nodes"])[:1]
-    chosen = [ranked[0], *plain, *chain, *others]
+    """The recommendation first. Then each tree's best, plain decoding too, and the best of other budgets."""
+    by_tree = {row["tree"]: row for row in reversed(ranked)}
+    by_budget = {row["nodes"]: row for row in reversed(ranked) if row["tree"] not in ("plain", "chain")}
+    others = [row for row in ranked[1:] if by_budget.get(row["nodes"]) is row][:rivals]
+    chosen = [row for row in ranked if by_tree[row["tree"]] is row] + others
     return [row for place, row in enumerate(chosen) if row not in chosen[:place]]

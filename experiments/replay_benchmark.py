@@ -39,6 +39,12 @@ def run(cfg: DictConfig, folder: Path) -> None:
     prompts = [request.ids for request in few]
     live_engine(models(), {"tree": "plain"}, len(few)).warm_up(prompts, params)
 
+    # First, because memory that live engines leave with the allocator would hide growth.
+    memory = [
+        {"prompts": len(part), "peak_mib": _peak_mib(_sweep, cfg, part, models(), folder)}
+        for part in (few, requests[:needed])
+    ]
+
     draw, replayed, live, equal = random.Random(0), [], [], 0
     for _ in range(sizes.repeats):
         start = time.perf_counter()
@@ -57,7 +63,6 @@ def run(cfg: DictConfig, folder: Path) -> None:
             seconds += time.perf_counter() - start
             equal += sum(output.rounds for output in outputs) == point["rounds"]
         live.append(seconds / count * len(points))
-    del engine
 
     result = {
         "format": RESULT_FORMAT,
@@ -72,10 +77,7 @@ def run(cfg: DictConfig, folder: Path) -> None:
         "replay_seconds": spread(replayed),
         "estimated_live_seconds": spread(live),
         "estimated_ratio": spread([a / b for a, b in zip(live, replayed, strict=True)]),
-        "memory": [
-            {"prompts": len(part), "peak_mib": _peak_mib(_sweep, cfg, part, models(), folder)}
-            for part in (few, requests[:needed])
-        ],
+        "memory": memory,
     }
     write_json(folder / "replay_benchmark.json", result)
     report = benchmark_report(result)

@@ -61,3 +61,8 @@ def test_the_answer_moves_from_a_tree_to_the_chain_to_plain_decoding_as_load_gro
     assert chain["tokens_per_s"] == pytest.approx(1600)
     assert plain["speculative_config"] is None and flag(plain).startswith("no speculation")
     assert "tree.budget=16 tree.width=4" in flag(recommend(points, costs, None)[0])
+
+    assert "my.head" not in flag(recommend(points, costs, "d", "my.head")[0])
+    for row in (*points, *costs):
+        row["tree"] = row["tree"].replace("ddtree", "adaptive")
+    assert '"head": "my.head"' in flag(recommend(points, costs, "d", "my.head")[0])

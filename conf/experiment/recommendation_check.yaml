@@ -5,5 +5,5 @@ study: recommendation_check
 
 check:
   prompts: 3  # for each request that runs at once
-  rivals: 4  # beside plain decoding and the longest chain
+  rivals: 3  # other budgets, beside plain decoding and each tree's best setting
   repeats: 3

@@ -3,8 +3,8 @@
 study: sweep
 
 sweep:
-  trees: [chain, ddtree]
-  budgets: [2, 4, 8, 16, 32, 64]
+  trees: [chain, ddtree, "${tree.name}"]
+  budgets: [1, 3, 7, 15, 31, 63]  # with the root, these fill the tiles of a matrix product
   widths: [2, 4, 8, null]  # null is the tree's own
   block_sizes: [4, 8, null]  # null is the drafter's own
   shards: 1

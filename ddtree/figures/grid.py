@@ -20,9 +20,13 @@ def _best(rows: Rows, tree: str, by: str) -> Rows:
 
 
 def _node_axis(panel: Any, rows: Rows, **labels: str) -> None:
-    sizes = [row["nodes"] for row in rows if row["nodes"]] or [1]
+    """Ticks at the sizes that were tried, as far as their labels have room."""
+    ticks: list[int] = []
+    for size in sorted({row["nodes"] for row in rows if row["nodes"]}, reverse=True):
+        if not ticks or size * 1.3 < ticks[-1]:
+            ticks.append(size)
     panel.set_xscale("log", base=2)
-    panel.set_xticks([2**i for i in range(min(sizes).bit_length() - 1, max(sizes).bit_length())])
+    panel.set_xticks(ticks)
     panel.xaxis.set_major_formatter("{x:.0f}")
     panel.xaxis.set_minor_locator(NullLocator())
     panel.set(xlabel="budget (drafted nodes)", **labels)

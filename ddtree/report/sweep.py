@@ -160,9 +160,9 @@ def _diagnosis(result: Result) -> Iterator[Section]:
     yield Section(
         "tree",
         "One round",
-        [f"One of the longest rounds {kind}, so not a typical one. It follows this text:"],
+        [f"One of the longest rounds {kind}, so not a typical one."],
         round_tree(example),
-        code=[example["context"]],
+        code=[f"The output before it: {example['context']}"] if example["context"] else [],
     )
 
 

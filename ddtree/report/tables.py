@@ -38,7 +38,7 @@ class Table:
         flat = Table([dict(pair for item in row.items() for pair in _spread_out(*item)) for row in self.rows])
         text = io.StringIO()
         writer = csv.DictWriter(text, flat.columns, lineterminator="\n")
-        writer.writeheader()
+        writer.writerow({name: _inert(name) for name in flat.columns})
         writer.writerows(flat.rows)
         return text.getvalue()
 
@@ -47,7 +47,8 @@ class Table:
 
     def latex(self) -> str:
         """Needs booktabs."""
-        return self._layout("latex_booktabs").replace("|", r"\textbar{}").replace("\n [", "\n {}[")
+        table = self._layout("latex_booktabs").replace("|", r"\textbar{}")
+        return re.sub(r"\n (?=[\[*])", "\n {}", table)  # or the row before would take these as its options
 
     def text(self) -> str:
         return self._layout("simple")
@@ -62,6 +63,9 @@ class Table:
 def _spread_out(name: str, cell: Any) -> list[tuple[str, Any]]:
     if isinstance(cell, Mapping):
         return [(name, cell["value"]), (f"{name} low", cell["low"]), (f"{name} high", cell["high"])]
-    if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")):
-        cell = f"'{cell}"  # or a spreadsheet would run it as a formula
-    return [(name, cell)]
+    return [(name, _inert(cell) if isinstance(cell, str) else cell)]
+
+
+def _inert(text: str) -> str:
+    """Without the apostrophe, a spreadsheet would run it as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -70,6 +70,10 @@ class Recording:
 
     def __getitem__(self, index: int) -> Trace:
         with opened(self.texts[index]) as text, opened(self.lattices[index]) as found:
+            if int(found.metadata()["width"]) < self.width:
+                raise DDTreeError(
+                    f"another run replaced {self.lattices[index]} with fewer candidates; run this again"
+                )
             notes = text.metadata()
             tokens, logq, after = (found.get_tensor(name) for name in ("tokens", "logq", "next"))
             return Trace(

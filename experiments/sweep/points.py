@@ -81,8 +81,8 @@ def make_points(cfg: DictConfig, recorder: Recorder) -> tuple[list[Point], Point
 
 
 def live_engine(models: Models, setting: Any, batch_size: int) -> Engine:
-    """The engine for `Point.fields`."""
+    """The engine for `Point.fields`. It gets the replayed size, where a null budget would be chosen anew."""
     if setting["tree"] == "plain":
         return models.engine("plain", batch_size=batch_size)
-    options = {name: setting[name] for name in ("budget", "width", "block_size")}
+    options = {"budget": setting["nodes"], "width": setting["width"], "block_size": setting["block_size"]}
     return models.engine(setting["tree"], batch_size=batch_size, **options)

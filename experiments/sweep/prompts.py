@@ -19,6 +19,7 @@ from .points import Point, live_engine
 PROMPT_FORMAT = 1
 DIAGNOSIS_WIDTH = 16  # for top-k recall, however narrow the trees are
 DRAWN_NODES = 32
+CONTEXT, QUOTE = 12, 6  # tokens shown before a round; tokens in a row that count as quoting the prompt
 
 Todo = Mapping[Path, Request]  # by the file that each result goes to
 
@@ -45,7 +46,7 @@ def replay_prompts(
             len(trace.tokens),
             [lengths[place] for place in range(len(points))],
             tally=tally(trace, focus.builder, focus.facts.window, markers),
-            example=_example(trace, focus.builder, tokenizer),
+            example=example_round(trace, focus.builder, tokenizer),
         )
 
 
@@ -78,15 +79,25 @@ def _save(file: Path, length: int, accept_lengths: Sequence[Any], **more: Any) -
     write_json(file, {"format": PROMPT_FORMAT, "length": length, "histograms": histograms, **more})
 
 
-def _example(trace: Trace, builder: Builder, tokenizer: Any) -> dict[str, Any]:
-    """One of the prompt's longest rounds, by preference one that the first choices alone would have lost."""
+def example_round(trace: Trace, builder: Builder, tokenizer: Any) -> dict[str, Any]:
+    """One of the prompt's longest rounds, by preference one that the first choices alone would have lost.
+
+    Reports get shared, and copying is no typical round, so one that quotes the prompt is the last resort.
+    """
+    prompt, output = trace.tokens[: trace.prompt_length].tolist(), trace.output.tolist()
+    known = _runs(prompt)
+
+    def quotes(anchor: int, emitted: int) -> bool:
+        """Whether any token that is shown is part of a quote."""
+        start, end = anchor - CONTEXT - (QUOTE - 1), anchor + emitted + QUOTE - 1
+        return not known.isdisjoint(_runs(output[max(start, 0) : end]))
 
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids)) if tokenizer else " ".join(map(str, ids))
 
     def describe(anchor: int, emitted: int) -> dict[str, Any]:
         tree, path = tree_at(trace, builder, anchor)
-        graph, path, end = tree.to_networkx(), path[:emitted], trace.prompt_length + anchor
+        graph, path = tree.to_networkx(), path[:emitted]
         parents = tree.parent[0].tolist()
         nodes = [
             {
@@ -100,17 +111,23 @@ def _example(trace: Trace, builder: Builder, tokenizer: Any) -> dict[str, Any]:
         ]
         return {
             "branches": any(parents.index(parents[node]) != node for node in path),
-            "context": decode(trace.tokens[max(end - 12, 0) : end].tolist()),
+            "quotes": quotes(anchor, emitted),
+            "context": decode(output[max(anchor - CONTEXT, 0) : anchor]),
             "size": len(graph) - 1,
             "nodes": nodes,
             "path": path,
-            "next": decode([int(trace.output[anchor + emitted - 1])]),
+            "next": decode([output[anchor + emitted - 1]]),
         }
 
     rounds = replay(trace, [builder])[0]
-    longest = np.argsort(-rounds.emitted, kind="stable")[:4]
-    return max((describe(int(rounds.anchors[r]), int(rounds.emitted[r])) for r in longest), key=interest)
+    spans = zip(rounds.anchors.tolist(), rounds.emitted.tolist(), strict=True)
+    longest = sorted(spans, key=lambda span: (quotes(*span), -span[1]))[:4]
+    return max((describe(*span) for span in longest), key=interest)
 
 
-def interest(example: Mapping[str, Any]) -> tuple[bool, int]:
-    return example["branches"], len(example["path"])
+def _runs(tokens: list[int]) -> set[tuple[int, ...]]:
+    return {tuple(tokens[start : start + QUOTE]) for start in range(len(tokens) - QUOTE + 1)}
+
+
+def interest(example: Mapping[str, Any]) -> tuple[bool, bool, int]:
+    return not example["quotes"], example["branches"], len(example["path"])

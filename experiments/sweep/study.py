@@ -55,7 +55,7 @@ def sweep(cfg: DictConfig, folder: Path, models: Callable[[], Models]) -> dict[s
         result = {"format": RESULT_FORMAT, **_about(cfg), **merge(files, points, focus)}
         result |= measure(cfg, points, requests, result["median_length"], recorder, models, folder / "costs")
         model = cfg.drafter.path if focus.facts.reads_target else None
-        result["recommendations"] = recommend(result["points"], result["costs"], model)
+        result["recommendations"] = recommend(result["points"], result["costs"], model, cfg.drafter.head)
         write_json(folder / "sweep.json", result)
         write_text(folder / "sweep.csv", points_table(result, exact=True).csv())
         if cfg.sweep.report:

@@ -6,10 +6,17 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 from ddtree import Engine, SamplingParams
+from ddtree.builders import make_builder
 from ddtree.drafters.block import BlockDrafter
+from ddtree.experiments.recommendation_check import contenders
+from ddtree.experiments.sweep.prompts import example_round
+from ddtree.traces import Trace
+from ddtree.tree import Lattice
 from tests.cli import run, write_jsonl
+from tests.drafters.common import dspark, save_random
 from tests.tiny import drafter_config, drafter_tensors, save_drafter, save_target
 
 PROMPTS = [[3, 4, 5], [5], [7, 3, 3], [4, 4], [6, 5, 4, 3]]
@@ -36,7 +43,7 @@ def home(tmp_path_factory):
 def pair(home):
     paths = [f"{role}.path={home / role}" for role in ("target", "drafter")]
     sampling = ["sampling.max_tokens=12", "sampling.ignore_eos=true", "sampling.temperature=1.5"]
-    return [*paths, f"data.path='{home}/=$a_$<b>.jsonl'", "target.device=cpu", *sampling]
+    return [*paths, f"data.path='{home}/=$a_$<b>.jsonl'", "target.device=cpu", "tree=ddtree", *sampling]
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +91,63 @@ def test_another_run_replays_with_no_model_until_the_weights_change(sweep, singl
     other = save_drafter(tmp_path / "drafter", config, drafter_tensors(config, seed=1))
     with pytest.raises(pytest.fail.Exception, match="a model was loaded"):
         sweep(tmp_path / "other", *BARE, f"drafter.path={other}", recordings=single / "recordings")
+
+
+def test_a_confidence_cut_gets_a_recording_of_its_own(sweep, tmp_path):
+    drafter = save_random(tmp_path / "drafter", **dspark(vocab_size=8))
+    common, deep = [*BARE, f"drafter.path={drafter}", "sweep.block_sizes=[5]", "sweep.budgets=[60]"], []
+    for cut in (0, 1):
+        folder = tmp_path / str(cut)
+        assert sweep(folder, *common, f"drafter.min_confidence={cut}", recordings=tmp_path / "both") == 0
+        deep.append(json.loads((folder / "sweep.json").read_text())["points"][-1]["survival"][1])
+    assert deep[0] > deep[1] == 0
+
+
+def test_the_configured_tree_is_swept_and_a_null_budget_is_one_size_live_too(
+    pair, single, tmp_path, monkeypatch
+):
+    job = ["+experiment=sweep", *pair, *BARE, "tree=adaptive", "tree.budget=null", "data.limit=2"]
+    job += [f"sweep.{axis}=[null]" for axis in ("budgets", "widths", "block_sizes")]
+    assert run(*job, f"hydra.run.dir={tmp_path / 'a'}", f"recordings.folder={single / 'recordings'}") == 0
+    found = json.loads((tmp_path / "a" / "sweep.json").read_text())
+    assert [point["tree"] for point in found["points"]] == ["chain", "ddtree", "adaptive"]
+    assert (found["diagnosed"]["tree"], found["diagnosed"]["nodes"]) == ("adaptive", 64)
+    assert found["diagnosis"]["rounds"] == found["points"][-1]["rounds"]
+
+    monkeypatch.delattr(BlockDrafter, "lattices_at")
+    assert run(*job, f"hydra.run.dir={tmp_path / 'b'}", f"recordings.folder={tmp_path / 'none'}") == 0
+    assert json.loads((tmp_path / "b" / "sweep.json").read_text())["points"] == found["points"]
+
+
+def test_thinking_is_saved_and_splits_the_rounds(tmp_path):
+    """Row 5 of the known faults, with a template that opens the reasoning, or opens and closes it."""
+    target = tmp_path / "target"
+    save_target(target, "llama")
+    words = (target / "tokenizer.json").read_text()
+    (target / "tokenizer.json").write_text(words.replace('"t94"', '"<think>"').replace('"t95"', '"</think>"'))
+    template = "{{ messages[0].content }} <think>{% if not enable_thinking %} </think>{% endif %}"
+    (target / "chat_template.jinja").write_text(template)
+    prompts = write_jsonl(tmp_path / "p.jsonl", [{"prompt": "t7 t8"}])
+    job = ["+experiment=sweep", *GRID, *BARE, "tree=ddtree", "drafter.path=ngram", "sampling.max_tokens=4"]
+    job += [f"target.path={target}", f"data.path={prompts}", f"recordings.folder={tmp_path / 'both'}"]
+    for mode, phase in ((True, "reasoning"), (False, "answer")):
+        switch = f"data.chat_template_kwargs.enable_thinking={mode}"
+        assert run(*job, switch, f"hydra.run.dir={tmp_path / phase}") == 0
+        found = json.loads((tmp_path / phase / "sweep.json").read_text())
+        assert found["enable_thinking"] is mode
+        assert {name: p["tokens"] for name, p in found["diagnosis"]["splits"]["phase"].items()} == {phase: 4}
+
+
+def test_the_drawn_round_does_not_quote_the_prompt():
+    """The drafter is right for 4 depths while the output copies the prompt, and then for 2."""
+    prompt = list(range(10, 20))
+    tokens, anchors = torch.tensor(prompt + prompt + list(range(30, 60))), torch.arange(40)[:, None]
+    truth = tokens[(anchors + 10 + torch.arange(4)).clamp(max=49)]
+    guess = (truth * (torch.arange(4) < torch.where(anchors < 10, 4, 2)))[:, :, None, None]
+    trace = Trace("", tokens, 10, 0, 0.0, Lattice(guess, guess * 0.0, guess * 0))
+    example = example_round(trace, make_builder("chain", 4, None, None), None)
+    assert len(example["path"]) == 3 and not example["quotes"]
+    assert example["context"] == " ".join(map(str, range(30, 42)))
 
 
 def test_a_drafter_that_cannot_be_replayed_runs_live(sweep, single, tmp_path, monkeypatch, capsys):
@@ -174,6 +238,15 @@ def test_a_checked_sweep_is_reported_and_can_be_redrawn(sweep, single, tmp_path)
         assert (paper / "tiny" / file.relative_to(out)).read_bytes() == file.read_bytes()
 
 
+def test_the_check_tries_every_tree_and_other_budgets():
+    order = (
+        "adaptive 7, adaptive 7, adaptive 15, ddtree 7, adaptive 3, ddtree 15, ddtree 31, chain 3, plain 0"
+    )
+    pairs = enumerate(setting.split() for setting in order.split(", "))
+    ranked = [{"place": place, "tree": tree, "nodes": int(nodes)} for place, (tree, nodes) in pairs]
+    assert [row["place"] for row in contenders(ranked, 2)] == [0, 3, 7, 8, 2, 4]
+
+
 def test_the_benchmark_compares_replay_with_the_same_points_live(sweep, tmp_path):
     sizes = ["benchmark.scale=2", "benchmark.repeats=1"]
     assert sweep(tmp_path, *sizes, study="replay_benchmark") == 0
@@ -184,7 +257,7 @@ def test_the_benchmark_compares_replay_with_the_same_points_live(sweep, tmp_path
 
 
 def test_the_main_job_shows_where_an_output_leaves_plain_decoding(pair, tmp_path, capsys):
-    job = [*pair, "data.limit=2", "baselines=[plain]", "tree=ddtree", f"hydra.run.dir={tmp_path}"]
+    job = [*pair, "data.limit=2", "baselines=[plain]", f"hydra.run.dir={tmp_path}"]
     assert run(*job) == 0
     arm = json.loads((tmp_path / "summary.json").read_text())["arms"]["ddtree"]
     assert arm["differences"] == [] and arm["phases"]["answer"]["rounds"] == arm["rounds"]

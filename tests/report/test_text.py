@@ -11,7 +11,7 @@ from ddtree.figures.tree import round_tree
 from ddtree.report import Report, Section, Table
 from ddtree.tree import Tree
 
-AWKWARD = ["<script>x", "$a_$", r"\$\frac", "${x}", "=1+1", "a|b&%#", "[1]*", "{{ 7*7 }}"]
+AWKWARD = ["<script>x", "$a_$", r"\$\frac", "${x}", "=1+1", "a|b&%#", "[1]*", "*a", "{{ 7*7 }}"]
 TABLE = Table([{"text": text, "share": {"value": 0.5, "low": 0.25, "high": 1}} for text in AWKWARD])
 
 
@@ -19,13 +19,14 @@ def test_text_stays_text_in_tables():
     rows = list(csv.DictReader(io.StringIO(TABLE.csv())))
     assert [row["text"] for row in rows] == [text.replace("=", "'=") for text in AWKWARD]
     assert rows[0] == {"text": AWKWARD[0], "share": "0.5", "share low": "0.25", "share high": "1"}
+    assert Table([{"=A1": -1}]).csv() == "'=A1\n-1\n"
 
     cells = [re.split(r"(?<!\\)\|", line)[1].strip() for line in TABLE.markdown().splitlines()[2:]]
     assert [re.sub(r"\\(.)", r"\1", cell) for cell in cells] == AWKWARD
     assert not re.search(r"[<$*\[]", re.sub(r"\\.", "", "".join(cells)))
 
     latex = TABLE.latex()
-    for escaped in (r"\$a\_\$", r"\textbackslash{}frac", r"\$\{x\}", r"a\textbar{}b\&\%\#", "{}[1]"):
+    for escaped in (r"\$a\_\$", r"\textbackslash{}frac", r"\$\{x\}", r"a\textbar{}b\&\%\#", "{}[1]", "{}*a"):
         assert escaped in latex
 
 

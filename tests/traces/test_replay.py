@@ -11,6 +11,7 @@ from ddtree.target import load_target
 from ddtree.traces import Recorder, replay, tree_at
 from ddtree.traces.trace import write
 from ddtree.tree import Tree
+from tests.drafters.common import DFLASH2, dspark, save_random
 from tests.tiny import drafter_config, save_drafter, save_target
 
 PROMPTS = [[3, 4, 5, 6, 7], [5], [7, 3, 3]]
@@ -57,6 +58,25 @@ def test_replay_gives_the_rounds_of_live_decoding(tmp_path, models, params, bloc
         ]
         seen.add(sum(o.rounds for o in outputs))
     assert len(seen) >= 3  # the points differ, so equality means something
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash2", "ngram", "language model"])
+def test_lattices_of_many_states_replay_at_widths_below_the_recorded_one(tmp_path, models, kind):
+    target, folder = models[0], tmp_path / "drafter"
+    if kind == "language model":
+        save_target(folder, "llama", vocab_size=8)
+    elif kind != "ngram":
+        save_random(folder, vocab_size=8, **(dspark() if kind == "dspark" else DFLASH2))
+    drafter, params = (
+        load_drafter(kind if kind == "ngram" else folder, target),
+        replace(SAMPLED, ignore_eos=True),
+    )
+    trace = recorder(tmp_path, (target, drafter), params).record(PROMPTS[:1], ["a"], {4: 64})[4][0]
+    for point in [("ddtree", 20, 3), ("fixed", None, [4, 2]), ("adaptive", 9, 4)]:
+        engine = Engine(target, None, drafter, *point, block_size=4)
+        live = engine.generate(PROMPTS[:1], params)[0].accept_lengths
+        assert replay(trace, [engine.speculation.builder])[0].emitted.tolist() == live
+        assert max(live) > 1
 
 
 @dataclass
@@ -116,8 +136,10 @@ def test_recordings_are_reused_only_where_everything_matches(tmp_path, models):
             recorder(tmp_path, None, **changes).record(prompts, SOURCES, widths)
 
 
-def test_damaged_and_newer_files_are_refused(tmp_path, models):
+def test_narrower_damaged_and_newer_files_are_refused(tmp_path, models):
     recording = recorder(tmp_path, models).record(PROMPTS[:2], SOURCES, {3: 2})[3]
+    with pytest.raises(DDTreeError, match="fewer candidates"):
+        replace(recording, width=3)[0]
     recording.lattices[0].write_bytes(recording.lattices[0].read_bytes()[:-9])
     write(recording.texts[1], {"tokens": torch.zeros(1)}, format=99)
     with pytest.raises(DDTreeError, match="damaged"):
