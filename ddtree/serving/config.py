@@ -121,6 +121,8 @@ def _read_checkpoint(spec: Any) -> None:
     draft.hf_config.sample_from_anchor = anchor_first
     if spec.use_dspark():
         draft.hf_config.markov_rank = keys.size("markov_rank")  # vLLM looks only at the top level
+        # Trees don't use this head, and vLLM fails on those whose shape it guesses wrongly.
+        draft.hf_config.enable_confidence_head = False
         if (kind := keys.get("markov_head_type", "vanilla")) != "vanilla":
             raise DDTreeError(f"vLLM loads only vanilla Markov heads, and that of {draft.model} is {kind}")
 

@@ -11,6 +11,7 @@ from ddtree.adaptive.scorer import Scorer
 from ddtree.adaptive.table import ORDERS, Table
 from ddtree.noise import gumbel_noise
 from tests import tiny
+from tests.serving.cpu.syncs import watch
 from tests.serving.harness import greedy, prompt
 
 START = prompt(5)
@@ -18,7 +19,7 @@ START = prompt(5)
 
 def trusting_scorer():
     """Favours what the context or the table offers, or else the highest noise."""
-    scorer = Scorer(4).requires_grad_(False)
+    scorer = Scorer().requires_grad_(False)
     for parameter in scorer.parameters():
         parameter.zero_()
     scorer.direct.weight[0, [2, 2 + ORDERS, -1]] = torch.tensor([1.0, 4.0, 0.02])
@@ -60,6 +61,13 @@ def test_candidates_are_ranked_with_the_samplers_noise(served):
     """At this temperature the noise alone picks the token, so a blind tree hits in one round of ten."""
     accepted = depths(served, prompt(3), greedy(12, temperature=1000.0, seed=3))
     assert min(accepted) >= 1
+
+
+def test_the_builder_makes_no_host_sync(served):
+    with watch() as seen:
+        served.generate([prompt(3)], greedy(2, temperature=1.0))
+    assert {"builder.py", "noise.py", "table.py"} <= seen.files
+    assert seen.syncs <= {("proposals.py", "__init__")}  # which asks whether a batch is greedy on a CPU only
 
 
 @pytest.mark.parametrize("fp64", [False, True])

@@ -13,6 +13,8 @@ from tests import tiny
 from tests.drafters.common import dspark
 from tests.serving.harness import vllm
 
+configs = pytest.importorskip("vllm.config")
+
 
 def configure(models, drafter="dflash", speculation=None, **settings):
     return vllm.EngineArgs(
@@ -93,7 +95,7 @@ def test_checkpoints_that_are_not_drafters_for_a_tree(models, tmp_path):
         ("cache_config.kv_sharing_fast_prefill", True, "--kv-sharing-fast-prefill"),
         ("aux_output_config.enable_return_routed_experts", True, "--enable-return-routed-experts"),
         ("model_config.enable_trace_replay", True, "--enable-trace-replay"),
-        ("compilation_config.cudagraph_mode", vllm.config.CUDAGraphMode.FULL, "cudagraph_mode"),
+        ("compilation_config.cudagraph_mode", configs.CUDAGraphMode.FULL, "cudagraph_mode"),
         ("compilation_config.pass_config.fuse_attn_quant", True, "fuse_attn_quant"),
         ("speculative_config.enable_adaptive_verification", True, "enable_adaptive_verification"),
         ("speculative_config.num_speculative_tokens_per_batch_size", [(1, 4, 3)], "per_batch_size"),
@@ -116,7 +118,7 @@ def test_kv_connectors(config):
     from ddtree.serving.checks import check_config
 
     changed = copy.copy(config)
-    changed.kv_transfer_config = vllm.config.KVTransferConfig()
+    changed.kv_transfer_config = configs.KVTransferConfig()
     with pytest.raises(DDTreeError, match="--kv-transfer-config"):
         check_config(changed)
 

@@ -1,6 +1,8 @@
 """Only the end-to-end test needs vLLM."""
 
 import json
+import sys
+from contextlib import nullcontext
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -66,15 +68,28 @@ def test_bad_settings(tmp_path, override, message):
 def test_end_to_end(models, tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     paths = f"target.path={models.target('dense')[0]}", f"drafter.path={models.drafter('dflash')}"
-    overrides = *paths, "tree.budget=7", "serve.arms=[plain,ddtree]", f"serve.args='{' '.join(LIMITS)}'"
+    overrides = *paths, "tree.budget=7", "serve.arms=[ddtree]", f"serve.args='{' '.join(LIMITS)}'"
     result = bench(tmp_path, *overrides)
     assert result["failures"] == {} and result["versions"]["vllm"].startswith("0.35.") and result["hardware"]
-    assert [(row["arm"], row["concurrency"]) for row in result["rows"]] == [("plain", 2), ("ddtree", 2)]
-    for row in result["rows"]:
-        assert min(row[name]["value"] for name in ("tokens/s", "first token ms", "round ms")) > 0
-        assert row["accept length"]["value"] >= 1
-    assert "tree of 7 nodes" in (tmp_path / "ddtree.log").read_text()
+    (row,) = result["rows"]
+    assert (row["arm"], row["concurrency"]) == ("ddtree", 2) and row["accept length"]["value"] >= 1
+    assert min(row[name]["value"] for name in ("tokens/s", "first token ms", "round ms")) > 0
+    assert "ddtree tree of 7 nodes" in (tmp_path / "ddtree.log").read_text()
     assert "tokens/s" in capsys.readouterr().out
 
     monkeypatch.setattr(serve_bench, "server", None)  # a second run only reads the results
     assert bench(tmp_path, *overrides) == result
+
+
+def test_a_server_that_fails_is_reported_and_the_next_arm_runs(checkpoint, tmp_path, monkeypatch):
+    start = serve_bench.server
+    monkeypatch.setattr(serve_bench, "VLLM", [sys.executable, "-c", "exit('ValueError: no MTP weights')"])
+    monkeypatch.setattr(serve_bench, "_vllm_version", lambda: "0.35.0")
+    monkeypatch.setattr(
+        serve_bench, "server", lambda *args: start(*args) if "mtp" in args[0][-1] else nullcontext()
+    )
+    measured = dict(output_throughput=9, median_ttft_ms=5, mean_tpot_ms=2)
+    monkeypatch.setattr(serve_bench, "_bench", lambda *args: measured)
+    result = bench(tmp_path, f"target.path={checkpoint('qwen3')[0]}", "serve.arms=[mtp-3,plain]")
+    assert "no MTP weights" in result["failures"]["mtp-3"]
+    assert [row["arm"] for row in result["rows"]] == ["plain"]

@@ -123,6 +123,7 @@ def install():
     flash_attn.get_flash_attn_version = lambda *args, **kwargs: 2
     _custom_ops.rms_norm, _custom_ops.rotary_embedding = rms_norm, rotary_embedding
     _custom_ops.topk_softmax, UnquantizedFusedMoEMethod.forward_native = route, run_experts
+    UnquantizedFusedMoEMethod.is_monolithic = False
     gdn.fla_chunk_gated_delta_rule = delta_prefill
     gdn.gather_initial_states = lambda states, slots, kept: states[slots].masked_fill(
         ~kept.view(-1, 1, 1, 1), 0
