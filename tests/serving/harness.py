@@ -20,7 +20,7 @@ BUDGET = 9
 TARGETS = {
     "dense": dict(family="qwen3"),
     "hybrid": dict(family="qwen3_5", linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8),
-    "sliding": dict(family="qwen3", use_sliding_window=True, sliding_window=8, max_window_layers=1),
+    "sliding": dict(family="qwen3", use_sliding_window=True, sliding_window=8, max_window_layers=0),
     "moe": dict(family="qwen3_5_moe", wrapped=True),
 }
 DRAFTERS = {
@@ -56,8 +56,7 @@ class Models:
         if drafter:
             keys = dict(method="ddtree", model=str(self.drafter(drafter)), num_speculative_tokens=BUDGET)
             keys |= speculation or {}
-            options = {"tree": "ddtree"} | keys.get("speculator_options", {})
-            settings["speculative_config"] = keys | {"speculator_options": options}
+            settings["speculative_config"] = {key: value for key, value in keys.items() if value is not None}
         return SETTINGS | settings | {"model": str(self.target(target)[0])}
 
     @contextmanager

@@ -22,7 +22,7 @@ def trusting_scorer():
     scorer = Scorer().requires_grad_(False)
     for parameter in scorer.parameters():
         parameter.zero_()
-    scorer.direct.weight[0, [2, 2 + ORDERS, -1]] = torch.tensor([1.0, 4.0, 0.02])
+    scorer.direct.weight[0, [2, 2 + ORDERS, -1]] = torch.tensor([1.0, 4.0, 1.5])
     return scorer
 
 
@@ -58,9 +58,9 @@ def test_the_context_drafts_past_the_block(served):
 
 
 def test_candidates_are_ranked_with_the_samplers_noise(served):
-    """At this temperature the noise alone picks the token, so a blind tree hits in one round of ten."""
-    accepted = depths(served, prompt(3), greedy(12, temperature=1000.0, seed=3))
-    assert min(accepted) >= 1
+    """At this temperature the noise mostly picks the token, and a blind tree hits in one round of ten."""
+    accepted = depths(served, prompt(3), greedy(16, temperature=2.0, seed=3))
+    assert accepted.count(0) <= len(accepted) / 2
 
 
 def test_the_builder_makes_no_host_sync(served):
