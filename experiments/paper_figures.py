@@ -36,6 +36,8 @@ def run(cfg: DictConfig, folder: Path) -> None:
             raise DDTreeError(f"paper.add takes NAME:RUN_FOLDER with a plain name, not {entry!r}")
         copies |= {home / name / file.name: _read(file) for file in _results(Path(source), "")}
     for file, result in copies.items():
+        if "example" in result:  # an output can restate its prompt, and no figure shows this text
+            result["example"]["context"] = ""
         write_json(file, result)
     for file in _results(home, "*/"):
         REPORTS[file.name](_read(file)).write(file.parent, page=False)

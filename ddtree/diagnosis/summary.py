@@ -117,7 +117,8 @@ def _depths(t: _Totals, widths: Sequence[int]) -> list[dict[str, Any]]:
         "stated": ratio(t["stated"], t["seen"]),
     }
     recall, rows = ratio(t["recalled"], t["seen"][:, None]), []
-    constant = np.nan_to_num(shares["given"][0, 0])
+    # Over all depths: a tree is widest at the first, so that depth's rate would make any curve look bad.
+    constant = t["accepted"][0].sum() / max(t["tried"][0].sum(), 1)
     for d in range(t["tried"].shape[1]):
         row: dict[str, Any] = {"depth": d + 1, "constant": round(constant ** (d + 1), 4)}
         counts = ("tried", "accepted", "first_tried", "seen") if d < block else ("tried", "accepted")

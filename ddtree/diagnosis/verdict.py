@@ -42,7 +42,7 @@ def judge(diagnosis: Fields, facts: DrafterFacts) -> Verdict:
     faults = [found for found in (_broken(rows), _window(diagnosis, facts), _thinking(diagnosis)) if found]
     findings = faults + sorted(cliffs, key=lambda v: (v.name != MISCONFIGURED, v.depth))
     if not findings:
-        return _no_cliff(diagnosis, rows)
+        return _no_cliff(diagnosis, rows, facts)
     first, also = findings[0], [f"Also: {other.evidence[0]}" for other in findings[1:]]
     return Verdict(first.name, first.evidence + also, first.next_step, first.depth)
 
@@ -159,12 +159,12 @@ def _budget_cliff(diagnosis: Fields, rows: list[Fields]) -> Verdict | None:
     return Verdict("budget cliff", evidence, step, row["depth"])
 
 
-def _no_cliff(diagnosis: Fields, rows: list[Fields]) -> Verdict:
+def _no_cliff(diagnosis: Fields, rows: list[Fields], facts: DrafterFacts) -> Verdict:
     known = [row for row in rows if row["first_tried"] >= MIN_TRIED]
     shares = [row["first_choice"]["value"] for row in known]
     evidence = [
         f"Down to depth {known[-1]['depth']}, the drafter's first choice is right {min(shares):.0%} to "
-        f"{max(shares):.0%} of the time, given the ones before. Few rounds get deep because that compounds."
+        f"{max(shares):.0%} of the time, given the ones before. The curve falls because that compounds."
     ]
     if len(known) < len(rows):
         evidence.append(f"Fewer than {MIN_TRIED} drafts get further, which is too few to judge.")
@@ -173,5 +173,10 @@ def _no_cliff(diagnosis: Fields, rows: list[Fields]) -> Verdict:
     step = "Nothing needs repair. Choose the budget by speed; going deeper takes a more accurate drafter."
     if (ended := sum(diagnosis["stops"]["end of block"]) / diagnosis["rounds"]) >= 0.2:
         evidence.append(f"{ended:.0%} of rounds accept the whole block.")
-        step = "Try a larger drafter.block_size, up to the size that the drafter was trained at."
+        if not facts.reads_target:
+            step = "A larger drafter.block_size would go deeper. Choose it and the budget by speed."
+        elif facts.block_size < facts.trained_block_size:
+            step = f"Try a larger drafter.block_size, up to the {facts.trained_block_size} it was trained at."
+        else:
+            step = "Choose the budget by speed; going deeper takes a drafter trained on longer blocks."
     return Verdict("no cliff", evidence, step)

@@ -75,7 +75,9 @@ def recall(rows: Rows) -> Figure:
     for index, k in enumerate(rows[0]["recall"]):
         _band(panel, [row["recall"][k] for row in rows], _column(rows, "seen"), index, f"top {k}")
     title = "Recall, given that the earlier tokens were candidates"
+    lowest = panel.get_ylim()[0]  # the lines crowd near 1
     _depth_axis(panel, len(rows), title=title, ylabel="share of drafts")
+    panel.set_ylim(min(max(lowest, -0.02), 0.9), 1.01)
     legend_below(figure, 5)
     return figure
 

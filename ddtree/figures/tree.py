@@ -15,14 +15,14 @@ LABEL_LENGTH = 12
 def _label(text: str) -> str:
     shown = repr(text)[1:-1] if not text.isprintable() else text
     shown = shown if len(shown) <= LABEL_LENGTH else shown[: LABEL_LENGTH - 1] + "…"
-    return literal(shown.replace(" ", "·"))
+    return literal(shown.replace(" ", "␣"))
 
 
 def round_tree(example: Mapping[str, Any]) -> Figure:
     """`nodes` have `node`, `parent`, `text` and `chance`; `next` is the target's token after `path`."""
     graph = nx.DiGraph()
     for row in example["nodes"]:
-        chance = f"  {row['chance']:.0%}" if row["node"] else ""
+        chance = f"\n{row['chance']:.0%}" if row["node"] else ""
         graph.add_node(row["node"], label=_label(row["text"]) + chance)
         if row["node"]:
             graph.add_edge(row["parent"], row["node"])
@@ -37,7 +37,9 @@ def round_tree(example: Mapping[str, Any]) -> Figure:
         place[node] = depth[node], place[children[0]][1] if children else -next(rows)
     deepest, height = max(depth.values()), next(rows)
 
-    figure = Figure(figsize=(max(1.5 * (deepest + 1), 7.5), 0.3 * height + 1.4), layout="constrained")
+    longest = max(len(line) for _, label in graph.nodes(data="label") for line in label.split("\n"))
+    column = 0.45 + 0.085 * longest  # inches
+    figure = Figure(figsize=(max(column * (deepest + 1), 7.5), 0.45 * height + 1.3), layout="constrained")
     panel, accepted = figure.subplots(), set(pairwise([*path, "next"]))
     for parent, child in graph.edges:
         (x, above), (_, below) = place[parent], place[child]
@@ -52,7 +54,7 @@ def round_tree(example: Mapping[str, Any]) -> Figure:
             "edgecolor": "0.6" if fill == "white" else fill,
         }
         ink = "white" if node in path else "black"
-        panel.text(*place[node], label, ha="center", va="center", fontsize=8.5, color=ink, bbox=box)
+        panel.text(*place[node], label, ha="center", va="center", fontsize=9, color=ink, bbox=box)
     size = f"{drawn} of {example['size']}" if drawn < example["size"] else drawn
     panel.set_title(
         f"{size} drafted nodes, with the builder's chance for each\n"

@@ -52,6 +52,9 @@ def test_constant_acceptance_is_no_cliff(chance, budget):
     for row in found["depths"][:3]:
         assert row["first_choice"]["value"] == pytest.approx(chance, abs=0.08)
         assert row["recall"]["2"]["value"] == pytest.approx(chance + 0.4 * (1 - chance), abs=0.05)
+    # The guide is a fit to the whole curve, so it gives about the same tokens per round.
+    guide = 1 + sum(row["constant"] for row in found["depths"])
+    assert guide == pytest.approx(found["accept_length"]["value"], rel=0.08)
     assert [b["stated"] for b in found["calibration"]] == [pytest.approx(chance)]
 
 
@@ -104,6 +107,13 @@ def test_misconfigurations_are_named(right, changes, thinking, advice):
 def test_a_language_model_has_no_trained_block_to_exceed():
     _, verdict = study(fails_at(8), 0.85, facts=replace(FACTS, trained_block_size=5, reads_target=False))
     assert (verdict.name, verdict.depth) == ("drafter cliff", 8)
+
+
+def test_a_longer_block_is_advised_only_where_the_drafter_can_run_one():
+    found, verdict = study(lambda *_: 0.97, 0.97)
+    assert "trained on longer blocks" in verdict.next_step
+    assert "up to the 32" in judge(found, replace(FACTS, trained_block_size=32)).next_step
+    assert "larger drafter.block_size would" in judge(found, replace(FACTS, reads_target=False)).next_step
 
 
 def test_splits_share_out_the_rounds():

@@ -234,6 +234,7 @@ def test_a_checked_sweep_is_reported_and_can_be_redrawn(sweep, single, tmp_path)
     redraw = "+experiment=paper_figures", f"paper.folder={paper}", f"hydra.run.dir={tmp_path / 'log'}"
     assert "holds none of" in run(*redraw)
     assert run(*redraw, f"paper.add=tiny:{out}") == 0
+    assert json.loads((paper / "tiny" / "sweep.json").read_text())["example"]["context"] == ""
     for file in (*out.glob("*.png"), *out.glob("tables/*")):
         assert (paper / "tiny" / file.relative_to(out)).read_bytes() == file.read_bytes()
 

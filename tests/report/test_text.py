@@ -44,8 +44,8 @@ def test_text_stays_text_in_the_page_and_its_figures(tmp_path):
 
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(drawn := io.StringIO(), format="svg")
-    labels = {html.unescape(text).split("  ")[0] for text in re.findall(r">([^<]+)</text>", drawn.getvalue())}
-    assert labels >= {text.replace(" ", "·") for text in AWKWARD} | {r"\n\u4f60"}
+    labels = {html.unescape(text) for text in re.findall(r">([^<]+)</text>", drawn.getvalue())}
+    assert labels >= {text.replace(" ", "␣") for text in AWKWARD} | {r"\n\u4f60"}
 
 
 def test_a_tree_becomes_a_graph_without_its_padding():
