@@ -14,6 +14,8 @@ def served(models):
     """With the model file that NVIDIA GPUs get, and so with the breakable graphs that it uses."""
     from vllm.compilation import breakable_cudagraph
 
+    from tests.serving.cpu.stand_ins import gemma_add_rms_norm
+
     graphs = dict(
         cudagraph_mode="FULL_AND_PIECEWISE",
         decode_cudagraph_capture_request_sizes=[1, 4],
@@ -23,6 +25,7 @@ def served(models):
         patch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
         for name in ("weak_ref_tensor", "weak_ref_tensors"):  # a CUDA extension
             patch.setattr(breakable_cudagraph, name, lambda x: x)
+        patch.setattr("vllm.models.qwen3_5.nvidia.model.gemma_add_rms_norm", gemma_add_rms_norm)
         patch.setattr("vllm.model_executor.model_loader.utils._MODEL_ARCH_BY_HASH", {})
         patch.setitem(vllm.ModelRegistry.models, "Qwen3_5ForCausalLM", None)  # restored afterwards
         vllm.ModelRegistry.register_model(

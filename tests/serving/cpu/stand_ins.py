@@ -50,6 +50,12 @@ def rms_norm(out, x, weight, eps):
     out.copy_(normed * (weight if weight.dim() == 1 else weight[:, None, None]))
 
 
+def gemma_add_rms_norm(x, residual, weight, eps):
+    """vLLM's kernel takes no float32."""
+    total = x if residual is None else residual.add_(x)
+    return F.rms_norm(total, weight.shape, 1 + weight, eps)
+
+
 def rotary_embedding(positions, query, key, head_size, table, neox):
     assert key is None and neox
     heads = query.unflatten(1, (-1, head_size))
