@@ -29,7 +29,7 @@ REPORTS: dict[str, Callable[[Mapping[str, Any]], Report]] = {
 
 def run(cfg: DictConfig, folder: Path) -> None:
     home, added = Path(cfg.paper.folder), plain(cfg.paper.add) or []
-    copies = {}
+    copies: dict[Path, dict[str, Any]] = {}
     for entry in added if isinstance(added, list) else [added]:
         name, _, source = str(entry).partition(":")
         if not (source and name.replace("-", "_").isidentifier()):

@@ -30,6 +30,7 @@ def test_the_first_differing_token_comes_with_its_logit_gap(checkpoint, temperat
     assert rounded["step"] > 1000 * found["step"] > 0
 
 
+@pytest.mark.filterwarnings("ignore:almost no drafted token")
 def test_float32_is_equal_and_bfloat16_differs_only_at_near_ties(checkpoint):
     """Row 11 of the known faults."""
     prompts, params = [[11, 12, n] for n in range(20, 52)], SamplingParams(24, 0, ignore_eos=True)
