@@ -44,7 +44,7 @@ def round_tree(example: Mapping[str, Any]) -> Figure:
     for parent, child in graph.edges:
         (x, above), (_, below) = place[parent], place[child]
         on = (parent, child) in accepted
-        look = {"color": COLOURS[1], "linewidth": 2.5, "zorder": 2} if on else {"color": "0.7", "zorder": 1}
+        look: dict[str, Any] = {"color": COLOURS[1] if on else "0.7", "linewidth": 1.5 + on, "zorder": 1 + on}
         panel.plot([x, x + 0.5, x + 0.5, x + 1], [above, above, below, below], **look)
     for node, label in graph.nodes(data="label"):
         fill = COLOURS[4] if node == "next" else COLOURS[1] if node in path else "white"
