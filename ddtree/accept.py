@@ -41,7 +41,7 @@ def accept_lazily(target: Target, verified: Verified, tree: Tree, sampler: Sampl
     # Each visit would read the whole head, so a small tree gets all its logits in one product.
     all_logits = target.head(verified.hidden) if tree.tokens.numel() <= ROWS_AT_ONCE else None
     at: list[int | None] = [0] * len(children)  # None once a request has left its tree
-    count, visits = [0] * len(children), []
+    count, visits = [0] * len(children), list[tuple[Tensor, ...]]()
     while any(node is not None for node in at):
         node = torch.tensor([[node or 0] for node in at])
         logits = (

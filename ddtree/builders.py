@@ -78,7 +78,7 @@ def check_tree(name: str, budget: int | None, width: int | Sequence[int] | None)
         raise DDTreeError(f"budget must be a whole number from 0 to {MAX_BUDGET}, not {budget!r}")
     if width is None:
         return
-    if isinstance(width, Sequence) and name != "fixed":
+    if isinstance(width, Sequence) and not isinstance(width, str) and name != "fixed":
         raise DDTreeError(f"only the fixed tree takes a width per depth; {name} takes one number")
     widths = list(width) if isinstance(width, Sequence) else [width]
     if not widths or not all(type(w) is int and w >= 1 for w in widths):

@@ -148,7 +148,7 @@ class Engine:
         encoded = []
         for index, prompt in enumerate(prompts):
             try:
-                encoded.append(encode(prompt, self.tokenizer, **template_kwargs))
+                encoded.append(encode(prompt, self.tokenizer, self.target.max_length, **template_kwargs))
                 check_ids(encoded[-1], self.target.vocab_size, self.target.max_length)
             except DDTreeError as error:
                 raise DDTreeError(f"prompt {index}: {error}") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.util import find_spec
 
 import torch
@@ -44,8 +44,8 @@ class Adaptive:
             return None
         from .search import Fitted, search  # slow to import
 
-        sizes = {"budget": self.budget, "width": self.width, "beam": self.beam, "max_depth": self.max_depth}
-        return partial(search, fitted=Fitted.of(self.head), **sizes)
+        fitted, sizes = Fitted.of(self.head), (self.budget, self.width, self.beam, self.max_depth)
+        return lambda lattice, history: search(lattice, history, fitted, *sizes)
 
     def beam_search(self, lattice: Lattice, history: History) -> Tree:
         """With fixed shapes and no host sync."""

@@ -234,8 +234,9 @@ def _propose(
     weight, best, total = np.zeros(len(uses), np.int64), np.zeros(len(uses), np.int64), 0
     for back, token in enumerate(r.text):
         if matches[back]:
-            at, vote = place[token], 1 << 2 * min(np.int64(matches[back]), 8)
-            best[at] = max(best[at], np.int64(matches[back]) * WINDOW + WINDOW - 1 - back)
+            length = int(np.int64(matches[back]))
+            at, vote = place[token], 1 << 2 * min(length, 8)
+            best[at] = max(best[at], length * WINDOW + WINDOW - 1 - back)
             weight[at] += vote
             total += vote
     voted = np.nonzero(best)[0]

@@ -24,7 +24,7 @@ def transformers_peers(name: str, target: Target, max_tokens: int) -> dict[str, 
     from transformers import AutoModelForCausalLM  # slow to import
 
     model = AutoModelForCausalLM.from_pretrained(
-        locate(name), dtype=target.dtype, device_map=target.device, use_safetensors=True
+        locate(name), dtype=target.dtype, device_map=target.device, use_safetensors=True, use_kernels=False
     )
 
     def peer(**options: Any) -> Peer:

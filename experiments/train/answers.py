@@ -71,7 +71,7 @@ def regenerate(
     for start in tqdm(range(0, len(prompts), SHARD_PROMPTS), desc="answers", unit="shard"):
         file = folder / f"{start // SHARD_PROMPTS:05d}.safetensors"
         if not file.exists():
-            shard, done = prompts[start : start + SHARD_PROMPTS], {}
+            shard, done = prompts[start : start + SHARD_PROMPTS], dict[int, Answer]()
             # A batch pays for its longest text, so prompts of like length go together.
             order = sorted(range(len(shard)), key=lambda index: len(shard[index]))
             for first in range(0, len(order), batch_size):

@@ -85,7 +85,7 @@ def fit(loss: Distillation, answers: Sequence[Answer], train: DictConfig, checkp
             order = torch.randperm(len(answers), generator=torch.Generator().manual_seed(train.seed + epoch))
             rows = min(train.block_mix[item % len(train.block_mix)], model.config.block_size)
             total, hits, tries = loss(
-                answers[order[place]], max(train.rows_per_answer // rows, 1), rows, generator
+                answers[int(order[place])], max(train.rows_per_answer // rows, 1), rows, generator
             )
             (total / (train.rows_per_answer * train.answers_per_step)).backward()
             right[: len(hits)] += hits
