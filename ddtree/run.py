@@ -67,6 +67,8 @@ def _run_study(cfg: DictConfig, folder: Path) -> None:
     if not (str(cfg.study).isidentifier() and find_spec(module) and hasattr(import_module(module), "run")):
         raise DDTreeError(f"unknown study {cfg.study!r}; --help lists the presets")
     if cfg.sampling.seed is None:
+        if OmegaConf.select(cfg, "sweep.shards", default=1) != 1:
+            raise DDTreeError("each shard would draw its own seed; give sampling.seed a number")
         cfg.sampling.seed = run_seed(folder)
     try:
         import_module(module).run(cfg, folder)

@@ -77,6 +77,10 @@ def test_a_bad_override(refused_early, override, message):
     refused_early(message, override)
 
 
+def test_shards_need_one_seed(refused_early):
+    refused_early("its own seed", "+experiment=sweep", "sweep.shards=2", "sampling.seed=null")
+
+
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
