@@ -172,5 +172,6 @@ def test_memory_is_flat_over_finished_and_cancelled_requests(served):
             live = [x for x in gc.get_objects() if type(x) is torch.Tensor]
             usage.append((len(live), sum(x.nbytes for x in live if x.layout == torch.strided)))
             del live
-    assert usage[1] <= usage[0]
+    (tensors, size), (later_tensors, later_size) = usage
+    assert later_tensors <= tensors and later_size - size < 4 * 180  # less than one int32 for each request
     served.check_greedy([prompt(7)], 6)  # the slots of cancelled requests are sound
