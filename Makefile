@@ -40,6 +40,5 @@ lint: .venv/installed-dev
 .venv-vllm/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-vllm
 	$(VLLM_BIN)/pip install uv
-	echo "compressed-tensors==0.20.1" > .venv-vllm/overrides.txt  # vLLM's pin, below the floor in pyproject.toml
-	$(VLLM_BIN)/uv pip install --python .venv-vllm --overrides .venv-vllm/overrides.txt -e ".[vllm]" pytest
+	$(VLLM_BIN)/uv pip install --python .venv-vllm -e ".[vllm]" pytest
 	touch $@

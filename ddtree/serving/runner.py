@@ -106,7 +106,7 @@ class TreeRunner(GPUModelRunner):
         trees, nodes = len(sizes), sum(sizes)
         context_bounds = batch.num_computed_tokens_np[:trees]
         runs = self.verifier.lay_out(batch.idx_mapping[:trees], sizes, int(context_bounds.max()))
-        for request in np.flatnonzero(context_bounds == 0):  # a padded prompt of one token
+        for request in np.flatnonzero(context_bounds == 0).tolist():  # a padded prompt of one token
             self.verifier.clear_state(request)
         self.pending = batch.positions[:nodes].clone(), context_bounds
         batch.input_ids[:nodes].clamp_(min=0)
@@ -132,7 +132,7 @@ class TreeRunner(GPUModelRunner):
         super().postprocess_sampled(*args, **kwargs)
 
     def shutdown(self) -> None:
-        vars(self).pop("verifier", None)  # it holds the layers and graphs
+        self.__dict__.pop("verifier", None)  # it holds the layers and graphs
         super().shutdown()
 
 

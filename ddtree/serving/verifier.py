@@ -46,7 +46,7 @@ class Verifier:
         self.tables: list[tuple[Any, Tensor, Tensor]] = []  # attention group, vLLM's block table, ours
         self.state_slots: list[tuple[Tensor, Tensor, Tensor]] = []  # block table, running, block end
         self.state_block = 0  # tokens between the DeltaNet states that prefix caching keeps, if any
-        self.graphs: dict[tuple[Any, ...], Callable[[], None]] = {}
+        self.graphs: dict[tuple[Any, ...], Callable[[], object]] = {}
 
     def bind(self) -> None:
         """Call whenever vLLM has built its caches and block tables."""
@@ -78,7 +78,7 @@ class Verifier:
         batches = sorted({self._padded(batch) for batch in range(1, self.capacity + 1)})
         jobs: list[tuple[Any, ...]] = [(self._refill,)]
         jobs += [(self._commit, batch, saves) for batch in batches for saves in {False, self.state_block > 0}]
-        self.graphs = {job: capture(partial(*job), self.runner.device) for job in jobs}
+        self.graphs = {job: capture(partial(job[0], *job[1:]), self.runner.device) for job in jobs}
 
     def lay_out(self, slots: Tensor, sizes: list[int], max_context: int) -> list[Run]:
         """Fill the buffers for the batch's leading trees. `slots` are theirs, or empty for a dummy batch."""
@@ -105,7 +105,7 @@ class Verifier:
         self._run(self._commit, self._padded(len(context_bounds)), saves)
 
     def _run(self, *job: Any) -> None:
-        self.graphs.get(job, partial(*job))()
+        self.graphs.get(job, partial(job[0], *job[1:]))()
 
     def _padded(self, batch: int) -> int:
         return min(1 << (batch - 1).bit_length(), self.capacity)
