@@ -100,7 +100,8 @@ def make_builder(
             )
         return Fixed(size if budget is None else min(budget, size), widths)
     assert not isinstance(width, Sequence)
-    budget = DEFAULT_BUDGET if budget is None else budget
+    if budget is None:
+        budget = depth if name == "chain" else DEFAULT_BUDGET
     if name == "adaptive":
         return Adaptive.make(depth, budget, width, head or Head.unfitted())
     width = 1 if name == "chain" else min(width or budget, budget)

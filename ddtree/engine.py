@@ -67,6 +67,10 @@ class Engine:
             block_size = block_size or drafter.block_size
             if (depth := drafter.depth(block_size)) < 1:
                 raise DDTreeError(f"block_size {block_size} leaves this drafter no position to draft")
+            if head and head.sources.vocab_size < target.vocab_size:
+                raise DDTreeError(
+                    f"the head is for a vocabulary of {head.sources.vocab_size}, not {target.vocab_size}"
+                )
             head = (
                 (head or Head.unfitted(target.vocab_size)).to(target.device) if tree == "adaptive" else None
             )
@@ -131,6 +135,8 @@ class Engine:
         """Like `generate`, but yields (prompt index, output) as each request ends."""
         ids = self._encode(prompts, chat_template_kwargs or {})
         each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(ids)
+        if not all(isinstance(p, SamplingParams) for p in each):
+            raise DDTreeError("params must be SamplingParams, or a list with one for each prompt")
         if len(each) != len(ids):
             raise DDTreeError(f"got {len(ids)} prompts but {len(each)} SamplingParams")
         return self._decode(ids, each) if ids else iter(())
@@ -138,11 +144,14 @@ class Engine:
     @torch.inference_mode()
     def warm_up(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         """Allocate, compile and capture for requests like these, so that a timed call does none of that."""
-        ids = self._encode(prompts, {})
+        if not (ids := self._encode(prompts, {})):
+            return
         self._batch, self._replay = self._take_batch(ids, [params] * len(ids))
         self.generate(ids[: self.batch_size], replace(params, max_tokens=2))
 
     def _encode(self, prompts: Any, template_kwargs: Mapping[str, Any]) -> list[list[int]]:
+        if not isinstance(prompts, Sequence):
+            raise DDTreeError(f"expected a prompt or a list of prompts, not {type(prompts).__name__}")
         if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], (Integral, Mapping))):
             prompts = [prompts]
         encoded = []
@@ -235,5 +244,7 @@ def _check_options(
 
 def check_sizes(**sizes: int | None) -> None:
     for name, value in sizes.items():
-        if value is not None and not (type(value) is int and 1 <= value <= MAX_BUDGET):
+        if (value is not None or name != "block_size") and not (
+            type(value) is int and 1 <= value <= MAX_BUDGET
+        ):
             raise DDTreeError(f"{name} must be a whole number from 1 to {MAX_BUDGET}, not {value!r}")

@@ -68,7 +68,8 @@ def revision(name: str | Path) -> str:
     if folder.parent.name == "snapshots":
         return folder.name
     files = sorted(file for pattern in ALL_FILES for file in folder.glob(pattern) if file.is_file())
-    listing = json.dumps({file.name: fingerprint(file) for file in files})
+    # A head may be fitted later, and runs record it on its own.
+    listing = json.dumps({file.name: fingerprint(file) for file in files if file.suffix != ".head"})
     return f"files:{hashlib.sha256(listing.encode()).hexdigest()[:32]}"
 
 

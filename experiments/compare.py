@@ -121,6 +121,8 @@ def generate(
                 todo = [
                     i for i in range(first, min(first + turn, len(requests))) if not files[name][i].exists()
                 ]
+                if batch_size > 1:  # a last or resumed batch may be smaller, and need new buffers
+                    engine.warm_up([requests[i].ids for i in todo], params)
                 start = time.perf_counter()
                 for place, output in engine.as_completed([requests[i].ids for i in todo], params):
                     seconds, index = time.perf_counter() - start, todo[place]

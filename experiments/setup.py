@@ -9,11 +9,11 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ddtree.adaptive import Head, find_head
+from ddtree.adaptive import Head, find_head, head_file
 from ddtree.drafters import Drafter, load_drafter
 from ddtree.engine import Engine, check_sizes
 from ddtree.errors import DDTreeError
-from ddtree.hub import CONFIG_FILES, check_weights, locate, read_json, revision
+from ddtree.hub import CONFIG_FILES, check_weights, fingerprint, locate, read_json, revision
 from ddtree.prompts import load_tokenizer
 from ddtree.sampling import SamplingParams
 from ddtree.target import Target, load_target
@@ -35,13 +35,15 @@ def sampling_params(cfg: DictConfig) -> SamplingParams:
     return SamplingParams(**plain(cfg.sampling))
 
 
-def revisions(cfg: DictConfig) -> dict[str, str]:
+def revisions(cfg: DictConfig, with_head: bool = True) -> dict[str, str]:
     """Which version of each checkpoint is in use. A missing or truncated one is refused here."""
     found = {}
     for role in ("target", "drafter"):
         if cfg[role].path not in (None, "ngram"):
             check_weights(locate(cfg[role].path, CONFIG_FILES))
             found[role] = revision(cfg[role].path)
+    if with_head and (file := head_file(cfg.drafter.path, cfg.drafter.head)):
+        found["head"] = fingerprint(file)
     return found
 
 

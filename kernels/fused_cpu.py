@@ -9,10 +9,11 @@ from numba import njit
 from torch import Tensor
 
 from . import norm_ref, rotary_ref
+from .compiling import cached
 from .nodes import Nodes
 
 Array = np.ndarray
-compiled = njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
+compiled = cached(njit, fastmath={"contract", "reassoc"})
 
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -57,7 +58,7 @@ def rotate_and_store(
 
 
 # Any strides, so that it compiles once.
-@njit("f4[:,:,:,::1](" + "f4[:,:,:,:]," * 3 + "f4[:,:,:]," * 2 + "f4[:,:,:,:]," * 2 + "i8[:])", cache=True)
+@cached(njit, "f4[:,:,:,::1](" + "f4[:,:,:,:]," * 3 + "f4[:,:,:]," * 2 + "f4[:,:,:,:]," * 2 + "i8[:])")
 def _rotate_and_store(
     q: Array, k: Array, v: Array, cos: Array, sin: Array, k_cache: Array, v_cache: Array, context: Array
 ) -> Array:

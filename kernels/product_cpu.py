@@ -16,6 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from .compiling import cached
+
 # A tile of 6 rows by 16 outputs fills 12 of AVX2's 16 registers, and one input of a panel is one cache line.
 ROWS, LANES, LINE = 6, 16, 64
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
@@ -101,7 +103,7 @@ def _take(context: Any, counter: Any) -> Any:
     return types.int64(counter), emit
 
 
-@cfunc(types.void(types.CPointer(types.int64)), cache=True, error_model="numpy")
+@cached(cfunc, types.void(types.CPointer(types.int64)))
 def _work(address: Any) -> None:
     """What each thread runs. A share is a run of panels, so it is read in one stream."""
     shares, rows, inputs, outputs, x, packed, out = carray(address, 8)[1:]

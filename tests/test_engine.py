@@ -6,6 +6,7 @@ from scipy.stats import chisquare
 
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.accept import accept
+from ddtree.adaptive import Head
 from ddtree.drafters import load_drafter
 from ddtree.target import load_target
 from ddtree.tree import History
@@ -210,3 +211,17 @@ def test_graph_replay_equals_eager(checkpoint, tmp_path, tree):
     )
     assert tokens_of(graph.generate(PROMPTS, GREEDY)) == tokens_of(eager.generate(PROMPTS, GREEDY))
     assert isinstance(graph._replay.__self__, torch.cuda.CUDAGraph)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda target: Engine(target, batch_size=None), "batch_size must be"),
+        (lambda target: Engine(target).generate({"role": "user"}), "expected a prompt"),
+        (lambda target: Engine(target).generate([[5]], {"max_tokens": 3}), "must be SamplingParams"),
+        (lambda target: Engine(target, drafter=Oracle([[5]]), head=Head.unfitted(9)), "vocabulary of 9"),
+    ],
+)
+def test_a_misused_engine_names_the_cause(target, call, message):
+    with pytest.raises(DDTreeError, match=message):
+        call(target)

@@ -65,6 +65,8 @@ class Head:
             raise DDTreeError(
                 f"{file} has format {metadata.get('format')}; this ddtree reads heads of format 1"
             )
+        if "settings" not in metadata:
+            raise DDTreeError(f"{file} is not a head; +experiment=fit makes one")
         settings = json.loads(metadata["settings"])
         if settings["vocab_size"] != vocab_size:
             raise DDTreeError(f"{file} is for a vocabulary of {settings['vocab_size']}, not {vocab_size}")
@@ -72,19 +74,29 @@ class Head:
             {name.removeprefix(part): t for name, t in tensors.items() if name.startswith(part)}
             for part in ("scorer.", "table.")
         )
-        scorer = None
-        if weights:
-            scorer = Scorer().requires_grad_(False)
-            scorer.load_state_dict(weights)
-        table, noise = Table.unpack(packed) if packed else None, gumbel_noise if settings["noise"] else None
+        try:
+            scorer = Scorer().requires_grad_(False) if weights else None
+            if scorer:
+                scorer.load_state_dict(weights)
+            table = Table.unpack(packed) if packed else None
+        except (KeyError, RuntimeError) as error:
+            raise DDTreeError(f"the head {file} is damaged: {' '.join(str(error).split())}") from error
+        if table and not table.is_sound(vocab_size):  # the compiled search checks no index
+            raise DDTreeError(f"the head {file} is damaged: its table's rows or tokens are out of range")
+        noise = gumbel_noise if settings["noise"] else None
         return cls(Sources(vocab_size, table, settings["context"], noise), scorer)
 
 
-def find_head(drafter: str | Path, head: str | Path | None, vocab_size: int) -> Head:
+def head_file(drafter: str | Path | None, head: str | Path | None) -> Path | None:
     """`head` is a file, "unfitted", or None for the one beside the drafter, if there is one."""
-    if head is None and drafter != "ngram":
-        beside = locate(drafter, (HEAD_FILE, "config.json")) / HEAD_FILE
-        head = beside if beside.exists() else None
-    if head is None or head == "unfitted":
-        return Head.unfitted(vocab_size)
-    return Head.load(Path(head).expanduser(), vocab_size)
+    if head is not None:
+        return None if head == "unfitted" else Path(head).expanduser()
+    if drafter is None or drafter == "ngram":
+        return None
+    beside = locate(drafter, (HEAD_FILE, "config.json")) / HEAD_FILE
+    return beside if beside.exists() else None
+
+
+def find_head(drafter: str | Path, head: str | Path | None, vocab_size: int) -> Head:
+    file = head_file(drafter, head)
+    return Head.load(file, vocab_size) if file else Head.unfitted(vocab_size)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numba import njit
 
+from ..kernels.compiling import cached
 from ..tree import History, Lattice, Tree
 from .context import LONGEST_MATCH, PROPOSALS, WINDOW
 from .head import Head
@@ -17,11 +18,15 @@ from .proposals import DRAFTED
 from .scorer import FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, Scorer
 from .table import FOLLOWERS, KEY_MASK, ORDERS, Table
 
+# The cache holds these values too, and only a change to this file renews it.
+assert (LONGEST_MATCH, PROPOSALS, WINDOW, DRAFTED, FOLLOWERS, ORDERS) == (16, 4, 2048, 24, 8, 3)
+assert (FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, KEY_MASK) == (1e-4, 48, 12, 16, 2**31 - 1)
+
 Array = np.ndarray
 MOST = DRAFTED + ORDERS * FOLLOWERS + PROPOSALS  # proposals per node
 Q, ANYWHERE, SHARE, TABLE = range(4)  # the columns of a node's evidence
 MATCH, USES, DISTANCE, NOISE = range(TABLE + ORDERS, TABLE + ORDERS + 4)
-compiled = njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+compiled = cached(njit, fastmath={"contract", "reassoc", "nsz"})
 
 
 class Fitted(NamedTuple):

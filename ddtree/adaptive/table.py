@@ -94,5 +94,9 @@ class Table:
         probs = torch.zeros(present.shape).masked_scatter(present, (packed["root_probs"] / 255).square())
         return cls._closed(packed["keys"], packed["seen"], tokens, probs)
 
+    def is_sound(self, vocab_size: int) -> bool:
+        inside = (self.tokens >= 0) & (self.tokens < vocab_size)
+        return len(self.keys) == len(self.seen) == len(self.tokens) and bool(inside.all())
+
     def to(self, device: torch.device) -> "Table":
         return Table(*(tensor.to(device) for tensor in vars(self).values()))

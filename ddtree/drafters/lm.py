@@ -138,6 +138,7 @@ class LMState:
 
     def draft(self, history: History, width: int) -> Lattice:
         model, position = self.model, history.position
+        self.waiting.clamp_(max=position)  # timing a round moves the position back
         start = position - self.waiting
         places = start[:, None] + torch.arange(self.rows, device=start.device)
         recent = Tree.chain(history.tokens.gather(1, places.minimum(position[:, None])))

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from ..errors import DDTreeError
 from ..hub import CONFIG_FILES, locate, read_json
 from ..kernels.backend import load_kernels
+from ..kernels.errors import KernelError
 from ..prompts import load_tokenizer
 from .model import Target
 from .quantised import check_quantisation, loading_config, quantisation
@@ -82,7 +83,11 @@ def load_target(
     dtype = resolve_dtype(dtype, device)
     raw = read_json(locate(name, CONFIG_FILES) / "config.json")
     check_architecture(str(name), raw)
-    backend, folder = load_kernels(kernels, device, dtype), locate(name)
+    try:
+        backend = load_kernels(kernels, device, dtype)
+    except KernelError as error:
+        raise DDTreeError(str(error)) from error
+    folder = locate(name)
     try:
         model, report = _from_pretrained(folder, raw, device, dtype)
     except (OSError, SafetensorError) as error:

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from ..errors import DDTreeError
 
 # Packing keeps a second copy of the weight, which only small models can afford.
 PACKED_UP_TO_INPUTS = 2560
+SPARE_BYTES = 2**30  # of free memory, which packing leaves alone
 
 
 def _cpu_kernel(weight: Tensor) -> Any:
@@ -46,6 +48,9 @@ class Projection:
         """[..., inputs] to all outputs side by side."""
         if self.weight is None:
             return torch.cat([module(x) for module in self.modules], -1)
+        if self.kernel and self.packed is None:
+            room = psutil.virtual_memory().available - SPARE_BYTES
+            self.kernel = self.kernel if room > 2 * self.weight.nbytes else None
         if self.kernel is None or x.requires_grad:
             return F.linear(x, self.weight)
         if self.packed is None:

@@ -20,6 +20,7 @@ from ddtree.files import atomic
 from ddtree.noise import gumbel_noise
 from ddtree.target import Target
 from ddtree.traces import Recording
+from ddtree.traces.record import digest
 
 from .scorer import fit_scorer
 
@@ -50,8 +51,8 @@ class Material:
         fit = cfg.fit
         if not fit.sources or cfg.drafter.path is None:
             raise DDTreeError("set drafter.path, and name the prompts: 'fit.sources=[{path:FILE,weight:1}]'")
-        open_run(folder, plain(cfg), revisions(cfg))
         prompts, target = mix_prompts(fit, models().tokenizer, cfg.data), models().target
+        open_run(folder, {**plain(cfg), "prompts": digest(prompts)}, revisions(cfg, with_head=False))
         # A scorer that had seen the table's own texts would trust it too much.
         split = len(prompts) - sum(sampling.prompts for sampling in fit.held_out)
         if split < 1:

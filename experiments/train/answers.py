@@ -40,10 +40,17 @@ class Answer:
 
 
 def mix_prompts(train: DictConfig, tokenizer: Any, data: DictConfig) -> list[list[int]]:
-    """Shuffle each source, and interleave them in proportion to their weights until one runs out."""
+    """Shuffle each source, and interleave them in proportion to their weights for as long as each lasts."""
+    sizes = ("prompts", "max_prompt_tokens", "max_tokens", "generation_batch")
+    for name, value in ((name, train.get(name, 1)) for name in sizes):
+        if not (type(value) is int and value > 0):
+            raise DDTreeError(f"{name} must be a whole number from 1 up, not {value!r}")
     mixed = []
     for order, source in enumerate(train.sources):
-        examples = read_examples(Path(source.path), data.field, data.chat)
+        weight = source.get("weight") if isinstance(source, DictConfig) and "path" in source else None
+        if not (isinstance(weight, (int, float)) and weight > 0):
+            raise DDTreeError(f"each source needs a path and a weight above 0, not {source}")
+        examples = read_examples(Path(source.path).expanduser(), data.field, data.chat)
         random.Random(train.seed).shuffle(examples)
         mixed += [((rank + 0.5) / source.weight, order, example) for rank, example in enumerate(examples)]
     prompts: list[list[int]] = []

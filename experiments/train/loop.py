@@ -42,7 +42,11 @@ def run(cfg: DictConfig, folder: Path) -> None:
     prompts = mix_prompts(train, tokenizer, cfg.data)
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
     settings = {"target": cfg.target.path, "train": OmegaConf.to_container(train, resolve=True)}
-    open_run(folder, settings | {"prompts": digest}, {"target": revision(cfg.target.path)})
+    open_run(
+        folder,
+        settings | {"dtype": cfg.target.dtype, "prompts": digest},
+        {"target": revision(cfg.target.path)},
+    )
 
     check_pair(cfg.target.path, train.init, cfg.target.device, cfg.target.dtype)
     target = load_target(cfg.target.path, cfg.target.device, cfg.target.dtype, cfg.target.kernels)

@@ -183,6 +183,10 @@ def test_the_head_beside_the_drafter_is_used(checkpoint, tmp_path):
         Head.load(tmp_path / HEAD_FILE, 97)
     with pytest.raises(DDTreeError, match="can't read the head"):
         loaded(head=tmp_path / "config.json")
+    head.sources.table.tokens[0, 0] = VOCAB
+    head.save(tmp_path / HEAD_FILE)
+    with pytest.raises(DDTreeError, match="out of range"):
+        loaded()
 
 
 @pytest.mark.parametrize(
