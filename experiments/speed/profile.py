@@ -1,6 +1,9 @@
 """Where a round's time goes, and how time and memory grow with the text."""
 
 import copy
+import ctypes
+import gc
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,6 +39,13 @@ class Timed:
         return result
 
 
+def _release_free_memory() -> None:
+    """Or the request would reuse what the allocator kept from earlier ones, and seem to add nothing."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 @torch.inference_mode()
 def profile(engine: Engine, prompt: list[int], params: SamplingParams) -> dict[str, float]:
     """Milliseconds per round by phase, eagerly; and the MiB that the request added, beside its caches'."""
@@ -46,6 +56,7 @@ def profile(engine: Engine, prompt: list[int], params: SamplingParams) -> dict[s
     def timed(inner: Any, phase: str) -> Any:
         return Timed(inner, seconds, phase, wait)
 
+    _release_free_memory()
     before = peak = process.memory_info().rss
     target: Any = copy.copy(engine.target)
     speculation = replace(engine.speculation, builder=timed(engine.speculation.builder, "build"))

@@ -10,7 +10,8 @@ from tests.cli import run
 
 pytest.importorskip("triton")
 
-SHAPE = "hidden:32,mlp:32,heads:2,kv_heads:1,dim:16,rotary:8,stack:2,key_heads:1,value_heads:2,key_dim:16,value_dim:16"
+SHAPE = "hidden:32,mlp:32,heads:2,kv_heads:1,dim:16,rotary:8,stack:2"
+SHAPE += ",key_heads:1,value_heads:2,key_dim:16,value_dim:16"
 SIZES = "intermediate_size:32,num_attention_heads:2,num_key_value_heads:1,head_dim:16"
 TARGET = f"{{model_type:qwen3,vocab_size:64,hidden_size:32,num_hidden_layers:2,{SIZES}}}"
 DRAFTER = f"{{num_hidden_layers:1,rope_theta:100,block_size:3,{SIZES}}}"
