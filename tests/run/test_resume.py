@@ -17,6 +17,7 @@ SAMPLED = ["sampling.temperature=1.0", "data.turns=2"]
 def signal_at_write(number, sent):
     """Sends this process a signal when a file is written but not yet in place."""
     writes = count(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start out ignoring it
     return mock.patch("os.fsync", lambda _: next(writes) == number and signal.raise_signal(sent))
 
 
