@@ -1,5 +1,6 @@
 """Writing files whole or not at all, and checking their format version."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -37,3 +38,8 @@ def write_json(file: Path, content: Any) -> None:
 def check_format(file: Path, found: Any, newest: int) -> None:
     if not str(found).isdigit() or not 1 <= int(found) <= newest:
         raise DDTreeError(f"{file} has format {found}, and this ddtree reads up to {newest}; upgrade it")
+
+
+def sha256_of(content: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,7 +1,5 @@
 """From a Hydra config to loaded models, engines and token ids. Every study starts here."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -13,6 +11,7 @@ from ddtree.adaptive import Head, find_head, head_file
 from ddtree.drafters import Drafter, load_drafter
 from ddtree.engine import Engine, check_sizes
 from ddtree.errors import DDTreeError
+from ddtree.files import sha256_of
 from ddtree.hub import CONFIG_FILES, check_weights, fingerprint, locate, read_json, revision
 from ddtree.prompts import load_tokenizer
 from ddtree.sampling import SamplingParams
@@ -58,8 +57,7 @@ def start_run(cfg: DictConfig, folder: Path, models: Callable[[], "Models"]) -> 
     encoder = Encoder.load(cfg)
     first = [encoder.request(example) for example in examples]
     content = [(request.ids, example.later_turns) for request, example in zip(first, examples, strict=True)]
-    digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
-    open_run(folder, {**plain(cfg), "prompts": digest}, revisions(cfg))
+    open_run(folder, {**plain(cfg), "prompts": sha256_of(content)}, revisions(cfg))
     return with_later_turns(
         examples, first, encoder, lambda: models().engine("plain"), params, folder / "turns"
     )

@@ -1,7 +1,5 @@
 """Recording in two cached stages: the target's continuations, then a drafter's candidates along them."""
 
-import hashlib
-import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,7 +13,7 @@ from tqdm import tqdm
 from ..drafters import Drafter
 from ..engine import Engine
 from ..errors import DDTreeError
-from ..files import check_format, write_json
+from ..files import check_format, sha256_of, write_json
 from ..hub import read_json
 from ..sampling import GREEDY_BELOW, SamplingParams
 from ..target import Target
@@ -25,7 +23,7 @@ ANCHORS_PER_PASS = 64  # their logits, at block 16 and 250,000 tokens, take 1 GB
 
 
 def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
+    return sha256_of(content)[:20]
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,10 @@ from ddtree.experiments.recordings import lazy_models, record
 from ddtree.experiments.setup import Models, Request, plain, revisions
 from ddtree.experiments.store import open_run
 from ddtree.experiments.train.answers import Answer, load_shard, mix_prompts, regenerate
-from ddtree.files import atomic
+from ddtree.files import atomic, sha256_of
 from ddtree.noise import gumbel_noise
 from ddtree.target import Target
 from ddtree.traces import Recording
-from ddtree.traces.record import digest
 
 from .scorer import fit_scorer
 
@@ -52,7 +51,7 @@ class Material:
         if not fit.sources or cfg.drafter.path is None:
             raise DDTreeError("set drafter.path, and name the prompts: 'fit.sources=[{path:FILE,weight:1}]'")
         prompts, target = mix_prompts(fit, models().tokenizer, cfg.data), models().target
-        open_run(folder, {**plain(cfg), "prompts": digest(prompts)}, revisions(cfg, with_head=False))
+        open_run(folder, {**plain(cfg), "prompts": sha256_of(prompts)}, revisions(cfg, with_head=False))
         # A scorer that had seen the table's own texts would trust it too much.
         split = len(prompts) - sum(sampling.prompts for sampling in fit.held_out)
         if split < 1:

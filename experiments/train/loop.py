@@ -1,7 +1,5 @@
 """`+experiment=train`: regenerate answers, distil a drafter, and save it in z-lab's layout."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.drafters.weights import HEAD_NAMES
 from ddtree.errors import DDTreeError
 from ddtree.experiments.store import open_run
-from ddtree.files import atomic, check_format, write_json
+from ddtree.files import atomic, check_format, sha256_of, write_json
 from ddtree.hub import revision
 from ddtree.preflight import check_pair
 from ddtree.prompts import load_tokenizer
@@ -40,11 +38,10 @@ def run(cfg: DictConfig, folder: Path) -> None:
         raise DDTreeError("name the training prompts: 'train.sources=[{path:FILE,weight:1}]'")
     check_heads(train)
     prompts = mix_prompts(train, tokenizer, cfg.data)
-    digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
     settings = {"target": cfg.target.path, "train": OmegaConf.to_container(train, resolve=True)}
     open_run(
         folder,
-        settings | {"dtype": cfg.target.dtype, "prompts": digest},
+        settings | {"dtype": cfg.target.dtype, "prompts": sha256_of(prompts)},
         {"target": revision(cfg.target.path)},
     )
 
