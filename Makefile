@@ -9,7 +9,7 @@ run: .venv/installed
 	$(BIN)/python -m ddtree.run $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-install:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/install/check.sh

@@ -7,8 +7,6 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +15,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ddtree.errors import DDTreeError
-from ddtree.experiments.faults import explain
-from ddtree.experiments.kinds import check_kinds
-from ddtree.experiments.redact import redact
-from ddtree.experiments.store import forget_if_empty, remove_leftovers, run_seed
+from ddtree.experiments.harness.faults import explain
+from ddtree.experiments.harness.kinds import check_kinds
+from ddtree.experiments.harness.redact import redact
+from ddtree.experiments.harness.store import forget_if_empty, remove_leftovers, run_seed
+from ddtree.experiments.harness.studies import find_study
 
 CONF = Path(__file__).parent / "conf"
 # The libraries read these when they are imported, which is after `main` starts.
@@ -63,15 +62,14 @@ def main() -> None:
 
 def _run_study(cfg: DictConfig, folder: Path) -> None:
     check_kinds(cfg)
-    module, is_new = f"ddtree.experiments.{cfg.study}", not (folder / "run.json").exists()
-    if not (str(cfg.study).isidentifier() and find_spec(module) and hasattr(import_module(module), "run")):
-        raise DDTreeError(f"unknown study {cfg.study!r}; --help lists the presets")
+    study = find_study(cfg.study)
+    is_new = not (folder / "run.json").exists()
     if cfg.sampling.seed is None:
         if OmegaConf.select(cfg, "sweep.shards", default=1) != 1:
             raise DDTreeError("each shard would draw its own seed; give sampling.seed a number")
         cfg.sampling.seed = run_seed(folder)
     try:
-        import_module(module).run(cfg, folder)
+        study.run(cfg, folder)
     except Exception:
         if is_new:
             forget_if_empty(folder)

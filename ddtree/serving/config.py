@@ -8,8 +8,8 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
 
-from ..adaptive import Head
 from ..builders import Builder, make_builder
+from ..builders.adaptive import Head
 from ..drafters.config import Keys
 from ..errors import DDTreeError
 

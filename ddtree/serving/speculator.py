@@ -13,7 +13,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dspark.utils import load_dspark_model
 
-from ..adaptive import Head, find_head
+from ..builders.adaptive import Head, find_head
 from ..drafters.config import parse_config
 from ..drafters.heads import Heads
 from ..kernels.backend import load_kernels

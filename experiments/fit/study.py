@@ -1,27 +1,13 @@
 """`+experiment=fit`: count the table on some answers, and fit the scorer on recordings of others."""
 
-import copy
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from ddtree.adaptive import HEAD_FILE, Head
-from ddtree.adaptive.builder import LATTICE_WIDTH
-from ddtree.adaptive.proposals import Sources
-from ddtree.adaptive.table import FOLLOWERS, Table
-from ddtree.errors import DDTreeError
-from ddtree.experiments.recordings import lazy_models, record
-from ddtree.experiments.setup import Models, Request, plain, revisions
-from ddtree.experiments.store import open_run
-from ddtree.experiments.train.answers import Answer, load_shard, mix_prompts, regenerate
-from ddtree.files import atomic, sha256_of
-from ddtree.noise import gumbel_noise
-from ddtree.target import Target
-from ddtree.traces import Recording
-
-from .scorer import fit_scorer
+from ddtree.builders.adaptive import HEAD_FILE
+from ddtree.experiments.harness.material import Material
+from ddtree.experiments.harness.recordings import lazy_models
+from ddtree.files import atomic
 
 
 def run(cfg: DictConfig, folder: Path) -> None:
@@ -34,62 +20,3 @@ def run(cfg: DictConfig, folder: Path) -> None:
     print(
         f"Saved {file}. " + ("tree=adaptive now uses it." if file == beside else f"Set drafter.head={file}")
     )
-
-
-@dataclass(frozen=True)
-class Material:
-    """What heads are fitted on."""
-
-    cfg: DictConfig
-    vocab_size: int
-    table: Table
-    recordings: list[Recording]
-
-    @classmethod
-    def gather(cls, cfg: DictConfig, folder: Path, models: Callable[[], Models]) -> "Material":
-        fit = cfg.fit
-        if not fit.sources or cfg.drafter.path is None:
-            raise DDTreeError("set drafter.path, and name the prompts: 'fit.sources=[{path:FILE,weight:1}]'")
-        prompts, target = mix_prompts(fit, models().tokenizer, cfg.data), models().target
-        open_run(folder, {**plain(cfg), "prompts": sha256_of(prompts)}, revisions(cfg, with_head=False))
-        # A scorer that had seen the table's own texts would trust it too much.
-        split = len(prompts) - sum(sampling.prompts for sampling in fit.held_out)
-        if split < 1:
-            raise DDTreeError(f"fit.held_out leaves none of the {len(prompts)} prompts for the table")
-        answers = _answers(cfg, target, prompts[:split], folder)
-        texts = [
-            (a.tokens, a.top_tokens[:, :FOLLOWERS], a.top_logp[:, :FOLLOWERS].float().exp()) for a in answers
-        ]
-        table = Table.unpack(
-            Table.count(texts, target.vocab_size, fit.contexts).pack()
-        )  # as it will be loaded
-
-        recordings = []
-        for held in fit.held_out:
-            sampled = copy.deepcopy(cfg)
-            sampled.sampling = OmegaConf.merge(cfg.sampling, held.sampling, {"max_tokens": fit.max_tokens})
-            requests = [Request("fit", ids) for ids in prompts[split : split + held.prompts]]
-            recordings.append(record(sampled, requests, LATTICE_WIDTH, models))
-            split += held.prompts
-        return cls(cfg, target.vocab_size, table, recordings)
-
-    def fit(self, table: bool = True, context: bool = True, noise: bool = True) -> Head:
-        sources = Sources(
-            self.vocab_size, self.table if table else None, context, gumbel_noise if noise else None
-        )
-        traces = (trace for recording in self.recordings for trace in recording)
-        return Head(sources, fit_scorer(traces, sources, self.cfg.fit.steps, self.cfg.fit.seed))
-
-
-def _answers(cfg: DictConfig, target: Target, prompts: list[list[int]], folder: Path) -> list[Answer]:
-    if cfg.fit.answers is None:
-        return regenerate(
-            target, prompts, cfg.fit.max_tokens, (), cfg.recordings.batch_size, folder / "answers"
-        )
-    shards = sorted(Path(cfg.fit.answers).expanduser().glob("*.safetensors"))
-    answers = [answer for shard in shards for answer in load_shard(shard)][: len(prompts)]
-    if [answer.tokens[: answer.first_anchor + 1].tolist() for answer in answers] != prompts:
-        raise DDTreeError(
-            f"{cfg.fit.answers} does not hold answers to the first {len(prompts)} of these prompts"
-        )
-    return answers

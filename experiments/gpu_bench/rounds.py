@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from ddtree.adaptive import Head
+from ddtree.analysis.statistics import spread
 from ddtree.builders import make_builder
-from ddtree.cost import round_seconds
+from ddtree.builders.adaptive import Head
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
 from ddtree.drafters.config import parse_config
 from ddtree.engine import Engine
-from ddtree.experiments.setup import plain
+from ddtree.engine.cost import round_seconds
+from ddtree.experiments.harness.setup import plain
 from ddtree.kernels.backend import load_kernels
 from ddtree.sampling import SamplingParams
-from ddtree.stats import spread
 from ddtree.target import Target
 
 SPARE_BYTES = 3 << 30  # caches, activations and graphs

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
+from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.report.tables import Table
 from ddtree.errors import DDTreeError
-from ddtree.experiments.store import environment
+from ddtree.experiments.harness.store import environment
 from ddtree.files import write_json
 from ddtree.hub import read_json
-from ddtree.report import RESULT_FORMAT
-from ddtree.report.tables import Table
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from . import kernels

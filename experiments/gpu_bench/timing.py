@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ddtree.analysis.statistics import spread
 from ddtree.graphs import capture
-from ddtree.stats import spread
 
 FLUSH_BYTES = 1 << 28  # above any L2 cache; in a model, other layers have run since the last call
 

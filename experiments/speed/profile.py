@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 import torch
 
-from ddtree.batch import Batch
 from ddtree.engine import Engine
+from ddtree.engine.batch import Batch
 from ddtree.sampling import SamplingParams, Stages
 
 PHASES = ("draft", "build", "verify", "attention", "head", "accept", "commit")

@@ -15,23 +15,29 @@ from typing import Any
 from omegaconf import DictConfig
 from tqdm import tqdm
 
+from ddtree.analysis.recordings import replay
+from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.statistics import spread
 from ddtree.builders import make_builder
-from ddtree.cost import round_seconds
 from ddtree.engine import Engine
+from ddtree.engine.cost import round_seconds
 from ddtree.errors import DDTreeError
-from ddtree.experiments.recordings import lazy_models, record
-from ddtree.experiments.setup import Models, Request, load_requests, sampling_params, start_run
-from ddtree.experiments.store import environment
-from ddtree.experiments.sweep.speed import describe_device
+from ddtree.experiments.harness.recordings import lazy_models, record
+from ddtree.experiments.harness.setup import (
+    Models,
+    Request,
+    describe_device,
+    load_requests,
+    sampling_params,
+    start_run,
+)
+from ddtree.experiments.harness.store import environment
 from ddtree.files import write_json
-from ddtree.report import RESULT_FORMAT
-from ddtree.report.speed import speed_report
 from ddtree.sampling import SamplingParams
-from ddtree.stats import spread
-from ddtree.traces import replay
 
 from .peers import Peer, llama_cpp, transformers_peers, write_gguf
 from .profile import profile
+from .report import speed_report
 
 # (budget, block size); a short chain needs no more of a block than it verifies.
 BASELINES = {

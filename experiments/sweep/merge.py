@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ddtree.diagnosis import diagnose, judge
+from ddtree.analysis.diagnosis import diagnose, judge
+from ddtree.analysis.statistics import Bootstrap, estimate
 from ddtree.files import check_format
 from ddtree.hub import read_json
-from ddtree.stats import Bootstrap, estimate
 
 from .points import Point
 from .prompts import PROMPT_FORMAT, interest

@@ -7,11 +7,11 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from ddtree.analysis.recordings import DrafterFacts, Recorder
 from ddtree.builders import Builder, check_tree, make_builder
 from ddtree.engine import Engine, check_sizes
 from ddtree.errors import DDTreeError
-from ddtree.experiments.setup import Models, load_head, plain
-from ddtree.traces import DrafterFacts, Recorder
+from ddtree.experiments.harness.setup import Models, load_head, plain
 
 MAX_POINTS = 10_000
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ddtree.analysis.diagnosis import tally
+from ddtree.analysis.diagnosis.thinking import think_markers
+from ddtree.analysis.recordings import Recorder, Trace, replay, tree_at
 from ddtree.builders import Builder
-from ddtree.diagnosis import tally
-from ddtree.diagnosis.thinking import think_markers
-from ddtree.experiments.setup import Models, Request
+from ddtree.experiments.harness.setup import Models, Request
 from ddtree.files import write_json
-from ddtree.traces import Recorder, Trace, replay, tree_at
 
 from .points import Point, live_engine
 

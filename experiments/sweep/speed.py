@@ -1,6 +1,5 @@
 """What a round of each point costs on this device."""
 
-import platform
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
@@ -10,17 +9,16 @@ import torch
 from omegaconf import DictConfig
 from tqdm import tqdm
 
+from ddtree.analysis.recordings import Recorder
+from ddtree.analysis.recordings.trace import opened
+from ddtree.analysis.statistics import spread
 from ddtree.builders import Builder
-from ddtree.cost import round_seconds
+from ddtree.engine.cost import round_seconds
 from ddtree.errors import DDTreeError
-from ddtree.experiments.setup import Models, Request
+from ddtree.experiments.harness.setup import Models, Request, describe_device
 from ddtree.files import check_format, write_json
 from ddtree.hub import read_json
-from ddtree.stats import spread
-from ddtree.target import Target
 from ddtree.target.load import resolve_device
-from ddtree.traces import Recorder
-from ddtree.traces.trace import opened
 
 from .points import Point, check_whole, listed
 
@@ -36,16 +34,6 @@ def concurrencies(cfg: DictConfig) -> list[int]:
     if cfg.cost.concurrency is None:
         return [1] if resolve_device(cfg.target.device).type == "cpu" else [1, 8, 32]
     return listed(cfg, "cost.concurrency")
-
-
-def describe_device(target: Target) -> str:
-    if target.device.type == "cuda":
-        name = torch.cuda.get_device_name(target.device)
-    else:
-        name = (
-            f"{platform.machine()} CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
-        )
-    return f"{name}, {str(target.dtype).removeprefix('torch.')}, {target.kernels.name} kernels"
 
 
 def measure(

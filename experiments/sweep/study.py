@@ -7,20 +7,20 @@ from typing import Any
 from filelock import FileLock
 from omegaconf import DictConfig
 
+from ddtree.analysis.recommendation import recommend
+from ddtree.analysis.recordings.record import digest
+from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.errors import DDTreeError
-from ddtree.experiments.recordings import identify, lazy_models, make_recorder
-from ddtree.experiments.setup import Models, Request, plain, revisions, start_run
-from ddtree.experiments.store import open_run
+from ddtree.experiments.harness.recordings import identify, lazy_models, make_recorder
+from ddtree.experiments.harness.setup import Models, Request, plain, revisions, start_run
+from ddtree.experiments.harness.store import open_run
 from ddtree.files import write_json, write_text
 from ddtree.prompts import load_tokenizer
-from ddtree.recommend import recommend
-from ddtree.report import RESULT_FORMAT, sweep_report
-from ddtree.report.sweep import conclusion, points_table
-from ddtree.traces.record import digest
 
 from .merge import merge
 from .points import check_whole, grid, make_points
 from .prompts import decode_prompts, replay_prompts
+from .report import conclusion, points_table, sweep_report
 from .speed import concurrencies, measure
 
 

@@ -1,5 +1,5 @@
 """Distilling a block drafter from a target's own answers."""
 
-from .loop import run
+from .study import run
 
 __all__ = ["run"]

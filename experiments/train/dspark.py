@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.heads import ConfidenceHead, MarkovHead
+from ddtree.experiments.harness.answers import Answer
 
-from .answers import Answer
 from .loss import Distillation
 
 CROSS_ENTROPY, L1, CONFIDENCE = 0.1, 0.9, 1.0

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ddtree.drafters.backbone import Backbone
-
-from .answers import Answer
+from ddtree.experiments.harness.answers import Answer
 
 TEACHER_TOKENS = 8
 DEPTH_DECAY = 5.0  # a deep position counts only when all before it were right, so it weighs less

@@ -8,7 +8,6 @@ import torch
 import transformers as tf
 
 from ddtree import Engine, SamplingParams
-from ddtree.batch import Batch, Speculation
 from ddtree.builders import TREES, make_builder
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
@@ -17,6 +16,7 @@ from ddtree.drafters.config import parse_config
 from ddtree.drafters.heads import Heads
 from ddtree.drafters.lm import LMDrafter
 from ddtree.drafters.ngram import NgramDrafter
+from ddtree.engine.batch import Batch, Speculation
 from ddtree.kernels.backend import TORCH
 from ddtree.sampling import Stages
 from ddtree.target import Target, load_target

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from ddtree.adaptive import HEAD_FILE, Head
-from ddtree.experiments.ablation import loops
+from ddtree.builders.adaptive import HEAD_FILE, Head
+from ddtree.experiments.ablation.study import loops
 from tests.cli import run, write_jsonl
 from tests.tiny import VOCAB, save_drafter
 

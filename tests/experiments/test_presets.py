@@ -6,8 +6,9 @@ import torch
 import transformers
 from hydra import compose, initialize_config_module
 
-from ddtree import DDTreeError, Engine, preflight
-from ddtree.experiments import presets, setup
+from ddtree import DDTreeError, Engine
+from ddtree.engine import preflight
+from ddtree.experiments.harness import presets, setup
 from ddtree.hub import read_json
 from ddtree.target.load import text_config
 from tests.cli import read_jsonl, run, write_jsonl

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from ddtree import Engine, SamplingParams
+from ddtree.analysis.recordings import Trace
 from ddtree.builders import make_builder
 from ddtree.drafters.block import BlockDrafter
-from ddtree.experiments.recommendation_check import contenders
 from ddtree.experiments.sweep.prompts import example_round
-from ddtree.traces import Trace
+from ddtree.experiments.sweep.recommendation_check import contenders
 from ddtree.tree import Lattice
 from tests.cli import run, write_jsonl
 from tests.drafters.common import dspark, save_random
@@ -84,7 +84,9 @@ def test_the_table_holds_the_rounds_of_live_decoding(home, single):
 
 
 def test_another_run_replays_with_no_model_until_the_weights_change(sweep, single, tmp_path, monkeypatch):
-    monkeypatch.setattr("ddtree.experiments.setup.Models.load", lambda cfg: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(
+        "ddtree.experiments.harness.setup.Models.load", lambda cfg: pytest.fail("a model was loaded")
+    )
     assert sweep(tmp_path / "again", *BARE, recordings=single / "recordings") == 0
     assert results(tmp_path / "again") == results(single)
     config = drafter_config(vocab_size=8)

@@ -10,7 +10,8 @@ from ddtree import Engine, SamplingParams
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.config import parse_config
-from ddtree.experiments.train import answers, loop
+from ddtree.experiments.harness import answers
+from ddtree.experiments.train import study as loop
 from ddtree.experiments.train.dspark import DSparkDistillation
 from ddtree.target import load_target
 from tests.cli import run, write_jsonl

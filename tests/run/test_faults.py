@@ -30,7 +30,9 @@ def refused(job, capsys):
 
 @pytest.fixture
 def refused_early(refused):
-    with mock.patch("ddtree.experiments.setup.load_target", side_effect=AssertionError("a model was loaded")):
+    with mock.patch(
+        "ddtree.experiments.harness.setup.load_target", side_effect=AssertionError("a model was loaded")
+    ):
         yield refused
 
 
@@ -152,7 +154,7 @@ def test_a_full_disk(refused):
 def test_out_of_memory_says_what_to_lower(refused):
     on_a_gpu = torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB")
     for fault in (on_a_gpu, lambda *_: torch.empty(2**60, dtype=torch.uint8)):
-        with mock.patch("ddtree.engine.Batch", side_effect=fault):
+        with mock.patch("ddtree.engine.engine.Batch", side_effect=fault):
             refused("out of memory; lower batch_size, tree.budget")
 
 

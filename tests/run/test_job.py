@@ -9,10 +9,11 @@ import torch
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 
-from ddtree.experiments.compare import arm_names
+from ddtree.experiments.compare.study import arm_names
 from ddtree.experiments.data.sets import SETS
-from ddtree.experiments.redact import redact
-from ddtree.experiments.setup import load_requests, sampling_params
+from ddtree.experiments.harness.redact import redact
+from ddtree.experiments.harness.setup import load_requests, sampling_params
+from ddtree.experiments.harness.studies import find_study
 from ddtree.run import CONF
 from tests.cli import read_jsonl, run, write_jsonl
 
@@ -98,7 +99,7 @@ def test_every_config_composes(group, name):
     cfg = config(f"{'+' * (group == 'experiment')}{group}={name}")
     OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
     assert sampling_params(cfg).max_tokens > 0 and arm_names(cfg) and set(cfg.data.sets) <= SETS.keys()
-    assert list(CONF.parent.glob(f"experiments/{cfg.study}*"))
+    assert callable(find_study(cfg.study).run)
 
 
 def test_help_lists_the_presets_and_overrides_without_importing_torch(tmp_path):

@@ -5,11 +5,11 @@ import shutil
 import pytest
 import torch
 
-from ddtree.adaptive import HEAD_FILE, Head
-from ddtree.adaptive.proposals import Sources
-from ddtree.adaptive.scorer import Scorer
-from ddtree.adaptive.table import ORDERS, Table
-from ddtree.noise import gumbel_noise
+from ddtree.builders.adaptive import HEAD_FILE, Head
+from ddtree.builders.adaptive.proposals import Sources
+from ddtree.builders.adaptive.scorer import Scorer
+from ddtree.builders.adaptive.table import ORDERS, Table
+from ddtree.kernels.noise_ref import gumbel_noise
 from tests import tiny
 from tests.serving.cpu.syncs import watch
 from tests.serving.harness import greedy, prompt

@@ -8,7 +8,7 @@ import pytest
 from hydra import compose, initialize_config_module
 
 from ddtree import DDTreeError
-from ddtree.experiments import serve_bench
+from ddtree.experiments.serve_bench import study as serve_bench
 
 LIMITS = ["--dtype=float32", "--enforce-eager", "--max-model-len=96", "--max-num-seqs=2"]
 LIMITS += ["--max-num-batched-tokens=40", "--kv-cache-memory-bytes=2097152"]

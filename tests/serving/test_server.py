@@ -11,8 +11,8 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ddtree.experiments.serve_bench import VLLM, server
-from ddtree.experiments.server_depth import parse
+from ddtree.experiments.serve_bench.study import VLLM, server
+from ddtree.experiments.server_depth.study import parse
 from tests import tiny
 from tests.serving.harness import BUDGET
 from tests.serving.test_serve_bench import LIMITS, bench

@@ -1,0 +1,1 @@
+"""From recordings to answers: replay, the diagnosis, the recommendation and reports."""

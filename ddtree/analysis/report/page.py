@@ -1,0 +1,120 @@
+"""A report's parts, and the files that it becomes."""
+
+import base64
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from ddtree.files import write_text
+
+from .style import save
+from .tables import Table
+
+RESULT_FORMAT = 1  # of the JSON files that reports are made from
+FOLDED_ROWS = 20  # a longer table starts closed
+
+PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{{ report.title }}</title>
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 64rem;
+       margin: 2rem auto; padding: 0 1rem; }
+h1 { font-size: 1.6rem; overflow-wrap: anywhere; }
+h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ccc; }
+p { margin: .5rem 0; overflow-wrap: anywhere; }
+img { max-width: 100%; max-height: 44rem; display: block; margin: 1rem 0; }
+img:not(.wide) { max-height: 25rem; }
+pre { background: #f3f3f3; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere; }
+.table { overflow-x: auto; }
+table { border-collapse: collapse; font-size: .8rem; font-variant-numeric: tabular-nums; }
+th, td { padding: .15rem .6rem; text-align: left; border-bottom: 1px solid #ddd; }
+td { white-space: pre; }
+summary { cursor: pointer; color: #555; font-size: .9rem; }
+</style>
+</head>
+<body>
+<h1>{{ report.title }}</h1>
+{% for section in report.sections %}
+<h2>{{ section.title }}</h2>
+{% for line in section.text %}
+<p>{{ line }}</p>
+{% endfor %}
+{% if section.figure %}
+<img alt="{{ section.title }}"{{ ' class=wide' if section.figure.get_figwidth() > 7 else '' }}
+     src="data:image/png;base64,{{ images[section.name] }}">
+{% endif %}
+{% if section.table %}
+<details{{ ' open' if section.table.rows | length <= folded else '' }}>
+<summary>tables/{{ section.name }}.csv</summary>
+<div class="table"><table>
+<tr>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
+{% for row in section.table.cells() %}
+<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}
+</table></div>
+</details>
+{% endif %}
+{% for line in section.code %}
+<pre>{{ line }}</pre>
+{% endfor %}
+{% endfor %}
+</body>
+</html>
+"""
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str  # of its figure's and its table's files
+    title: str
+    text: Sequence[str] = ()
+    figure: Figure | None = None
+    table: Table | None = None
+    code: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    sections: Sequence[Section]
+
+    def text(self) -> str:
+        """All but the figures, for a terminal."""
+        lines, wrapper = [], textwrap.TextWrapper(108, "  ", "    ", break_on_hyphens=False)
+        for section in self.sections:
+            lines += ["", section.title, *map(wrapper.fill, section.text)]
+            lines += ["", section.table.text()] if section.table else []
+            lines += section.code
+        return "\n".join(lines).strip()
+
+    def write(self, folder: Path, page: bool = True) -> None:
+        """Figures as PNG and PDF, tables in three formats and, with `page`, a self-contained report.html."""
+        folder.mkdir(parents=True, exist_ok=True)
+        images = {}
+        for section in self.sections:
+            if section.figure:
+                save(section.figure, folder / section.name)
+                images[section.name] = base64.b64encode(
+                    (folder / f"{section.name}.png").read_bytes()
+                ).decode()
+            if table := section.table:
+                for suffix, text in (("csv", table.csv()), ("md", table.markdown()), ("tex", table.latex())):
+                    write_text(folder / "tables" / f"{section.name}.{suffix}", text)
+        if page:
+            template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(PAGE)
+            write_text(
+                folder / "report.html", template.render(report=self, images=images, folded=FOLDED_ROWS)
+            )
+
+
+def thinking_mode(enable_thinking: bool | None) -> str:
+    return {True: "on", False: "off", None: "the chat template's default"}[enable_thinking]

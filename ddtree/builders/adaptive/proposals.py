@@ -1,0 +1,145 @@
+"""Each node's candidate children, gathered from the drafter, the table and the context, with the evidence."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ddtree.tree import History, Lattice
+
+from .context import WINDOW, Context
+from .table import ORDERS, Table, keys_of, next_keys
+
+Noise = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `gumbel_noise`
+DRAFTED = 24  # of the drafter's candidates per node
+
+
+class Frontier(NamedTuple):
+    """The nodes of one level, each field [B, W, ...]."""
+
+    state: Tensor  # in the lattice, or -1 where the drafter says nothing of this branch
+    keys: Tensor  # [B, W, ORDERS] for the table
+    matches: Tensor  # [B, W, S] in the context
+    trail: Tensor  # [B, W, 2]: the drafter's probability of the node's token, and a running mean of those
+
+
+class Proposals(NamedTuple):
+    """[B, W, R] for what differs by candidate, else [B, W, 1]. `valid` marks the real candidates."""
+
+    tokens: Tensor
+    valid: Tensor
+    noise: Tensor  # the sampler's, times the temperature
+    q: Tensor  # the drafter's probability
+    anywhere: Tensor  # its highest at any depth
+    table: Tensor  # [B, W, R, ORDERS] probabilities
+    share: Tensor  # of the context's votes
+    match: Tensor  # the longest match that the token follows
+    distance: Tensor  # to that match
+    uses: Tensor  # in the context
+    seen: Tensor  # [B, W, ORDERS]: occurrences behind the table's rows
+    drafted: Tensor  # whether the drafter covers this node
+    trail: Tensor  # [B, W, 2]
+    depth: Tensor
+    temperature: Tensor
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What may propose children beside the drafter."""
+
+    vocab_size: int
+    table: Table | None = None
+    context: bool = True
+    noise: Noise | None = None
+
+
+class Proposer:
+    """One round's evidence."""
+
+    def __init__(self, lattice: Lattice, history: History, sources: Sources) -> None:
+        self.lattice, self.history, self.sources = lattice, history, sources
+        self.request = torch.arange(len(history.position), device=history.position.device)[:, None]
+        self.context, self.q = Context(history, sources.vocab_size), lattice.logq.exp()
+        self.anywhere = self.q.new_zeros(len(self.q), sources.vocab_size)
+        self.anywhere.scatter_reduce_(1, lattice.tokens.flatten(1), self.q.flatten(1), "amax")
+        self.temperature = history.temperature[:, None, None]
+        greedy = self.q.device.type == "cpu" and not self.temperature.any()  # free to ask on a CPU
+        self.noise = None if greedy else sources.noise
+
+    def root(self) -> Frontier:
+        keys = keys_of(self.context.text[:, None, :ORDERS].flip(-1))
+        matches = self.context.root_matches() * self.sources.context
+        return Frontier(torch.zeros_like(self.request), keys, matches, torch.ones_like(keys[..., :2]).float())
+
+    def propose(self, nodes: Frontier, level: int) -> Proposals:
+        """For the nodes at depth `level`."""
+        edges, q, _ = self._edges(nodes.state, level)
+        if edges.shape[-1] > DRAFTED and self.noise is not None:
+            best = (q.log() + self._noise(edges, level)).topk(DRAFTED).indices
+            edges, q = edges.gather(2, best), q.gather(2, best)
+        edges, q = edges[..., :DRAFTED], q[..., :DRAFTED]
+        votes = self.context.vote(nodes.matches)
+        copied, strength = self.context.propose(votes)
+        if self.sources.table is None:
+            seen = torch.zeros_like(nodes.keys, dtype=q.dtype)
+            learned, probs = nodes.keys[..., None][..., :0], seen[..., None][..., :0]
+        else:
+            learned, probs, seen = self.sources.table.look_up(nodes.keys)
+
+        # A token that several sources offer keeps its first place, and collects what each says of it.
+        tokens = torch.cat([edges, learned.flatten(2), copied], 2)
+        offered = torch.cat([q, probs.flatten(2), strength], 2) > 0
+        same = (tokens[..., None] == tokens[:, :, None]) & offered[:, :, None]
+        valid = offered & ~same.tril(-1).any(-1)
+        on_edges, on_table, _ = same.split([q.shape[2], probs.shape[3] * ORDERS, copied.shape[2]], -1)
+        share, best, count = self.context.look_up(votes, tokens)
+        drafted = q.amax(-1, keepdim=True) > 0
+        return Proposals(
+            tokens=tokens,
+            valid=valid,
+            noise=self._noise(tokens, level),
+            q=(on_edges * q[:, :, None]).sum(-1),
+            anywhere=self.anywhere.gather(1, tokens.flatten(1)).view_as(tokens),
+            table=(on_table.reshape(*tokens.shape, *probs.shape[2:]) * probs[:, :, None]).sum(-1),
+            share=share,
+            match=(best // WINDOW).float(),
+            distance=(WINDOW - best % WINDOW).float(),
+            uses=count * self.sources.context,
+            seen=seen,
+            drafted=drafted.float(),
+            trail=nodes.trail,
+            depth=torch.full_like(drafted, level + 1, dtype=q.dtype),
+            temperature=self.temperature.expand_as(drafted),
+        )
+
+    def step(self, nodes: Frontier, level: int, parent: Tensor, tokens: Tensor) -> Frontier:
+        """The next level: tokens [B, n] under the `parent` [B, n] of each among `nodes`."""
+        state, keys, matches, trail = (field[self.request, parent] for field in nodes)
+        edges, q, following = self._edges(state, level)
+        q, edge = (q * (edges == tokens[..., None])).max(-1, keepdim=True)
+        if self.q.shape[2] > 1:  # with one state the positions are independent, and hold for every branch
+            state = torch.where(q > 0, following.gather(2, edge), -1)[..., 0]
+        trail = torch.cat([q, (trail[..., 1:] + q) / 2], -1)
+        matches = self.context.extend(matches, tokens) if self.sources.context else matches
+        return Frontier(state, next_keys(keys, tokens), matches, trail)
+
+    def _edges(self, state: Tensor, level: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Tokens, probabilities and next states [B, W, K]; past the block the probabilities are 0."""
+        last = self.q.shape[1] - 1
+        at = self.request, min(level, last), state.clamp(min=0)
+        covered = state[..., None] >= (0 if level <= last else self.q.shape[2])
+        return self.lattice.tokens[at], self.q[at] * covered, self.lattice.next[at]
+
+    def _noise(self, tokens: Tensor, level: int) -> Tensor:
+        if self.noise is None:
+            return torch.zeros_like(tokens, dtype=torch.float32)
+        seed, position = self.history.seed[:, None, None], self.history.position[:, None, None]
+        return self.noise(seed, position + level, tokens) * self.temperature
+
+
+def log_chances(logits: Tensor, valid: Tensor) -> Tensor:
+    """[..., R + 1] from logits [..., R] that are relative to "none of these", which comes last."""
+    return F.pad(logits.masked_fill(~valid, -torch.inf), (0, 1)).log_softmax(-1)

@@ -1,0 +1,158 @@
+"""What the configs alone can tell, before any weights are fetched: does the pair match, and will it fit?"""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ..drafters.backbone import Backbone
+from ..drafters.config import is_block_drafter, parse_config
+from ..drafters.heads import Heads
+from ..drafters.load import NGRAM, check_fit, check_vocabulary
+from ..errors import DDTreeError, Misfit
+from ..hub import CONFIG_FILES, locate, read_json
+from ..target.load import check_architecture, resolve_device, resolve_dtype, text_config
+from ..target.quantised import KEEP_FP8, has_fp8_units, quantisation, stays_fp8
+
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes. Activations and prompts come on top, so this is a lower bound."""
+
+    weights: int = 0
+    per_token: int = 0
+    per_request: int = 0
+
+    def caches(self, requests: int, tokens: int) -> int:
+        return requests * (self.per_request + tokens * self.per_token)
+
+
+def read_target(name: str | Path) -> tuple[Path, dict[str, Any]]:
+    """A supported target's folder and config.json."""
+    folder = locate(name, CONFIG_FILES)
+    raw = read_json(folder / "config.json")
+    if is_block_drafter(raw):  # it may give a language model's `model_type`
+        raise DDTreeError(f"{name} is a drafter, and can't be the target")
+    check_architecture(str(name), raw)
+    return folder, raw
+
+
+def check_pair(
+    target: str | Path,
+    drafter: str | Path | None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    requests: int = 1,
+    tokens: int = 0,
+) -> str:
+    """Refuse a pair that can't run with `requests` of `tokens` at once. Returns a line on memory."""
+    device = resolve_device(device)
+    dtype = resolve_dtype(dtype, device)
+    folder, raw = read_target(target)
+    config = text_config(folder)
+    small = Footprint() if drafter in (None, NGRAM) else _drafter(str(drafter), folder, config, device, dtype)
+    large = model_footprint(config, dtype, stays_fp8(raw, device))
+
+    tokens, have = min(tokens, config.max_position_embeddings), memory(device)
+    weights, caches = large.weights + small.weights, sum(f.caches(requests, tokens) for f in (large, small))
+    line = f"weights {_size(weights)} and caches {_size(caches)}, of {_size(have)} on {device}"
+    if settings := quantisation(raw):
+        kept = stays_fp8(raw, device)
+        line += f"; the {settings['quant_method']} weights " + (
+            "stay in FP8" if kept else f"are dequantised to {dtype}"
+        )
+    if weights + caches > have:
+        raise Misfit(f"{target} won't fit: {line}{_advice(raw, device, dtype, weights, have)}")
+    _check_disk(folder)
+    return line
+
+
+def _size(count: int) -> str:
+    return f"{count / (1 << 30):.1f} GiB"
+
+
+def _advice(raw: dict[str, Any], device: torch.device, dtype: torch.dtype, weights: int, have: int) -> str:
+    if weights < have:
+        return "; lower the batch size or max_tokens"
+    if (
+        quantisation(raw).get("quant_method") == "fp8"
+        and has_fp8_units(device)
+        and not stays_fp8(raw, device)
+    ):
+        return f"; {KEEP_FP8}=1 keeps them in FP8, with a kernel that transformers downloads and runs"
+    return "; dtype bfloat16 halves that" if dtype == torch.float32 and weights / 2 < have else ""
+
+
+def memory(device: torch.device) -> int:
+    """All of it, not what is free now: a refusal must be certain."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [file.read_text().strip() for file in map(Path, CGROUP_LIMITS) if file.is_file()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def model_footprint(config: Any, dtype: torch.dtype, fp8: bool = False) -> Footprint:
+    """Of a language model with this text config."""
+    from transformers import AutoModelForCausalLM  # slow to import
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    weights = sum(
+        p.numel() * (1 if fp8 and ".layers." in name else dtype.itemsize)
+        for name, p in model.named_parameters()
+    )
+    layers = model.get_decoder().layers
+    recurrent = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+    per_token = (len(layers) - len(recurrent)) * 2 * config.num_key_value_heads * config.head_dim
+    state = sum(4 * mixer.value_dim * mixer.head_k_dim for mixer in recurrent)
+    return Footprint(weights, per_token * dtype.itemsize, state)
+
+
+def _drafter(
+    name: str, target_folder: Path, target: Any, device: torch.device, dtype: torch.dtype
+) -> Footprint:
+    folder = locate(name, CONFIG_FILES)
+    raw = read_json(folder / "config.json")
+    if not is_block_drafter(raw):
+        check_architecture(name, raw)
+        model = text_config(folder)
+        check_vocabulary(model.vocab_size, target.vocab_size)
+        _check_tokenizers(folder, target_folder)
+        return model_footprint(model, dtype, stays_fp8(raw, device))
+    config = parse_config(raw, {}, target.num_hidden_layers)
+    check_fit(config, target.hidden_size, target.vocab_size, target.num_hidden_layers)
+    with torch.device("meta"):
+        count = sum(p.numel() for part in (Backbone(config), Heads(config)) for p in part.parameters())
+    per_token = len(config.windows) * 2 * config.kv_heads * config.head_dim
+    return Footprint(count * dtype.itemsize, per_token * dtype.itemsize)
+
+
+def _check_tokenizers(*folders: Path) -> None:
+    """Added tokens may differ, as they do between a base model and its chat version."""
+    files = [folder / "tokenizer.json" for folder in folders]
+    if all(file.exists() for file in files):
+        ours, theirs = (read_json(file).get("model", {}).get("vocab") for file in files)
+        if ours != theirs:
+            raise Misfit(
+                "the drafter is for another target: the two tokenizers number their tokens differently"
+            )
+
+
+def _check_disk(folder: Path) -> None:
+    """A sharded checkpoint's index states its size."""
+    index = folder / "model.safetensors.index.json"
+    if folder.parent.name != "snapshots" or not index.exists():
+        return
+    present = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    present += sum(file.stat().st_size for file in folder.parents[1].glob("blobs/*.incomplete"))
+    missing = read_json(index).get("metadata", {}).get("total_size", 0) - present
+    if missing > (free := shutil.disk_usage(folder).free):
+        raise DDTreeError(
+            f"the download needs {_size(missing)}, and the hub cache's disk has {_size(free)} free; "
+            "set HF_HOME to a folder on another disk"
+        )

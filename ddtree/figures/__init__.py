@@ -1,1 +1,0 @@
-"""Figures, drawn from plain numbers so that saved results can be drawn again."""

@@ -1,0 +1,51 @@
+"""The check before the download, with the nearest preset that would run."""
+
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from ddtree.drafters.load import check_min_confidence
+from ddtree.engine.preflight import check_pair, memory
+from ddtree.errors import Misfit
+from ddtree.target.load import resolve_device, resolve_dtype
+
+PRESETS = Path(__file__).parents[2] / "conf" / "experiment"
+# Billions of parameters, target and drafter together, rounded up. Largest first, and first among equals.
+SIZES = {
+    "qwen36_35b_a3b": 35.1,
+    "qwen36_35b_dspark": 35.8,
+    "qwen36_27b": 28.7,
+    "qwen36_27b_fp8": 28.7,
+    "qwen35_27b_awq": 29.1,
+    "qwen3_8b": 9.3,
+    "qwen35_2b": 2.5,
+    "smollm2_360m": 0.5,
+}
+HEADROOM = 1.1  # for caches and activations
+
+
+def check_models(cfg: DictConfig, drafter: str | None) -> str:
+    """`check_pair` for a run's settings."""
+    target = cfg.target
+    check_min_confidence(cfg.drafter.min_confidence)
+    try:
+        return check_pair(
+            target.path, drafter, target.device, target.dtype, cfg.batch_size, cfg.sampling.max_tokens
+        )
+    except Misfit as error:
+        raise Misfit(f"{error}. {_nearest(cfg)}") from None
+
+
+def _nearest(cfg: DictConfig) -> str:
+    """One for the same target if it fits, else the largest that does."""
+    device = resolve_device(cfg.target.device)
+    room = memory(device) / resolve_dtype(cfg.target.dtype, device).itemsize / 1e9
+    fitting = [name for name, size in SIZES.items() if size * HEADROOM < room]
+    same = [
+        name
+        for name in fitting
+        if OmegaConf.select(OmegaConf.load(PRESETS / f"{name}.yaml"), "target.path") == cfg.target.path
+    ]
+    if not fitting:
+        return "No preset fits here; the default pair, with no +experiment, is the smallest"
+    return f"The nearest preset that would run is +experiment={(same or fitting)[0]}"

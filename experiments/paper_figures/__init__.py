@@ -1,0 +1,5 @@
+"""Redrawing a folder of results."""
+
+from .study import run
+
+__all__ = ["run"]

@@ -1,0 +1,37 @@
+"""The report of `+experiment=speed`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ddtree.analysis.report.page import Report, Section
+from ddtree.analysis.report.tables import Table
+
+
+def speed_report(result: Mapping[str, Any]) -> Report:
+    tree, versions = result["tree"], result["environment"]
+    ours = next(arm for arm in result["arms"] if arm["arm"] == tree)
+    text = [
+        f"{result['prompts']} prompts, up to {result['max_tokens']} tokens each, prefill included; "
+        f"{result['device']}; torch {versions['torch']}, transformers {versions['transformers']}.",
+        f"Medians of {result['repeats']} interleaved runs, with the lowest and highest. "
+        "The ratio is the mean over the data sets.",
+    ]
+    speeds = [
+        {"arm": arm["arm"], **{f"{source} tokens/s": cell for source, cell in arm["tokens/s"].items()}}
+        | {f"{tree} over it": ours["over"][arm["arm"]], "texts equal to plain": arm["equal to plain"]}
+        for arm in result["arms"]
+    ]
+    columns = ("arm", "nodes", "block", "tokens/round", "ms/round")
+    rounds = [{name: arm[name] for name in columns} for arm in result["arms"] if "nodes" in arm]
+    shares = [
+        row
+        | {"build, accept and commit %": 100 * (row["build"] + row["accept"] + row["commit"]) / row["round"]}
+        for row in result["profiles"]
+    ]
+    sections = [
+        Section("speed", "Tokens per second", text, table=Table(speeds)),
+        Section("rounds", "Tokens and time per round", table=Table(rounds)),
+    ]
+    if shares:
+        sections.append(Section("phases", f"Milliseconds per round of {tree}", table=Table(shares)))
+    return Report(result["title"], sections)

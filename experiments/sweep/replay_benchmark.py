@@ -1,0 +1,117 @@
+"""A sweep by replay, recording included, against running its points live; and its memory at more prompts."""
+
+import gc
+import random
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+from omegaconf import DictConfig
+
+from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.statistics import spread
+from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.recordings import lazy_models, make_recorder
+from ddtree.experiments.harness.setup import Models, Request, describe_device, sampling_params, start_run
+from ddtree.files import write_json
+
+from .check_reports import benchmark_report
+from .merge import merge
+from .points import check_whole, grid, live_engine, make_points
+from .prompts import replay_prompts
+from .study import title
+
+
+def run(cfg: DictConfig, folder: Path) -> None:
+    sizes, models = cfg.benchmark, lazy_models(cfg)
+    for name in ("prompts", "repeats", "live_points", "scale"):
+        check_whole(f"benchmark.{name}", sizes[name])
+    grid(cfg)
+    requests = start_run(cfg, folder, models)
+    if len(requests) < (needed := sizes.prompts * sizes.scale):
+        raise DDTreeError(f"the benchmark needs {needed} prompts, and the data has {len(requests)}")
+    few, params = requests[: sizes.prompts], sampling_params(cfg)
+    prompts = [request.ids for request in few]
+    live_engine(models(), {"tree": "plain"}, len(few)).warm_up(prompts, params)
+
+    # First, because memory that live engines leave with the allocator would hide growth.
+    memory = [
+        {"prompts": len(part), "peak_mib": _peak_mib(_sweep, cfg, part, models(), folder)}
+        for part in (few, requests[:needed])
+    ]
+
+    draw, replayed, live, equal = random.Random(0), [], [], 0
+    for _ in range(sizes.repeats):
+        start = time.perf_counter()
+        points = _sweep(cfg, few, models(), folder)
+        replayed.append(time.perf_counter() - start)
+        # One point from each range of sizes, since cost follows size.
+        ordered, count = sorted(points, key=lambda p: p["nodes"]), min(sizes.live_points, len(points))
+        seconds = 0.0
+        for part in range(count):
+            point = draw.choice(ordered[part * len(points) // count : (part + 1) * len(points) // count])
+            engine = live_engine(models(), point, len(few))
+            if engine.target.device.type == "cuda":  # compiling and capturing aren't decoding
+                engine.warm_up(prompts, params)
+            start = time.perf_counter()
+            outputs = engine.generate(prompts, params)
+            seconds += time.perf_counter() - start
+            equal += sum(output.rounds for output in outputs) == point["rounds"]
+        live.append(seconds / count * len(points))
+
+    result = {
+        "format": RESULT_FORMAT,
+        "title": title(cfg),
+        "device": describe_device(models().target),
+        "points": len(points),
+        "prompts": len(few),
+        "tokens": points[0]["tokens"],
+        "repeats": sizes.repeats,
+        "live_points": count * sizes.repeats,
+        "live_points_with_equal_rounds": equal,
+        "replay_seconds": spread(replayed),
+        "estimated_live_seconds": spread(live),
+        "estimated_ratio": spread([a / b for a, b in zip(live, replayed, strict=True)]),
+        "memory": memory,
+    }
+    write_json(folder / "replay_benchmark.json", result)
+    report = benchmark_report(result)
+    report.write(folder)
+    print(f"\n{report.text()}\n\nResults are in {folder}")
+
+
+def _sweep(cfg: DictConfig, requests: Sequence[Request], models: Models, folder: Path) -> list[Any]:
+    """Record, replay, diagnose and merge, with nothing cached."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        fresh = cfg.copy()
+        fresh.recordings = {"folder": scratch, "batch_size": cfg.benchmark.prompts}
+        recorder = make_recorder(fresh, lambda: models)
+        points, focus = make_points(cfg, recorder)
+        todo = {Path(scratch) / f"{index}.json": request for index, request in enumerate(requests)}
+        replay_prompts(todo, points, focus, recorder, models.tokenizer)
+        return list(merge(list(todo), points, focus)["points"])
+
+
+def _peak_mib(work: Callable[..., Any], *arguments: Any) -> int:
+    """The process's resident memory, sampled: the system's own peak would remember loading the models."""
+    gc.collect()
+    process, done = psutil.Process(), threading.Event()
+    peak = process.memory_info().rss
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.01):
+            peak = max(peak, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        work(*arguments)
+    finally:
+        done.set()
+        watcher.join()
+    return int(peak >> 20)

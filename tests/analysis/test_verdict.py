@@ -1,0 +1,164 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ddtree.analysis.diagnosis import diagnose, judge, tally
+from ddtree.analysis.recordings import DrafterFacts, Trace
+from ddtree.analysis.statistics import Bootstrap, estimate
+from ddtree.builders import make_builder
+from ddtree.tree import Lattice
+
+FACTS = DrafterFacts("constructed", 16, 16, 15, window=0, replayable=True)
+THINK, END_THINK = 900, 901
+PROMPT = 8
+
+
+def constructed(right, stated, seed, length=200, thinking=0):
+    """A drafter whose first choice is right with chance right(position, depth), and which states `stated`.
+
+    When it is wrong, the true token ranks second, third or fourth, or is missing.
+    """
+    rng = np.random.default_rng(seed)
+    tokens = torch.tensor(rng.integers(0, 100, PROMPT + length))
+    if thinking:
+        tokens[PROMPT - 1], tokens[PROMPT + thinking] = THINK, END_THINK
+    position, depth = np.arange(length)[:, None] + PROMPT - 1, np.arange(1, 16)
+    truth = tokens[np.minimum(position + depth, len(tokens) - 1)]
+    wrong = rng.choice([1, 2, 3, 9], truth.shape, p=[0.4, 0.2, 0.1, 0.3])
+    rank = torch.tensor(np.where(rng.random(truth.shape) < right(position, depth), 0, wrong))
+    candidates = (truth[..., None] + 1000 * (torch.arange(4) - rank[..., None]).remainder(16))[:, :, None]
+    logq = torch.tensor([stated, *((1 - stated) * share for share in (0.4, 0.2, 0.1))]).log()
+    lattice = Lattice(candidates, logq.expand(candidates.shape), torch.zeros_like(candidates))
+    return Trace("ab"[seed % 2], tokens, PROMPT, 0, 0.0, lattice)
+
+
+def study(right, stated, budget=16, prompts=8, facts=FACTS, tree="ddtree", **text):
+    builder = make_builder(tree, 15, budget, 4)
+    traces = [constructed(right, stated, seed, **text) for seed in range(prompts)]
+    found = diagnose([tally(t, builder, facts.window, (THINK, END_THINK)) for t in traces], facts.window)
+    return found, judge(found, facts)
+
+
+def fails_at(depth):
+    return lambda position, d: np.where(d < depth, 0.9, 0.15)
+
+
+@pytest.mark.parametrize(("chance", "budget"), [(0.5, 16), (0.7, 16), (0.7, 64), (0.8, 32), (0.9, 32)])
+def test_constant_acceptance_is_no_cliff(chance, budget):
+    found, verdict = study(lambda *_: chance, chance, budget, facts=replace(FACTS, window=100), thinking=90)
+    assert verdict.name == "no cliff"
+    for row in found["depths"][:3]:
+        assert row["first_choice"]["value"] == pytest.approx(chance, abs=0.08)
+        assert row["recall"]["2"]["value"] == pytest.approx(chance + 0.4 * (1 - chance), abs=0.05)
+    # The guide is a fit to the whole curve, so it gives about the same tokens per round.
+    guide = 1 + sum(row["constant"] for row in found["depths"])
+    assert guide == pytest.approx(found["accept_length"]["value"], rel=0.08)
+    assert [b["stated"] for b in found["calibration"]] == [pytest.approx(chance)]
+
+
+@pytest.mark.parametrize(("depth", "stated"), [(7, 0.9), (7, 0.6), (4, 0.9)])
+def test_a_drafter_that_fails_is_blamed_at_that_depth(depth, stated):
+    _, verdict = study(fails_at(depth), stated)
+    assert (verdict.name, verdict.depth) == ("drafter cliff", depth)
+    assert f"block_size={depth}" in verdict.next_step
+
+
+def test_an_underconfident_drafter_makes_a_budget_cliff():
+    """Row 23 of the known faults: right 90% of the time, stating 60%, at budget 16."""
+    found, verdict = study(lambda *_: 0.9, 0.6)
+    deepest = max(row["depth"] for row in found["depths"] if row["accepted"])
+    assert (verdict.name, verdict.depth) == ("budget cliff", deepest + 1)
+    assert "under-confident" in verdict.evidence[-1] and "tree=chain" in verdict.next_step
+    chain, same_drafter = study(lambda *_: 0.9, 0.6, tree="chain")
+    assert chain["accept_length"] == found["ceilings"]["1"]
+    assert chain["accept_length"]["low"] > found["accept_length"]["high"]
+    assert same_drafter.name == "no cliff"
+
+
+def test_a_budget_cliff_is_where_the_chain_is_cut_and_not_where_side_branches_end():
+    found, verdict = study(lambda *_: 0.8, 0.7, budget=12, prompts=24)
+    deepest = max(row["depth"] for row in found["depths"] if row["accepted"])
+    assert (verdict.name, verdict.depth) == ("budget cliff", deepest + 1)
+
+
+def test_the_shallower_of_two_cliffs_is_the_verdict():
+    _, verdict = study(fails_at(9), 0.9, budget=3, tree="chain")
+    assert (verdict.name, verdict.depth) == ("budget cliff", 4)
+    assert verdict.evidence[-1].startswith("Also: At depth 9")
+
+
+@pytest.mark.parametrize(
+    ("right", "changes", "thinking", "advice"),
+    [
+        (lambda p, d: np.where(p < 100, 0.85, 0.3), {"window": 100}, 0, "sliding_window"),
+        (lambda p, d: np.where(p < PROMPT + 90, 0.4, 0.85), {}, 90, "enable_thinking=false"),
+        (fails_at(8), {"trained_block_size": 8}, 0, "block_size=8"),
+        (lambda *_: 0.01, {}, 0, "trained for this target"),
+    ],
+)
+def test_misconfigurations_are_named(right, changes, thinking, advice):
+    _, verdict = study(right, 0.85, facts=replace(FACTS, **changes), thinking=thinking)
+    assert verdict.name == "suspected misconfiguration"
+    assert advice in verdict.next_step
+
+
+def test_a_language_model_has_no_trained_block_to_exceed():
+    _, verdict = study(fails_at(8), 0.85, facts=replace(FACTS, trained_block_size=5, reads_target=False))
+    assert (verdict.name, verdict.depth) == ("drafter cliff", 8)
+
+
+def test_a_longer_block_is_advised_only_where_the_drafter_can_run_one():
+    found, verdict = study(lambda *_: 0.97, 0.97)
+    assert "trained on longer blocks" in verdict.next_step
+    assert "up to the 32" in judge(found, replace(FACTS, trained_block_size=32)).next_step
+    assert "larger drafter.block_size would" in judge(found, replace(FACTS, reads_target=False)).next_step
+
+
+def test_splits_share_out_the_rounds():
+    facts = replace(FACTS, window=100)
+    found, _ = study(lambda p, d: np.where(p < PROMPT + 90, 0.4, 0.85), 0.8, facts=facts, thinking=90)
+    assert list(found["splits"]["context"]) == ["0 to 49", "50 to 99", "100 to 199", "200 or more"]
+    assert [part["prompts"] for part in found["splits"]["data set"].values()] == [4, 4]
+    for parts in found["splits"].values():
+        assert sum(part["rounds"] for part in parts.values()) == found["rounds"]
+    shares = {name: part["first_choice"]["value"] for name, part in found["splits"]["phase"].items()}
+    assert shares == pytest.approx({"reasoning": 0.4, "answer": 0.85}, abs=0.04)
+
+
+@pytest.mark.parametrize("size", [{"prompts": 2, "length": 600}, {"length": 20}])
+def test_too_few_rounds_get_no_verdict(size):
+    assert study(fails_at(7), 0.9, **size)[1].name == "too few rounds"
+
+
+def test_a_drafter_that_offers_nothing_is_suspected():
+    trace = constructed(lambda *_: 0.9, 0.9, 0, length=40)
+    trace = replace(trace, lattice=replace(trace.lattice, logq=trace.lattice.logq - torch.inf))
+    found = diagnose([tally(trace, make_builder("ddtree", 15, 8, 4))] * 4)
+    assert judge(found, FACTS).name == "suspected misconfiguration"
+
+
+def test_each_cause_of_a_stop_is_counted_along_the_states_of_the_true_path():
+    """Two depths of two states; a token's rank picks the next state, and state 1 holds the wrong tokens."""
+    text = torch.arange(10, 20)
+    tokens = torch.zeros(9, 2, 2, 2, dtype=torch.int64)
+    tokens[..., 1] = 1
+    for anchor, depth, state, rank in [(0, 0, 0, 0), (0, 1, 0, 0), (3, 0, 0, 1), (3, 1, 1, 1), (5, 0, 0, 1)]:
+        tokens[anchor, depth, state, rank] = text[anchor + 1 + depth]
+    tokens[5, 1, 0, 0], tokens[7, 0, 0, 0] = text[7], text[8]  # the first is in a state that isn't reached
+    lattice = Lattice(
+        tokens, torch.tensor([0.6, 0.3]).log().expand(9, 2, 2, 2), torch.arange(2).expand(9, 2, 2, 2)
+    )
+    counts = tally(Trace("", text, 1, 0, 0.0, lattice), make_builder("ddtree", 2, 3, 2))
+    # Rounds at anchors 0 (whole block), 3 (a second choice twice), 5 (then a miss) and 7 (to the end).
+    assert counts["stops"] == [[0, 1, 0], [0, 1, 0], [0, 0, 1], [0, 1, 0]]
+    assert (counts["tried"], counts["accepted"]) == ([4, 3], [4, 1])
+    assert counts["ceiling_rounds"].pop(0) == 4
+
+
+def test_intervals_come_from_prompts_and_not_from_rounds():
+    bootstrap = Bootstrap(4)
+    alike, unlike = (estimate(bootstrap.totals(np.array(x)) / 4000) for x in ([500] * 4, [0, 1000] * 2))
+    assert alike == {"value": 0.5, "low": 0.5, "high": 0.5}
+    assert unlike == {"value": 0.5, "low": 0.0, "high": 1.0}
