@@ -2,5 +2,6 @@
 
 from .example import Example
 from .load import load_examples, read_examples
+from .settings import DataSettings
 
-__all__ = ["Example", "load_examples", "read_examples"]
+__all__ = ["DataSettings", "Example", "load_examples", "read_examples"]

@@ -1,13 +1,12 @@
 """From the `data` config to examples."""
 
-import io
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ddtree.errors import DDTreeError
 from ddtree.hub import SHIPPED
@@ -17,27 +16,26 @@ from .example import Example, parse_row
 from .fault import Fault
 from .rows import read_rows
 from .sets import SETS, set_rows
-
-if TYPE_CHECKING:
-    from omegaconf import DictConfig
+from .settings import DataSettings
 
 SPLIT_NAME = re.compile(r"(test|train|val|valid|validation|dev|eval|data|questions?)(-\d+-of-\d+.*)?", re.I)
 
 
-def load_examples(data: "DictConfig") -> list[Example]:
+def load_examples(data: DataSettings) -> list[Example]:
     """The prompts that the `data` config names. `limit` applies to each file or set."""
-    _check_options(data)
-    files, sets = [Path(str(path)).expanduser() for path in _as_list(data.path)], _as_list(data.sets)
+    data = DataSettings.model_validate(data, from_attributes=True)
+    files = data.files
+    sets = data.set_names
     examples: list[Example] = []
     if files or not sets:
         named = zip(files, _source_names(files), strict=True)
         for file, source in named if files else [(SHIPPED / "prompts.jsonl", "builtin")]:
             rows = read_rows(file, data.field, data.encoding)
             examples += _examples(rows, str(file), source, data.field, data.chat, data.limit)
-    elif unknown := [name for name in sets if str(name) not in SETS]:
+    elif unknown := [name for name in sets if name not in SETS]:
         raise DDTreeError(f"unknown data set {unknown[0]!r}; choose from {', '.join(SETS)}, or set data.path")
     else:
-        for name in dict.fromkeys(sets):
+        for name in sets:
             examples += _examples(set_rows(name), name, name, SETS[name].field, data.chat, data.limit)
     if data.turns is not None:
         examples = [replace(e, later_turns=e.later_turns[: data.turns - 1]) for e in examples]
@@ -73,12 +71,6 @@ def _examples(
     return examples
 
 
-def _as_list(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-
-
 def _source_names(files: list[Path]) -> list[str]:
     """A file's name, or its folder's if the name is only a split's. Both, where two would share one."""
     parts = [(file.absolute().parent.name, file.name.split(".")[0] or file.name) for file in files]
@@ -86,17 +78,3 @@ def _source_names(files: list[Path]) -> list[str]:
     return [
         name if names.count(name) == 1 else "/".join(both) for name, both in zip(names, parts, strict=True)
     ]
-
-
-def _check_options(data: "DictConfig") -> None:
-    for name in ("limit", "turns"):
-        if data[name] is not None and not (type(data[name]) is int and 1 <= data[name] < 2**63):
-            raise DDTreeError(f"data.{name} must be null or a whole number of at least 1, not {data[name]!r}")
-    if not isinstance(data.chat, bool):
-        raise DDTreeError(f"data.chat must be true or false, not {data.chat!r}")
-    if data.field is not None and not isinstance(data.field, str):
-        raise DDTreeError(f"data.field must be a field's name, not {data.field!r}")
-    try:
-        io.TextIOWrapper(io.BytesIO(), data.encoding or "utf-8")
-    except (LookupError, TypeError):
-        raise DDTreeError(f"data.encoding must be a name such as cp1251, not {data.encoding!r}") from None

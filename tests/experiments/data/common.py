@@ -1,14 +1,9 @@
-from omegaconf import OmegaConf
-
-from ddtree.experiments.data import load_examples
-from ddtree.run import CONF
+from ddtree.experiments.data import DataSettings, load_examples
 
 
 def load(path=None, **options):
     paths = [str(p) for p in path] if isinstance(path, list) else path and str(path)
-    return load_examples(
-        OmegaConf.merge(OmegaConf.load(CONF / "data/builtin.yaml"), {"path": paths} | options)
-    )
+    return load_examples(DataSettings(path=paths, **options))
 
 
 def prompts(path=None, **options):

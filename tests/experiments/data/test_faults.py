@@ -5,9 +5,10 @@ import tracemalloc
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from pydantic import ValidationError
 
 from ddtree import DDTreeError
-from ddtree.experiments.data import limits
+from ddtree.experiments.data import DataSettings, limits
 from tests.cli import write_jsonl
 from tests.experiments.data.common import load
 
@@ -58,17 +59,31 @@ def test_a_broken_file_is_named_with_its_line_and_cause(tmp_path, name, content,
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"limit": -1}, "data.limit must be"),
-        ({"turns": 0}, "data.turns must be"),
-        ({"chat": "no"}, "data.chat must be"),
-        ({"encoding": "klingon"}, "data.encoding must be"),
         ({"field": "ask"}, "line 1: the row has no `ask`, only `turns`"),
         ({"turns": 2, "chat": False}, "line 1: later turns need a chat template"),
     ],
 )
-def test_bad_options(tmp_path, options, message):
+def test_options_that_do_not_suit_the_file(tmp_path, options, message):
     with pytest.raises(DDTreeError, match=message):
         load(write_jsonl(tmp_path / "a.jsonl", [{"turns": ["a", "b"]}]), **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"limit": -1},
+        {"limit": True},
+        {"turns": 0},
+        {"chat": "no"},
+        {"encoding": "klingon"},
+        {"chat_template_kwargs": {"enable_thinking": "off"}},
+        {"limt": 1},
+    ],
+)
+def test_a_bad_setting_is_refused_by_its_key(options):
+    with pytest.raises(ValidationError) as caught:
+        DataSettings(**options)
+    assert {error["loc"][0] for error in caught.value.errors()} == set(options)
 
 
 def peak_bytes(work):
