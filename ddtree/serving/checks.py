@@ -65,11 +65,6 @@ def check_config(config: Any) -> None:
         ),
         (spec.enable_adaptive_verification, "adaptive verification", "drop enable_adaptive_verification"),
         (
-            spec.num_speculative_tokens_per_batch_size is not None,
-            "a budget per batch size",
-            "drop num_speculative_tokens_per_batch_size",
-        ),
-        (
             spec.rejection_sample_method not in ("standard", "block"),
             f"{spec.rejection_sample_method} acceptance",
             "drop rejection_sample_method",
