@@ -6,10 +6,10 @@ import torch
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.analysis.recordings import Trace, replay
 from ddtree.builders import make_builder
-from ddtree.builders.adaptive import HEAD_FILE, Head
+from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.scorer import Scorer
-from ddtree.builders.adaptive.table import Table
+from ddtree.builders.adaptive.table import NGramTable
 from ddtree.drafters import load_drafter
 from ddtree.experiments.harness.scorer import fit_scorer
 from ddtree.kernels.backend import TORCH
@@ -37,8 +37,8 @@ def trace_of(tokens, logits, temperature=0.0, seed=0):
 def random_head():
     torch.manual_seed(0)
     texts = [(torch.randint(12, (400,)), torch.randint(VOCAB, (399, 2)), torch.rand(399, 2) / 2)]
-    table = Table.unpack(Table.count(texts, VOCAB, 500).pack())
-    return Head(Sources(VOCAB, table, noise=gumbel_noise), Scorer().requires_grad_(False))
+    table = NGramTable.unpack(NGramTable.count(texts, VOCAB, 500).pack())
+    return AdaptiveHead(Sources(VOCAB, table, noise=gumbel_noise), Scorer().requires_grad_(False))
 
 
 def paths(tree, row):
@@ -95,10 +95,10 @@ def test_the_table_gives_each_parent_its_own_children():
         return torch.full((len(tokens) - 1, 4, VOCAB), -9.0).scatter(2, ahead + torch.arange(2), 0.0)
 
     corpus = text(800)
-    table = Table.count([(corpus, corpus[1:, None], torch.ones(799, 1))], VOCAB, 1000)
+    table = NGramTable.count([(corpus, corpus[1:, None], torch.ones(799, 1))], VOCAB, 1000)
     fit, test = ([trace_of(tokens, marginals(tokens))] for tokens in (text(200), text(200)))
     sources = Sources(VOCAB, table, context=False)
-    head = Head(sources, fit_scorer(fit, sources, 150, 0))
+    head = AdaptiveHead(sources, fit_scorer(fit, sources, 150, 0))
     assert accept_length(test, "adaptive", 12, head) > 1.15 * accept_length(test, "ddtree", 12)
 
 
@@ -108,7 +108,9 @@ def test_the_samplers_noise_picks_the_candidates():
     noise = gumbel_noise(torch.tensor(5), torch.arange(303)[:, None], torch.arange(VOCAB))
     tokens = torch.cat([torch.tensor([0]), (logits + noise).argmax(-1)[:300]])
     trace = trace_of(tokens, logits.unfold(0, 4, 1).mT, temperature=1.0, seed=5)
-    shared, blind = (Head(Sources(VOCAB, context=False, noise=noise)) for noise in (gumbel_noise, None))
+    shared, blind = (
+        AdaptiveHead(Sources(VOCAB, context=False, noise=noise)) for noise in (gumbel_noise, None)
+    )
     assert accept_length([trace], "adaptive", 8, shared) > 1.8 * accept_length([trace], "adaptive", 8, blind)
 
 
@@ -124,7 +126,9 @@ def test_fault_23_calibration_beats_the_chain_for_an_underconfident_drafter():
         return Trace("test", tokens[: length + 1], 1, 0, 0.0, Lattice(ids, logq, torch.zeros_like(ids)))
 
     sources = Sources(5000)
-    head = Head(sources, fit_scorer([underconfident(400, seed) for seed in range(3)], sources, 300, 0))
+    head = AdaptiveHead(
+        sources, fit_scorer([underconfident(400, seed) for seed in range(3)], sources, 300, 0)
+    )
     # At every anchor, not only where rounds start, since one spare node is worth less than that luck.
     test, matched = underconfident(600, 9), {}
     for name in ("ddtree", "chain", "adaptive"):
@@ -180,7 +184,7 @@ def test_the_head_beside_the_drafter_is_used(checkpoint, tmp_path):
     torch.testing.assert_close(vars(loaded().sources.table), vars(head.sources.table))
     assert loaded(head="unfitted").scorer is None
     with pytest.raises(DDTreeError, match="vocabulary of 96"):
-        Head.load(tmp_path / HEAD_FILE, 97)
+        AdaptiveHead.load(tmp_path / HEAD_FILE, 97)
     with pytest.raises(DDTreeError, match="can't read the head"):
         loaded(head=tmp_path / "config.json")
     head.sources.table.tokens[0, 0] = VOCAB

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ddtree.builders.adaptive.context import LONGEST_MATCH, WINDOW, Context
-from ddtree.builders.adaptive.table import FOLLOWERS, ORDERS, Table, keys_of
+from ddtree.builders.adaptive.table import FOLLOWERS, ORDERS, NGramTable, keys_of
 from ddtree.tree import History
 
 
@@ -61,7 +61,7 @@ def test_the_table_averages_the_targets_predictions():
                 seen[before] += 1
                 mass[before].update(dict(zip(top[at].tolist(), probs[at].tolist(), strict=True)))
 
-    table = Table.unpack(Table.count(texts, 12, 1000).pack())
+    table = NGramTable.unpack(NGramTable.count(texts, 12, 1000).pack())
     for last in ([0, 1, 2], [3, 3, 1], [9, 9, 2]):
         found = table.look_up(keys_of(torch.tensor([[last]])))
         for order, (tokens, probs, count) in enumerate(zip(*(t[0, 0] for t in found), strict=True), 1):
@@ -73,4 +73,4 @@ def test_the_table_averages_the_targets_predictions():
             ) == pytest.approx(
                 {token: share for token, share in expected.items() if share >= 0.01}, abs=0.005
             )
-    assert len(Table.count(texts, 12, 4).keys) == 4 + 1
+    assert len(NGramTable.count(texts, 12, 4).keys) == 4 + 1

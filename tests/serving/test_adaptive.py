@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch
 
-from ddtree.builders.adaptive import HEAD_FILE, Head
+from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.scorer import Scorer
-from ddtree.builders.adaptive.table import ORDERS, Table
+from ddtree.builders.adaptive.table import ORDERS, NGramTable
 from ddtree.kernels.noise_ref import gumbel_noise
 from tests import tiny
 from tests.serving.cpu.syncs import watch
@@ -33,9 +33,9 @@ def served(models, tmp_path_factory):
         0
     ]
     top = answer[len(START) :, None]
-    table = Table.count([(answer, top, torch.ones_like(top).float())], tiny.VOCAB, 1000)
+    table = NGramTable.count([(answer, top, torch.ones_like(top).float())], tiny.VOCAB, 1000)
     drafter = shutil.copytree(models.drafter("dflash"), tmp_path_factory.mktemp("fitted") / "drafter")
-    Head(Sources(tiny.VOCAB, table, noise=gumbel_noise), trusting_scorer()).save(drafter / HEAD_FILE)
+    AdaptiveHead(Sources(tiny.VOCAB, table, noise=gumbel_noise), trusting_scorer()).save(drafter / HEAD_FILE)
     options = dict(tree="adaptive", block_size=2, width=tiny.VOCAB)
     with models.serve("hybrid", "dflash", dict(model=str(drafter), speculator_options=options)) as engine:
         yield engine

@@ -4,6 +4,8 @@ Shapes in this package: B requests, W nodes of one level, R proposals per node, 
 """
 
 from .builder import Adaptive
-from .head import HEAD_FILE, Head, find_head, head_file
+from .head import HEAD_FILE, AdaptiveHead, find_head, head_file
 
-__all__ = ["HEAD_FILE", "Adaptive", "Head", "find_head", "head_file"]
+__all__ = ["HEAD_FILE", "Adaptive", "AdaptiveHead", "find_head", "head_file"]
+
+Head = AdaptiveHead

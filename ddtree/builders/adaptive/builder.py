@@ -12,7 +12,7 @@ from ddtree.kernels.build_ref import best_of_levels
 from ddtree.kernels.noise_ref import gumbel_noise
 from ddtree.tree import History, Lattice, Tree
 
-from .head import Head
+from .head import AdaptiveHead
 from .proposals import Proposer
 
 LATTICE_WIDTH = 64  # the noise can lift a token from far down
@@ -24,10 +24,10 @@ class Adaptive:
     budget: int
     width: int
     max_depth: int
-    head: Head
+    head: AdaptiveHead
 
     @classmethod
-    def make(cls, depth: int, budget: int, width: int | None, head: Head) -> "Adaptive":
+    def make(cls, depth: int, budget: int, width: int | None, head: AdaptiveHead) -> "Adaptive":
         return cls(budget, width or LATTICE_WIDTH, min(budget, depth + PAST_THE_BLOCK), head)
 
     @property

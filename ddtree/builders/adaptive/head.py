@@ -16,7 +16,7 @@ from ddtree.kernels.noise_ref import gumbel_noise
 
 from .proposals import Proposals, Sources, log_chances
 from .scorer import Scorer, features, rule_of_thumb
-from .table import Table
+from .table import NGramTable
 
 # A safetensors file. Under that suffix, servers would load it as more of the drafter's weights.
 HEAD_FILE = "adaptive.head"
@@ -24,12 +24,12 @@ HEAD_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Head:
+class AdaptiveHead:
     sources: Sources
     scorer: Scorer | None = None
 
     @classmethod
-    def unfitted(cls, vocab_size: int = 2**18) -> "Head":
+    def unfitted(cls, vocab_size: int = 2**18) -> "AdaptiveHead":
         """It needs only a bound on the token ids."""
         return cls(Sources(vocab_size, noise=gumbel_noise))
 
@@ -38,9 +38,11 @@ class Head:
         logits = rule_of_thumb(proposals) if self.scorer is None else self.scorer(*features(proposals))
         return log_chances(logits, proposals.valid)[..., :-1]
 
-    def to(self, device: torch.device) -> "Head":
+    def to(self, device: torch.device) -> "AdaptiveHead":
         table = self.sources.table and self.sources.table.to(device)
-        return Head(replace(self.sources, table=table), self.scorer and copy.deepcopy(self.scorer).to(device))
+        return AdaptiveHead(
+            replace(self.sources, table=table), self.scorer and copy.deepcopy(self.scorer).to(device)
+        )
 
     def save(self, file: Path) -> None:
         sources = self.sources
@@ -55,7 +57,7 @@ class Head:
         save_file(tensors, file, metadata={"format": str(HEAD_FORMAT), "settings": json.dumps(settings)})
 
     @classmethod
-    def load(cls, file: Path, vocab_size: int) -> "Head":
+    def load(cls, file: Path, vocab_size: int) -> "AdaptiveHead":
         try:
             with safe_open(file, "pt") as opened:
                 metadata = opened.metadata() or {}
@@ -79,7 +81,7 @@ class Head:
             scorer = Scorer().requires_grad_(False) if weights else None
             if scorer:
                 scorer.load_state_dict(weights)
-            table = Table.unpack(packed) if packed else None
+            table = NGramTable.unpack(packed) if packed else None
         except (KeyError, RuntimeError) as error:
             raise DDTreeError(f"the head {file} is damaged: {' '.join(str(error).split())}") from error
         if table and not table.is_sound(vocab_size):  # the compiled search checks no index
@@ -98,6 +100,6 @@ def head_file(drafter: str | Path | None, head: str | Path | None) -> Path | Non
     return beside if beside.exists() else None
 
 
-def find_head(drafter: str | Path, head: str | Path | None, vocab_size: int) -> Head:
+def find_head(drafter: str | Path, head: str | Path | None, vocab_size: int) -> AdaptiveHead:
     file = head_file(drafter, head)
-    return Head.load(file, vocab_size) if file else Head.unfitted(vocab_size)
+    return AdaptiveHead.load(file, vocab_size) if file else AdaptiveHead.unfitted(vocab_size)

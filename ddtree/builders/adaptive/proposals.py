@@ -11,7 +11,7 @@ from torch import Tensor
 from ddtree.tree import History, Lattice
 
 from .context import WINDOW, Context
-from .table import ORDERS, Table, keys_of, next_keys
+from .table import ORDERS, NGramTable, keys_of, next_keys
 
 Noise = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `gumbel_noise`
 DRAFTED = 24  # of the drafter's candidates per node
@@ -51,7 +51,7 @@ class Sources:
     """What may propose children beside the drafter."""
 
     vocab_size: int
-    table: Table | None = None
+    table: NGramTable | None = None
     context: bool = True
     noise: Noise | None = None
 

@@ -14,10 +14,10 @@ from ddtree.kernels.compiling import cached
 from ddtree.tree import History, Lattice, Tree
 
 from .context import LONGEST_MATCH, PROPOSALS, WINDOW
-from .head import Head
+from .head import AdaptiveHead
 from .proposals import DRAFTED
 from .scorer import FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, Scorer
-from .table import FOLLOWERS, KEY_MASK, ORDERS, Table
+from .table import FOLLOWERS, KEY_MASK, ORDERS, NGramTable
 
 # The cache holds these values too, and only a change to this file renews it.
 assert (LONGEST_MATCH, PROPOSALS, WINDOW, DRAFTED, FOLLOWERS, ORDERS) == (16, 4, 2048, 24, 8, 3)
@@ -37,7 +37,7 @@ class Fitted(NamedTuple):
     context: bool
     noise: bool
     scored: bool
-    table: tuple[Array, ...]  # the fields of a Table
+    table: tuple[Array, ...]  # the fields of a NGramTable
     token: Array
     node: Array
     hidden: Array
@@ -45,9 +45,9 @@ class Fitted(NamedTuple):
     direct: Array  # its weights, then the sum of the last two biases
 
     @classmethod
-    def of(cls, head: Head) -> "Fitted":
+    def of(cls, head: AdaptiveHead) -> "Fitted":
         sources, s = head.sources, head.scorer or Scorer()  # unread, but it keeps the types the same
-        table = tuple(t.numpy() for t in vars(sources.table or Table.empty()).values())
+        table = tuple(t.numpy() for t in vars(sources.table or NGramTable.empty()).values())
         vectors = torch.stack([s.token.bias, s.hidden.bias, s.out.weight[0]])
         direct = torch.cat([s.direct.weight[0], s.direct.bias + s.out.bias])
         weights = s.token.weight.T, s.node.weight.T, s.hidden.weight.T, vectors, direct

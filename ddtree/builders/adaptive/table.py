@@ -26,7 +26,7 @@ def keys_of(last: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Table:
+class NGramTable:
     """E contexts, sorted by hash. The last is an empty one above every hash, which ends every search."""
 
     keys: Tensor  # [E] int64
@@ -41,7 +41,9 @@ class Table:
         return self.tokens[row], self.probs[row], self.seen[row]
 
     @classmethod
-    def count(cls, texts: Sequence[tuple[Tensor, Tensor, Tensor]], vocab_size: int, contexts: int) -> "Table":
+    def count(
+        cls, texts: Sequence[tuple[Tensor, Tensor, Tensor]], vocab_size: int, contexts: int
+    ) -> "NGramTable":
         """Average the target's predictions by context, keeping the most frequent `contexts`.
 
         A text is its tokens [S], and the target's top tokens and probabilities [n, k] for the last n of them.
@@ -66,12 +68,12 @@ class Table:
         return cls._closed(keys[rows], seen[rows], tokens[rows], shares[rows])
 
     @classmethod
-    def empty(cls) -> "Table":
+    def empty(cls) -> "NGramTable":
         rows = torch.zeros(0, FOLLOWERS)
         return cls._closed(rows[:, 0], rows[:, 0], rows.long(), rows)
 
     @classmethod
-    def _closed(cls, keys: Tensor, seen: Tensor, tokens: Tensor, probs: Tensor) -> "Table":
+    def _closed(cls, keys: Tensor, seen: Tensor, tokens: Tensor, probs: Tensor) -> "NGramTable":
         rows = (0, 0, 0, 1)
         keys = F.pad(keys.long(), (0, 1), value=KEY_MASK + 1)
         return cls(keys, F.pad(seen.float(), (0, 1)), F.pad(tokens, rows), F.pad(probs, rows))
@@ -88,7 +90,7 @@ class Table:
         }
 
     @classmethod
-    def unpack(cls, packed: dict[str, Tensor]) -> "Table":
+    def unpack(cls, packed: dict[str, Tensor]) -> "NGramTable":
         present = torch.arange(FOLLOWERS) < packed["lengths"][:, None]
         tokens = torch.zeros(present.shape).long().masked_scatter(present, packed["tokens"].long())
         probs = torch.zeros(present.shape).masked_scatter(present, (packed["root_probs"] / 255).square())
@@ -98,5 +100,8 @@ class Table:
         inside = (self.tokens >= 0) & (self.tokens < vocab_size)
         return len(self.keys) == len(self.seen) == len(self.tokens) and bool(inside.all())
 
-    def to(self, device: torch.device) -> "Table":
-        return Table(*(tensor.to(device) for tensor in vars(self).values()))
+    def to(self, device: torch.device) -> "NGramTable":
+        return NGramTable(*(tensor.to(device) for tensor in vars(self).values()))
+
+
+Table = NGramTable
