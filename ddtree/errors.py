@@ -1,4 +1,6 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and the check behind its most common message."""
+
+from numbers import Integral
 
 
 class DDTreeError(ValueError):
@@ -7,3 +9,13 @@ class DDTreeError(ValueError):
 
 class Misfit(DDTreeError):
     """The drafter doesn't fit the target, or the two don't fit the machine."""
+
+
+def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """`value` as an int, if it is a whole number within the bounds. NumPy's count, and bools don't."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if least <= number and (most is None or number <= most):
+            return number
+    span = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise DDTreeError(f"{name} must be a whole number {span}, not {value!r}")

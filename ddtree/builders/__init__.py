@@ -1,5 +1,19 @@
 """Builders: from a drafter's lattice to a tree of a fixed size, with no host sync."""
 
-from .trees import DEFAULT_BUDGET, TREES, BestFirst, Builder, Fixed, check_tree, make_builder
+from .base import DEFAULT_BUDGET, Builder
+from .best_first import BestFirst
+from .fixed import Fixed
+from .spec import TREES, TreeSpec, check_tree, make_builder
+from .user import raise_if_refused
 
-__all__ = ["DEFAULT_BUDGET", "TREES", "BestFirst", "Builder", "Fixed", "check_tree", "make_builder"]
+__all__ = [
+    "DEFAULT_BUDGET",
+    "TREES",
+    "BestFirst",
+    "Builder",
+    "Fixed",
+    "TreeSpec",
+    "check_tree",
+    "make_builder",
+    "raise_if_refused",
+]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..builders import check_tree, make_builder
+from ..builders import Builder, TreeSpec, raise_if_refused
 from ..builders.adaptive import Head, find_head
 from ..drafters import Drafter, load_drafter
 from ..drafters.watch import Watch
@@ -50,7 +50,7 @@ class Engine:
         target: Target,
         tokenizer: Any = None,
         drafter: Drafter | None = None,
-        tree: str = "adaptive",
+        tree: str | Builder = "adaptive",
         budget: int | None = None,
         width: int | Sequence[int] | None = None,
         block_size: int | None = None,
@@ -59,7 +59,8 @@ class Engine:
         cuda_graphs: bool = True,
         head: Head | None = None,
     ) -> None:
-        _check_options(tree, budget, width, block_size, batch_size, prefill_chunk)
+        spec = TreeSpec.of(tree, budget, width, block_size)
+        check_sizes(batch_size=batch_size, prefill_chunk=prefill_chunk)
         self.target, self.tokenizer, self.drafter = target, tokenizer, drafter
         self.batch_size, self.prefill_chunk, self.cuda_graphs = batch_size, prefill_chunk, cuda_graphs
         self.speculation = None
@@ -74,9 +75,7 @@ class Engine:
             head = (
                 (head or Head.unfitted(target.vocab_size)).to(target.device) if tree == "adaptive" else None
             )
-            self.speculation = Speculation(
-                drafter, make_builder(tree, depth, budget, width, head), block_size
-            )
+            self.speculation = Speculation(drafter, spec.builder(depth, head, target.vocab_size), block_size)
         self._unsized = self.speculation if tree == "adaptive" and budget is None else None
         self._sized: dict[tuple[int, Stages], Speculation | None] = {}
         self._watch = Watch(self.speculation.drafter) if self.speculation else None
@@ -88,7 +87,7 @@ class Engine:
         cls,
         target: str | Path,
         drafter: str | Path | None = None,
-        tree: str = "adaptive",
+        tree: str | Builder = "adaptive",
         budget: int | None = None,
         *,
         width: int | Sequence[int] | None = None,
@@ -104,7 +103,8 @@ class Engine:
     ) -> "Engine":
         """`target` and `drafter` are hub ids or folders. docs/api.md describes the options."""
         options = tree, budget, width, block_size, batch_size, prefill_chunk
-        _check_options(*options)
+        TreeSpec.of(tree, budget, width, block_size).factory()
+        check_sizes(batch_size=batch_size, prefill_chunk=prefill_chunk)
         check_pair(target, drafter, device, dtype)
         model = load_target(target, device, dtype, kernels)
         loaded = None if drafter is None else load_drafter(drafter, model, block_size, min_confidence)
@@ -181,6 +181,7 @@ class Engine:
             else:
                 batch.round(max(positions))
             emitted, remaining, empty = batch.report.tolist()  # the one wait for the device, between rounds
+            raise_if_refused(batch.speculation and batch.speculation.builder)
             for slot, (index, output) in list(running.items()):
                 output.accept_lengths.append(emitted[slot])
                 positions[slot] += emitted[slot]
@@ -228,18 +229,6 @@ class Engine:
         if self.tokenizer is not None:
             output.text = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
         return output
-
-
-def _check_options(
-    tree: str,
-    budget: int | None,
-    width: int | Sequence[int] | None,
-    block_size: int | None,
-    batch_size: int,
-    prefill_chunk: int,
-) -> None:
-    check_tree(tree, budget, width)
-    check_sizes(batch_size=batch_size, prefill_chunk=prefill_chunk, block_size=block_size)
 
 
 def check_sizes(**sizes: int | None) -> None:
