@@ -21,7 +21,7 @@ from . import (
     rotary_ref,
 )
 from .errors import KernelError
-from .selfcheck import TOLERANCE, WAY_OUT, check
+from .selfcheck import TOLERANCE, WAY_OUT, Kernel, first_that_works
 
 
 @dataclass(frozen=True)
@@ -49,21 +49,21 @@ class Kernels:
 
 
 TORCH = Kernels(
-    "torch",
-    attention_ref.tree_attention,
-    rotary_ref.rotate_and_store,
-    norm_ref.add_norm,
-    norm_ref.gated_norm,
-    gate_ref.silu_gate,
-    gate_ref.sigmoid_gate,
-    conv_ref.tree_conv,
-    conv_ref.commit_conv,
-    delta_ref.tree_delta,
-    delta_ref.commit_delta,
-    build_ref.best_prefixes,
-    build_ref.ancestor_mask,
-    accept_ref.accept_walk,
-    move_ref.move_kv,
+    name="torch",
+    tree_attention=attention_ref.tree_attention,
+    rotate_and_store=rotary_ref.rotate_and_store,
+    add_norm=norm_ref.add_norm,
+    gated_norm=norm_ref.gated_norm,
+    silu_gate=gate_ref.silu_gate,
+    sigmoid_gate=gate_ref.sigmoid_gate,
+    tree_conv=conv_ref.tree_conv,
+    commit_conv=conv_ref.commit_conv,
+    tree_delta=delta_ref.tree_delta,
+    commit_delta=delta_ref.commit_delta,
+    best_prefixes=build_ref.best_prefixes,
+    ancestor_mask=build_ref.ancestor_mask,
+    accept_walk=accept_ref.accept_walk,
+    move_kv=move_ref.move_kv,
 )
 
 
@@ -74,22 +74,37 @@ def triton_kernels() -> Kernels:
     from . import accept, attention, build, conv, delta, gate, move, norm, rotary
 
     return Kernels(
-        "triton",
-        attention.tree_attention,
-        rotary.rotate_and_store,
-        norm.add_norm,
-        norm.gated_norm,
-        gate.silu_gate,
-        gate.sigmoid_gate,
-        conv.tree_conv,
-        conv.commit_conv,
-        delta.tree_delta,
-        delta.commit_delta,
-        build.best_prefixes,
-        build.ancestor_mask,
-        accept.accept_walk,
-        move.move_kv,
+        name="triton",
+        tree_attention=attention.tree_attention,
+        rotate_and_store=rotary.rotate_and_store,
+        add_norm=norm.add_norm,
+        gated_norm=norm.gated_norm,
+        silu_gate=gate.silu_gate,
+        sigmoid_gate=gate.sigmoid_gate,
+        tree_conv=conv.tree_conv,
+        commit_conv=conv.commit_conv,
+        tree_delta=delta.tree_delta,
+        commit_delta=delta.commit_delta,
+        best_prefixes=build.best_prefixes,
+        ancestor_mask=build.ancestor_mask,
+        accept_walk=accept.accept_walk,
+        move_kv=move.move_kv,
     )
+
+
+def simpler_kernels() -> dict[str, Kernel]:
+    """What stands in for a Triton kernel that fails the self-check, before its reference has to."""
+    return {}
+
+
+def checked(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Kernels:
+    """`kernels`, with each one that fails the self-check replaced by one that works."""
+    simpler = simpler_kernels()
+    working: dict[str, Any] = {}
+    for name, kernel in kernels.by_name().items():
+        candidates = [kernel, simpler[name]] if name in simpler else [kernel]
+        working[name] = first_that_works(name, candidates, getattr(TORCH, name), device, dtype)
+    return replace(kernels, **working)
 
 
 def numba_kernels() -> Kernels:
@@ -123,8 +138,8 @@ def load_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels
     if INTERPRETED and dtype == torch.bfloat16:
         raise KernelError(f"Triton's interpreter multiplies bfloat16 wrongly: use float32. {WAY_OUT}")
     if device.type == "cuda":
-        check(kernels.by_name(), TORCH.by_name(), device, dtype)
-    elif device.type != "cpu" or not INTERPRETED:
+        return checked(kernels, device, dtype)
+    if device.type != "cpu" or not INTERPRETED:
         raise KernelError(
             f"The Triton kernels can't run on {device}: they need a CUDA device, or a CPU with "
             f"TRITON_INTERPRET=1 set before Python starts. {WAY_OUT}"

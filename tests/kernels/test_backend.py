@@ -1,28 +1,37 @@
 """Choosing a set of kernels, and the self-check."""
 
+import copy
 import os
+import re
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import make_dataclass
+from functools import partial
 
 import pytest
 import torch
 
 from ddtree.kernels import backend
 from ddtree.kernels.backend import TORCH
+from ddtree.kernels.cases import CASES
 from ddtree.kernels.errors import KernelError
-from ddtree.kernels.selfcheck import check, difference
+from ddtree.kernels.selfcheck import difference, fault, first_that_works
 
 CPU = torch.device("cpu")
 load_kernels = backend.load_kernels.__wrapped__  # without its cache
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off")
+SimpleKernels = make_dataclass(
+    "SimpleKernels", ["tree_delta", "tree_conv", "silu_gate"], namespace={"by_name": backend.Kernels.by_name}
+)
 
 
 def test_a_cpu_gets_numba_in_float32_and_else_the_references():
     assert load_kernels("auto", CPU, torch.bfloat16) is load_kernels("torch", CPU, torch.float32) is TORCH
     kernels = load_kernels("auto", CPU, torch.float32)
     assert kernels.name == "numba"
-    check(kernels.by_name(), TORCH.by_name(), CPU, torch.float32)
+    for name, kernel in kernels.by_name().items():
+        if kernel is not getattr(TORCH, name):
+            assert fault(name, kernel, getattr(TORCH, name), CPU, torch.float32) is None
 
 
 @pytest.mark.parametrize(
@@ -67,32 +76,59 @@ for _ in range(2):
 @pytest.mark.parametrize("name", ["auto", "triton"])
 def test_a_gpu_gets_checked_kernels(name, monkeypatch):
     pytest.importorskip("triton")
-    calls, gpu = [], torch.device("cuda")
-    monkeypatch.setattr(backend, "check", lambda *args: calls.append(args))
-    kernels = load_kernels(name, gpu, torch.float16)
-    assert kernels.name == "triton"
-    assert calls == [(kernels.by_name(), TORCH.by_name(), gpu, torch.float16)]
+    monkeypatch.setattr(backend, "checked", lambda *args: args)
+    gpu = torch.device("cuda")
+    assert load_kernels(name, gpu, torch.float16) == (backend.triton_kernels(), gpu, torch.float16)
+
+
+def test_every_kernel_has_a_case():
+    assert set(TORCH.by_name()) <= set(CASES)
 
 
 def zeros(result):
-    return tuple(map(zeros, result)) if isinstance(result, tuple) else torch.zeros_like(result)
+    if isinstance(result, torch.Tensor):
+        return torch.zeros_like(result)
+    return None if result is None else tuple(map(zeros, result))
 
 
 @pytest.mark.parametrize("name", TORCH.by_name())
-def test_the_check_names_a_kernel_that_does_nothing(name):
+def test_the_check_catches_a_kernel_that_does_nothing(name):
+    reference = getattr(TORCH, name)
+
     def idle(*args):
-        return None if name.startswith(("commit", "move")) else zeros(getattr(TORCH, name)(*args))
+        return zeros(reference(*copy.deepcopy(args)))
 
-    with pytest.raises(KernelError, match=f'kernel {name} .* differs .*kernels="torch"'):
-        check({name: idle}, TORCH.by_name(), CPU, torch.bfloat16)
+    assert "differs from its reference" in fault(name, idle, reference, CPU, torch.bfloat16)
 
 
-def test_the_check_names_a_kernel_that_crashes():
-    def crash(*args):
-        raise RuntimeError("no compiler")
+def crash(*args):
+    raise RuntimeError("at 3:4: x = y\nno compiler")
 
-    with pytest.raises(KernelError, match=r'tree_conv .* no compiler\n.*kernels="torch"'):
-        check(replace(TORCH, tree_conv=crash).by_name(), TORCH.by_name(), CPU, torch.float32)
+
+def wrong_for_one_node(x, *rest):
+    return TORCH.tree_delta(x, *rest) + (x.v.shape[1] == 1)
+
+
+def test_a_failing_kernel_is_named_and_replaced(monkeypatch):
+    simpler = {"tree_delta": partial(TORCH.tree_delta), "tree_conv": crash}
+    monkeypatch.setattr(backend, "simpler_kernels", lambda: simpler)
+    given = SimpleKernels(tree_delta=wrong_for_one_node, tree_conv=crash, silu_gate=partial(TORCH.silu_gate))
+    with pytest.warns(UserWarning) as caught:
+        kernels = backend.checked(given, CPU, torch.float32)
+    assert kernels == SimpleKernels(simpler["tree_delta"], TORCH.tree_conv, given.silu_gate)
+    delta, conv, simpler_conv = (str(warning.message) for warning in caught)
+    assert re.search(r"tree_delta differs .* 1 nodes.* simpler form", delta)
+    assert re.search(r"tree_conv failed to run .* no compiler. Using its simpler form", conv)
+    assert "its torch reference" in simpler_conv
+
+
+def test_a_kernel_that_wrecks_the_device_is_an_error(monkeypatch):
+    def wreck(*args):
+        monkeypatch.setattr(torch, "ones", lambda *args, **kwargs: crash())
+        raise RuntimeError("illegal memory access")
+
+    with pytest.raises(KernelError, match=r'silu_gate .* illegal memory .* unusable.*kernels="torch"'):
+        first_that_works("silu_gate", [wreck], TORCH.silu_gate, CPU, torch.float32)
 
 
 def test_difference():

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ddtree.kernels.backend import TORCH, triton_kernels
-from ddtree.kernels.cases import QWEN36_27B, Shape, arguments
-from ddtree.kernels.selfcheck import SHAPE, TOLERANCE, compare, difference
+from ddtree.kernels.cases import CHECKED, QWEN36_27B, Shape, arguments
+from ddtree.kernels.selfcheck import TOLERANCE, compare, difference
 
 pytest.importorskip("triton")
 
@@ -55,7 +55,7 @@ def test_float32(name, shape):
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=on_gpu)], ids=str)
 @pytest.mark.parametrize("name", NAMES)
 def test_16_bits_pass_the_self_check_with_room_to_spare(name, dtype):
-    assert error(name, replace(SHAPE, contexts=(150,)), dtype) < TOLERANCE[dtype] / 2
+    assert error(name, replace(CHECKED, contexts=(150,)), dtype) < TOLERANCE[dtype] / 2
 
 
 @pytest.mark.parametrize("page_size", [0, 16])

@@ -1,0 +1,1 @@
+"""Cases of the sampling kernels and of the adaptive search."""

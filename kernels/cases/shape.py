@@ -1,0 +1,63 @@
+"""The sizes at which a case is made."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a model and of one pass. The defaults are small."""
+
+    size: int = 37  # nodes
+    contexts: tuple[int, ...] = (150, 3)  # one a request
+    max_depth: int = 6  # size - 1 makes a chain
+    page_size: int = 24  # 0 for a dense cache
+    window: int = 0
+    vocab: int = 5003
+    hidden: int = 192
+    mlp: int = 320
+    heads: int = 6
+    kv_heads: int = 2
+    dim: int = 64
+    rotary: int = 32
+    head_norms: bool = True
+    stack: int = 2  # K and V of all attention layers
+    delta_layers: int = 2
+    key_heads: int = 1
+    value_heads: int = 2
+    key_dim: int = 32
+    value_dim: int = 32
+    transposed: bool = False  # store the recurrent state as [V, K] and the tail as [W - 1, C]
+    states: int = 3  # of the lattice
+    width: int = 5
+    index: torch.dtype = torch.int64  # of contexts, tables, slots and counts
+
+    def with_nodes(self, size: int) -> "Shape":
+        return replace(self, size=size, max_depth=min(self.max_depth, size - 1))
+
+
+# The self-check's shape has few heads, but of Qwen3.6's sizes, since those decide the tiles.
+CHECKED = Shape(dim=256, rotary=64, key_dim=128, value_dim=128)
+
+QWEN36_27B = Shape(
+    size=65,
+    contexts=(4096,),
+    max_depth=15,
+    page_size=784,
+    vocab=248320,
+    hidden=5120,
+    mlp=17408,
+    heads=24,
+    kv_heads=4,
+    dim=256,
+    rotary=64,
+    stack=32,
+    delta_layers=48,
+    key_heads=16,
+    value_heads=48,
+    key_dim=128,
+    value_dim=128,
+    states=1,
+    width=64,
+)
