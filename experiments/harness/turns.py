@@ -1,7 +1,7 @@
 """From examples to requests. A later turn follows answers that are decoded once, so all arms share them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,13 @@ class Request:
     source: str  # the data set's name
     ids: list[int]
     turn: int = 1
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the row's own, with data.row_settings
+    answer: list[int] | None = None  # the logged answer's tokens, with data.answers=logged
+    fields: Mapping[str, str] = field(default_factory=dict)  # the row's short values, to split results by
+
+    def params(self, run: SamplingParams) -> SamplingParams:
+        """The run's settings, with the row's own in their place."""
+        return replace(run, **self.sampling) if self.sampling else run
 
 
 @dataclass(frozen=True)
