@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from ddtree.engine import Engine
 from ddtree.engine.preflight import read_target
@@ -49,7 +49,7 @@ class Encoder:
         text = raw.get("text_config") or raw
         if missing := {"vocab_size", "max_position_embeddings"} - text.keys():
             raise DDTreeError(f"the config.json of {cfg.target.path} has no {min(missing)}")
-        kwargs: Any = OmegaConf.to_container(cfg.data.chat_template_kwargs, resolve=True)
+        kwargs = dict(cfg.data.chat_template_kwargs)
         return cls(
             load_tokenizer(cfg.target.path), kwargs, text["vocab_size"], text["max_position_embeddings"]
         )
