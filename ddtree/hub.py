@@ -20,8 +20,13 @@ ALL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.head")
 HASHED_BYTES = 1 << 28  # larger files are told apart by their size and date
 
 
+def pinned(name: str | Path, revision: str | None) -> str:
+    """The name that `locate` takes for a hub checkpoint at a branch, a tag or a commit."""
+    return str(name) if revision is None else f"{name}@{revision}"
+
+
 def locate(name: str | Path, patterns: tuple[str, ...] = ALL_FILES) -> Path:
-    """The folder of a checkpoint given as a folder, as "shipped:NAME" or as a hub id."""
+    """The folder of a checkpoint given as a folder, as "shipped:NAME" or as a hub id, which may be pinned."""
     name = str(name)
     shipped = name.startswith("shipped:")
     folder = SHIPPED / name.removeprefix("shipped:") if shipped else Path(name).expanduser()
@@ -29,12 +34,15 @@ def locate(name: str | Path, patterns: tuple[str, ...] = ALL_FILES) -> Path:
         return folder
     if folder.exists():
         raise DDTreeError(f"{name} is a file; give the folder that holds config.json and the safetensors")
-    if shipped or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    repository, _, wanted = name.partition("@")
+    if wanted and (shipped or Path(repository).expanduser().exists()):
+        raise DDTreeError(f"{repository} is a folder, and only a hub checkpoint has revisions")
+    if shipped or name.startswith((".", "/", "~")) or repository.count("/") > 1:
         raise DDTreeError(f"{name}: no such checkpoint folder")
     try:
         # Subfolders hold exports and training state, which can be larger than the model.
         found = huggingface_hub.snapshot_download(
-            name, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            repository, revision=wanted or None, allow_patterns=list(patterns), ignore_patterns=["*/*"]
         )
     except Exception as error:  # the hub client's errors share no base class
         raise DDTreeError(f"{name} is not a folder, and can't be fetched: {hub_fault(error)}") from error
@@ -53,6 +61,8 @@ def hub_fault(error: Exception) -> str:
             return "the disk is full; free some space, or set HF_HOME to a folder on another disk"
         if isinstance(link, errors.GatedRepoError):
             return "it is gated; accept its terms on its hub page, and run `hf auth login`"
+        if isinstance(link, errors.RevisionNotFoundError):
+            return "the hub has no such branch, tag or commit"
         if isinstance(link, errors.RepositoryNotFoundError):
             return "the hub has no such repository; if it is private, run `hf auth login`"
         if isinstance(link, errors.HfHubHTTPError):

@@ -15,8 +15,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.config import read_settings
 from ddtree.experiments.harness.faults import explain
-from ddtree.experiments.harness.kinds import check_kinds
 from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.store import forget_if_empty, remove_leftovers, run_seed
 from ddtree.experiments.harness.studies import find_study
@@ -61,15 +61,12 @@ def main() -> None:
 
 
 def _run_study(cfg: DictConfig, folder: Path) -> None:
-    check_kinds(cfg)
-    study = find_study(cfg.study)
+    settings = read_settings(cfg)
     is_new = not (folder / "run.json").exists()
-    if cfg.sampling.seed is None:
-        if OmegaConf.select(cfg, "sweep.shards", default=1) != 1:
-            raise DDTreeError("each shard would draw its own seed; give sampling.seed a number")
-        cfg.sampling.seed = run_seed(folder)
+    if settings.sampling.seed is None:
+        settings = settings.changed(sampling={"seed": run_seed(folder)})
     try:
-        study.run(cfg, folder)
+        find_study(settings.study).run(settings, folder)
     except Exception:
         if is_new:
             forget_if_empty(folder)

@@ -1,1 +1,1 @@
-"""The studies that `python -m ddtree.run` dispatches to. Each has `run(cfg, folder)`."""
+"""The studies that `python -m ddtree.run` dispatches to. harness/studies.py says how one is found."""

@@ -5,7 +5,16 @@ import os
 import sys
 from unittest import mock
 
+from hydra import compose, initialize_config_module
+
+from ddtree.experiments.harness.config import read_settings
 from ddtree.run import main
+
+
+def settings(*overrides):
+    """What the study would be given."""
+    with initialize_config_module("ddtree.conf", version_base="1.3"):
+        return read_settings(compose("config", list(overrides)))
 
 
 def run(*args):

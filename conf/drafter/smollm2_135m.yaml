@@ -1,4 +1,5 @@
 path: shipped:smollm2-135m-dflash  # a hub id, a folder, or ngram
+revision: null  # a branch, tag or commit on the hub
 block_size: null  # the checkpoint's
 min_confidence: 0.0  # DSpark: end a path where its confidence head says less
 head: null  # the adaptive tree's: a file, unfitted, or null for the one beside the drafter

@@ -9,3 +9,6 @@ repetition_penalty: 1.0
 seed: 0
 stop_token_ids: null
 ignore_eos: false
+stop: null
+min_tokens: 0
+logit_bias: null

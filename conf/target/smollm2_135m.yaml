@@ -1,4 +1,5 @@
 path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+revision: null  # a branch, tag or commit on the hub
 device: auto
 dtype: auto  # float32 on a CPU, bfloat16 on a GPU
 kernels: auto  # triton on a GPU, numba or torch on a CPU

@@ -35,3 +35,6 @@ def ablation_report(result: Mapping[str, Any]) -> Report:
             Section("ingredients", "Each ingredient alone", (), ingredient_gains(parts, title), Table(rows))
         )
     return Report(title, sections)
+
+
+REPORTS = {"ablation.json": ablation_report}

@@ -1,6 +1,5 @@
 """`+experiment=ablation`: the adaptive tree and each of its ingredients against `ddtree`, by exact replay."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
 from ddtree.analysis.recordings import Recording, replay
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.statistics import Bootstrap, estimate, ratio
-from ddtree.builders import check_tree, make_builder
-from ddtree.builders.adaptive import Head
+from ddtree.builders import make_builder
+from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.experiments.harness.material import Material
 from ddtree.experiments.harness.recordings import lazy_models, record
@@ -24,6 +22,7 @@ from ddtree.files import atomic, write_json
 from ddtree.hub import read_json
 
 from .report import ablation_report
+from .settings import AblationSection, AblationSettings
 
 # Each is fitted anew, with the calibrated scorer and this source alone.
 INGREDIENTS = {
@@ -36,29 +35,30 @@ DEEP = 8
 Lengths = list[list[int]]  # per prompt, the tokens that each round emitted
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    study, models = cfg.ablation, lazy_models(cfg)
-    for budget in study.budgets:
-        check_tree("adaptive", budget, None)
-    requests, head = start_run(cfg, folder, models), load_head(cfg)
-    material = cache(lambda: Material.gather(cfg, folder / "fit", models))
+def run(settings: AblationSettings, folder: Path) -> None:
+    study, models = settings.ablation, lazy_models(settings)
+    requests, head = start_run(settings, folder, models), load_head(settings)
+    material = cache(lambda: Material.gather(settings, folder / "fit", models))
 
-    def head_of(arm: str) -> Head:
+    def head_of(arm: str) -> AdaptiveHead:
         if arm not in INGREDIENTS:
-            return Head.unfitted(head.sources.vocab_size) if arm == "unfitted" else head
+            return AdaptiveHead.unfitted(head.sources.vocab_size) if arm == "unfitted" else head
         file = folder / "heads" / f"{arm}.head"
         if not file.exists():
             with atomic(file) as partial:
                 material().fit(*INGREDIENTS[arm]).save(partial)
-        return Head.load(file, head.sources.vocab_size)
+        return AdaptiveHead.load(file, head.sources.vocab_size)
 
-    result: dict[str, Any] = {"format": RESULT_FORMAT, "title": Path(cfg.target.path).name, "samplings": []}
+    result: dict[str, Any] = {
+        "format": RESULT_FORMAT,
+        "title": Path(settings.target.path).name,
+        "samplings": [],
+    }
     for place, setting in enumerate(study.samplings):
-        sampled = copy.deepcopy(cfg)
-        sampled.sampling = OmegaConf.merge(cfg.sampling, setting.sampling)
+        sampled = settings.changed(sampling=setting.sampling)
         chosen = [requests[i] for i in _first_of_each([r.source for r in requests], setting.limit)]
         recording = record(sampled, chosen, max(LATTICE_WIDTH, *study.budgets), models)
-        parts = ["unfitted"] * bool(head.scorer) + list(INGREDIENTS) * bool(cfg.fit.sources)
+        parts = ["unfitted"] * bool(head.scorer) + list(INGREDIENTS) * bool(settings.fit.sources)
         parts = [arm for arm in parts if sampled.sampling.temperature or "noise" not in arm]
         found = _study(
             recording, chosen, study, parts if setting.ingredients else [], head_of, folder / f"{place}"
@@ -89,9 +89,9 @@ def loops(tokens: Sequence[int]) -> bool:
 def _study(
     recording: Recording,
     requests: Sequence[Request],
-    study: DictConfig,
+    study: AblationSection,
     parts: Sequence[str],
-    head_of: Callable[[str], Head],
+    head_of: Callable[[str], AdaptiveHead],
     folder: Path,
 ) -> dict[str, Any]:
     depth, sources = recording[0].lattice.tokens.shape[1], [request.source for request in requests]

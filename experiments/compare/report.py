@@ -83,3 +83,6 @@ def differences_section(arms: Arms, limit: int | None = None) -> Section | None:
     ]
     title = "Where outputs first leave plain decoding"
     return Section("differences", title, [ROUNDING], table=Table(rows)) if rows else None
+
+
+REPORTS = {"summary.json": compare_report}

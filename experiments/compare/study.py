@@ -7,17 +7,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
 from tqdm import tqdm
 
 from ddtree.analysis.diagnosis.lossless import first_difference
 from ddtree.analysis.diagnosis.thinking import by_phase, think_markers
 from ddtree.analysis.report import Report
 from ddtree.analysis.statistics import survival
-from ddtree.builders import TREES, check_tree
 from ddtree.engine import Engine
-from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.setup import Models, Request, plain, sampling_params, start_run
+from ddtree.experiments.harness.settings import Settings
+from ddtree.experiments.harness.setup import Models, Request, start_run
 from ddtree.files import check_format, write_json, write_text
 from ddtree.hub import read_json
 from ddtree.sampling import SamplingParams
@@ -31,10 +29,10 @@ SHOWN_DIFFERENCES = 3  # per arm, in the terminal
 Row = dict[str, Any]  # one arm's result for one prompt
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    names, params, models = arm_names(cfg), sampling_params(cfg), cache(lambda: Models.load(cfg))
-    published = find_published(cfg.published)
-    requests = start_run(cfg, folder, models)
+def run(settings: Settings, folder: Path) -> None:
+    names, params, models = arm_names(settings), settings.sampling, cache(lambda: Models.load(settings))
+    published = find_published(settings.published)
+    requests = start_run(settings, folder, models)
     engines = {name: _engine(models(), name, requests, folder) for name in names}
     rows = generate(engines, requests, params, folder / "results")
 
@@ -48,8 +46,8 @@ def run(cfg: DictConfig, folder: Path) -> None:
         arm["differences"] = _differences(rows[name], rows.get("plain", rows[name]), models(), params)
     summary = {
         "format": SUMMARY_FORMAT,
-        "title": f"{Path(cfg.target.path).name}, {len(requests)} prompts",
-        "enable_thinking": cfg.data.chat_template_kwargs.get("enable_thinking"),
+        "title": f"{Path(settings.target.path).name}, {len(requests)} prompts",
+        "enable_thinking": settings.data.enable_thinking,
         "arms": arms,
     }
     write_json(folder / "summary.json", summary)
@@ -61,7 +59,7 @@ def run(cfg: DictConfig, folder: Path) -> None:
     if section := differences_section(arms, SHOWN_DIFFERENCES):
         print(Report("", [section]).text(), end="\n\n")
     print(f"Results are in {folder}")
-    if published and cfg.drafter.path is not None:
+    if published and settings.drafter.path is not None:
         comparison = beside_published(published, partial(_by_source, models(), requests, folder / "results"))
         write_json(folder / "published.json", comparison)
         print(f"\n{published_table(comparison)}")
@@ -69,12 +67,12 @@ def run(cfg: DictConfig, folder: Path) -> None:
 
 def _engine(models: Models, name: str, requests: Sequence[Request], folder: Path) -> Engine:
     """A budget that is chosen by timing is saved, so that a resumed run keeps it."""
-    if name != "adaptive" or models.cfg.tree.budget is not None:
+    if name != "adaptive" or models.settings.tree.budget is not None:
         return models.engine(name)
     file = folder / "budget.json"
     if not file.exists():
         engine = models.engine(name)
-        engine.warm_up([request.ids for request in requests], sampling_params(models.cfg))
+        engine.warm_up([request.ids for request in requests], models.settings.sampling)
         write_json(file, {"format": ROW_FORMAT, "budget": engine.budget})
     budget = _read_row(file)["budget"]
     print(f"budget:  {budget} nodes, the fastest on this device; tree.budget sets another")
@@ -87,18 +85,18 @@ def _by_source(
     """A tree's budget and its totals per data set at a block size. An arm that has run isn't run again."""
     engine = models.engine(tree, block_size=block_size)
     assert engine.drafter is not None
-    is_arm = block_size == (models.cfg.drafter.block_size or engine.drafter.block_size)
+    is_arm = block_size == (models.settings.drafter.block_size or engine.drafter.block_size)
     name = tree if is_arm else f"{tree}_block{block_size}"
-    rows = generate({name: engine}, requests, sampling_params(models.cfg), folder)[name]
+    rows = generate({name: engine}, requests, models.settings.sampling, folder)[name]
     return engine.speculation.builder.budget if engine.speculation else 0, summarise(rows, None, 0)["sources"]
 
 
-def arm_names(cfg: DictConfig) -> list[str]:
-    check_tree(cfg.tree.name, cfg.tree.budget, plain(cfg.tree.width))
-    baselines = [cfg.baselines] if isinstance(cfg.baselines, str) else list(cfg.baselines or ())
-    if unknown := set(baselines) - {"plain", *TREES}:
-        raise DDTreeError(f"unknown baselines {sorted(unknown)}; choose from plain, {', '.join(TREES)}")
-    return ["plain"] if cfg.drafter.path is None else list(dict.fromkeys([*baselines, cfg.tree.name]))
+def arm_names(settings: Settings) -> list[str]:
+    return (
+        ["plain"]
+        if settings.drafter.path is None
+        else list(dict.fromkeys([*settings.baselines, settings.tree.name]))
+    )
 
 
 def _depth(engine: Engine) -> int:

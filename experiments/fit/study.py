@@ -2,17 +2,15 @@
 
 from pathlib import Path
 
-from omegaconf import DictConfig
-
 from ddtree.builders.adaptive import HEAD_FILE
-from ddtree.experiments.harness.material import Material
+from ddtree.experiments.harness.material import FitSettings, Material
 from ddtree.experiments.harness.recordings import lazy_models
 from ddtree.files import atomic
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    head = Material.gather(cfg, folder, lazy_models(cfg)).fit()
-    file, beside = folder / HEAD_FILE, Path(cfg.drafter.path).expanduser() / HEAD_FILE
+def run(settings: FitSettings, folder: Path) -> None:
+    head = Material.gather(settings, folder, lazy_models(settings)).fit()
+    file, beside = folder / HEAD_FILE, Path(settings.needed_drafter()).expanduser() / HEAD_FILE
     if beside.parent.is_dir() and not beside.exists():
         file = beside
     with atomic(file) as partial:

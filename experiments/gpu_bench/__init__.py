@@ -1,5 +1,1 @@
 """The GPU benchmark: kernels and whole rounds at real shapes, with random weights and no download."""
-
-from .study import run
-
-__all__ = ["run"]

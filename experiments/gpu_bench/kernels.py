@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from omegaconf import DictConfig
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -16,17 +15,18 @@ from ddtree.kernels.cases import QWEN36_27B, Shape, arguments
 from ddtree.kernels.delta_ref import DeltaInputs
 from ddtree.kernels.selfcheck import TOLERANCE, compare, difference
 
+from .settings import BenchSection
 from .timing import first_line, microseconds, ratio
 
 Rows = Iterator[dict[str, Any]]
 
 
-def _shape(bench: DictConfig, **changes: Any) -> Shape:
+def _shape(bench: BenchSection, **changes: Any) -> Shape:
     depth = min(QWEN36_27B.max_depth, bench.nodes - 1)
     return replace(QWEN36_27B, **{"size": bench.nodes, "max_depth": depth, **bench.kernel_shape, **changes})
 
 
-def check(bench: DictConfig, device: torch.device, dtype: torch.dtype) -> Rows:
+def check(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Rows:
     shape, references = _shape(bench, contexts=(bench.contexts[0],)), TORCH.by_name()
     for name, kernel in triton_kernels().by_name().items():
         try:
@@ -39,7 +39,7 @@ def check(bench: DictConfig, device: torch.device, dtype: torch.dtype) -> Rows:
         yield {"kernel": name, "ok": error <= TOLERANCE[dtype], "relative error": error, **timed}
 
 
-def attention(bench: DictConfig, device: torch.device, dtype: torch.dtype) -> Rows:
+def attention(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Rows:
     for context in bench.contexts:
         work = _attention_rivals(_shape(bench, contexts=(context,), page_size=0), device, dtype)
         paged = arguments("tree_attention", _shape(bench, contexts=(context,)), device, dtype)
@@ -69,7 +69,7 @@ def _attention_rivals(shape: Shape, device: torch.device, dtype: torch.dtype) ->
     }
 
 
-def deltanet(bench: DictConfig, device: torch.device, dtype: torch.dtype) -> Rows:
+def deltanet(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Rows:
     from .node_states import with_node_states  # needs Triton
 
     x, state, slots, nodes = arguments("tree_delta", _shape(bench), device, dtype)

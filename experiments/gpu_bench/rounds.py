@@ -4,28 +4,28 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 
 from ddtree.analysis.statistics import spread
 from ddtree.builders import make_builder
-from ddtree.builders.adaptive import Head
+from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
 from ddtree.drafters.config import parse_config
 from ddtree.engine import Engine
 from ddtree.engine.cost import round_seconds
-from ddtree.experiments.harness.setup import plain
 from ddtree.kernels.backend import load_kernels
 from ddtree.sampling import SamplingParams
 from ddtree.target import Target
+
+from .settings import BenchSection
 
 SPARE_BYTES = 3 << 30  # caches, activations and graphs
 
 
 def rounds(
-    name: str, bench: DictConfig, device: torch.device, dtype: torch.dtype
+    name: str, bench: BenchSection, device: torch.device, dtype: torch.dtype
 ) -> Iterator[dict[str, Any]]:
-    spec = plain(bench.models[name])
+    spec = bench.models[name] or {}
     model, backbone = _random_pair(spec, torch.device("meta"), dtype)
     needed = sum(p.nbytes for part in (model, backbone) for p in part.parameters()) + SPARE_BYTES
     if device.type == "cuda" and needed > (free := torch.cuda.mem_get_info(device)[0]):
@@ -35,7 +35,7 @@ def rounds(
     target = Target(model, load_kernels(bench.kernels, device, dtype))
     drafter = BlockDrafter(backbone, target.embed, target.head, target.kernels)
 
-    depth, head = drafter.depth(drafter.block_size), Head.unfitted(target.vocab_size)
+    depth, head = drafter.depth(drafter.block_size), AdaptiveHead.unfitted(target.vocab_size)
     builders = {
         tree: make_builder(tree, depth, bench.nodes - 1, None, head)
         for tree in ("chain", "ddtree", "adaptive")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.report.tables import Table
@@ -21,16 +20,17 @@ from ddtree.target.load import resolve_device, resolve_dtype
 
 from . import kernels
 from .rounds import rounds
+from .settings import BenchSection, GpuBenchSettings
 from .timing import first_line
 
-Part = Callable[[DictConfig, torch.device, torch.dtype], Iterator[dict[str, Any]]]
+Part = Callable[[BenchSection, torch.device, torch.dtype], Iterator[dict[str, Any]]]
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    bench, device = cfg.bench, resolve_device(cfg.target.device)
+def run(settings: GpuBenchSettings, folder: Path) -> None:
+    bench, device = settings.bench, resolve_device(settings.target.device)
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise DDTreeError("gpu_bench needs a CUDA GPU, and torch sees none")
-    dtype, file = resolve_dtype(cfg.target.dtype, device), folder / "gpu_bench.json"
+    dtype, file = resolve_dtype(settings.target.dtype, device), folder / "gpu_bench.json"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
     about = {"device": name, "dtype": str(dtype), "environment": environment(), "nodes": bench.nodes}
     write_json(file, {"format": RESULT_FORMAT, **about, "repeats": bench.repeats, "parts": {}})
@@ -73,7 +73,7 @@ def _in_own_process(given: tuple[Any, ...], seconds: float) -> str | None:
 
 
 def _run_part(
-    title: str, part: Part, bench: DictConfig, device: torch.device, dtype: torch.dtype, file: Path
+    title: str, part: Part, bench: BenchSection, device: torch.device, dtype: torch.dtype, file: Path
 ) -> None:
     try:
         if device.index is not None:

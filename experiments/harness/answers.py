@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from pydantic import Field
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
 from ddtree.errors import DDTreeError
-from ddtree.experiments.data import read_examples
+from ddtree.experiments.data import DataSettings, read_examples
 from ddtree.files import atomic, check_format
 from ddtree.prompts import encode
 from ddtree.target import Target
 from ddtree.tree import Tree
+
+from .schema import Count, Section
 
 SHARD_FORMAT = 1
 SHARD_PROMPTS = 128
@@ -39,17 +41,25 @@ class Answer:
         return len(self.tokens) - len(self.top_tokens) - 1
 
 
-def mix_prompts(train: DictConfig, tokenizer: Any, data: DictConfig) -> list[list[int]]:
+class Source(Section):
+    path: str
+    weight: float = Field(gt=0)
+
+
+class PromptMix(Section):
+    """The keys that choose what a drafter or an adaptive head learns from."""
+
+    sources: list[Source] = Field([])
+    prompts: Count
+    max_prompt_tokens: Count = 192
+    max_tokens: Count = 256
+    seed: int = 0
+
+
+def mix_prompts(train: PromptMix, tokenizer: Any, data: DataSettings) -> list[list[int]]:
     """Shuffle each source, and interleave them in proportion to their weights for as long as each lasts."""
-    sizes = ("prompts", "max_prompt_tokens", "max_tokens", "generation_batch")
-    for name, value in ((name, train.get(name, 1)) for name in sizes):
-        if not (type(value) is int and value > 0):
-            raise DDTreeError(f"{name} must be a whole number from 1 up, not {value!r}")
     mixed = []
     for order, source in enumerate(train.sources):
-        weight = source.get("weight") if isinstance(source, DictConfig) and "path" in source else None
-        if not (isinstance(weight, (int, float)) and weight > 0):
-            raise DDTreeError(f"each source needs a path and a weight above 0, not {source}")
         examples = read_examples(Path(source.path).expanduser(), data.field, data.chat)
         random.Random(train.seed).shuffle(examples)
         mixed += [((rank + 0.5) / source.weight, order, example) for rank, example in enumerate(examples)]
@@ -96,8 +106,8 @@ def answer(target: Target, prompts: list[list[int]], max_tokens: int, taps: tupl
     """Decode greedily. Unlike an engine, this keeps the taps, which saves a second pass over every text."""
     cache = target.new_cache(len(prompts), max(map(len, prompts)) + max_tokens)
     texts, device = [list(ids) for ids in prompts], target.device
-    tapped: list[list[Tensor]] = [[] for _ in prompts]
-    tops: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
+    tapped: list[list[Tensor]] = Field([[] for _ in prompts])
+    tops: list[list[tuple[Tensor, Tensor]]] = Field([[] for _ in prompts])
     for slot, ids in enumerate(prompts):
         if len(ids) > 1:
             read = target.prefill(torch.tensor([ids[:-1]], device=device), cache.slot(slot), 0, taps)

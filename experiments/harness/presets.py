@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
-from ddtree.drafters.load import check_min_confidence
 from ddtree.engine.preflight import check_pair, memory
 from ddtree.errors import Misfit
 from ddtree.target.load import resolve_device, resolve_dtype
+
+from .settings import Settings
 
 PRESETS = Path(__file__).parents[2] / "conf" / "experiment"
 # Billions of parameters, target and drafter together, rounded up. Largest first, and first among equals.
@@ -24,27 +25,31 @@ SIZES = {
 HEADROOM = 1.1  # for caches and activations
 
 
-def check_models(cfg: DictConfig, drafter: str | None) -> str:
+def check_models(settings: Settings, drafter: str | None) -> str:
     """`check_pair` for a run's settings."""
-    target = cfg.target
-    check_min_confidence(cfg.drafter.min_confidence)
+    target = settings.target
     try:
         return check_pair(
-            target.path, drafter, target.device, target.dtype, cfg.batch_size, cfg.sampling.max_tokens
+            target.checkpoint,
+            drafter,
+            target.device,
+            target.dtype,
+            settings.batch_size,
+            settings.sampling.max_tokens,
         )
     except Misfit as error:
-        raise Misfit(f"{error}. {_nearest(cfg)}") from None
+        raise Misfit(f"{error}. {_nearest(settings)}") from None
 
 
-def _nearest(cfg: DictConfig) -> str:
+def _nearest(settings: Settings) -> str:
     """One for the same target if it fits, else the largest that does."""
-    device = resolve_device(cfg.target.device)
-    room = memory(device) / resolve_dtype(cfg.target.dtype, device).itemsize / 1e9
+    device = resolve_device(settings.target.device)
+    room = memory(device) / resolve_dtype(settings.target.dtype, device).itemsize / 1e9
     fitting = [name for name, size in SIZES.items() if size * HEADROOM < room]
     same = [
         name
         for name in fitting
-        if OmegaConf.select(OmegaConf.load(PRESETS / f"{name}.yaml"), "target.path") == cfg.target.path
+        if OmegaConf.select(OmegaConf.load(PRESETS / f"{name}.yaml"), "target.path") == settings.target.path
     ]
     if not fitting:
         return "No preset fits here; the default pair, with no +experiment, is the smallest"

@@ -1,18 +1,20 @@
 """A run's record, run.json, which stops a resume onto other settings."""
 
-import json
 import platform
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from ddtree.errors import DDTreeError
 from ddtree.files import check_format, write_json
 from ddtree.hub import read_json
 
 from .redact import redact
+from .saved import as_saved, with_defaults
 
 RUN_FORMAT = 1
 PACKAGES = ("ddtree", "torch", "transformers", "tokenizers", "triton", "datasets")
@@ -28,17 +30,26 @@ def environment() -> dict[str, str]:
     return found
 
 
-def open_run(folder: Path, settings: Mapping[str, Any], revisions: Mapping[str, str] | None = None) -> None:
-    """Start a run in `folder`, or check that the one there has the same settings and checkpoints."""
-    settings, revisions = redact(json.loads(json.dumps(settings))), dict(revisions or {})
+def open_run(
+    folder: Path,
+    settings: BaseModel,
+    revisions: Mapping[str, str] | None = None,
+    leave_out: Sequence[str] = (),
+    **facts: str,
+) -> None:
+    """Start a run in `folder`, or check that the one there has the same settings and checkpoints.
+
+    The dotted keys `leave_out` may differ. `facts`, such as a digest of the prompts, count as settings.
+    """
+    current, revisions = redact(as_saved(settings, leave_out) | facts), dict(revisions or {})
     saved = _read(folder)
     if saved is None:
         if any(folder.glob("results/*/*.json")):
             raise DDTreeError(f"{folder} holds results but no run.json; set another hydra.run.dir")
-        record = {"settings": settings, "revisions": revisions, "environment": environment()}
+        record = {"settings": current, "revisions": revisions, "environment": environment()}
         write_json(folder / "run.json", {"format": RUN_FORMAT, **record})
         return
-    changed = list(_changes(saved["settings"], settings))
+    changed = list(_changes(with_defaults(saved["settings"], settings, leave_out), current))
     for role, old in saved.get("revisions", {}).items():
         if revisions.get(role, old) != old:
             changed.append(f"the {role}'s files changed")

@@ -1,8 +1,14 @@
-"""Finding a study, or the report of a result, by name. Nothing is imported before it is asked for."""
+"""Finding the studies and their reports by where they lie. Nothing is imported before it is asked for.
+
+The study NAME is `run(settings, folder)` in experiments/NAME/study.py, and the annotation of its first
+parameter is its settings class. One that builds on another is the module NAME.py in that one's folder.
+"""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from inspect import signature
 from pathlib import Path
-from pkgutil import resolve_name
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -11,29 +17,37 @@ from ddtree.errors import DDTreeError
 if TYPE_CHECKING:
     from ddtree.analysis.report import Report
 
+    from .settings import Settings
+
 PACKAGE = "ddtree.experiments"
 FOLDER = Path(__file__).parents[1]
-# These check a sweep, and so live in its folder.
-INSIDE_SWEEP = ("recommendation_check", "replay_benchmark")
-REPORTS = {
-    "summary.json": "compare.report:compare_report",
-    "sweep.json": "sweep.report:sweep_report",
-    "server.json": "server_depth.report:server_report",
-    "replay_benchmark.json": "sweep.check_reports:benchmark_report",
-    "recommendation_check.json": "sweep.check_reports:check_report",
-    "ablation.json": "ablation.report:ablation_report",
-    "speed.json": "speed.report:speed_report",
-}
 
 
-def find_study(name: str) -> ModuleType:
-    """The module with the study's `run`."""
-    if name in INSIDE_SWEEP:
-        return resolve_name(f"{PACKAGE}.sweep.{name}")
-    if not (str(name).isidentifier() and (FOLDER / name / "study.py").exists()):
-        raise DDTreeError(f"unknown study {name!r}; --help lists the presets")
-    return resolve_name(f"{PACKAGE}.{name}")
+@dataclass(frozen=True)
+class Study:
+    run: Callable[[Any, Path], None]
+    settings_class: type["Settings"]
 
 
-def report_of(file_name: str) -> Callable[[Mapping[str, Any]], "Report"]:
-    return resolve_name(f"{PACKAGE}.{REPORTS[file_name]}")
+def find_study(name: Any) -> Study:
+    if isinstance(name, str) and name.isidentifier():
+        for file in [*FOLDER.glob(f"{name}/study.py"), *sorted(FOLDER.glob(f"*/{name}.py"))]:
+            if name != "study" and (run := getattr(_import(file), "run", None)):
+                first_parameter, _ = signature(run, eval_str=True).parameters.values()
+                return Study(run, first_parameter.annotation)
+    raise DDTreeError(f"unknown study {name!r}; --help lists the presets")
+
+
+def reports() -> dict[str, Callable[[Mapping[str, Any]], "Report"]]:
+    """By the name of a result file, the function that makes its report.
+
+    A study states its own as `REPORTS`, in a module with `report` in its name.
+    """
+    found = {}
+    for file in sorted(FOLDER.glob("*/*report*.py")):
+        found |= getattr(_import(file), "REPORTS", {})
+    return found
+
+
+def _import(file: Path) -> ModuleType:
+    return import_module(f"{PACKAGE}.{file.parent.name}.{file.stem}")

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import secrets
-import shlex
 import shutil
 import signal
 import socket
@@ -14,24 +13,22 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import median
 from typing import Any
-from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
-
-from omegaconf import DictConfig
 
 from ddtree.analysis.report.tables import Table
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import load_examples
-from ddtree.experiments.harness.setup import plain, sampling_params
+from ddtree.experiments.harness.setup import load_encoder
 from ddtree.experiments.harness.store import environment, open_run
-from ddtree.experiments.harness.turns import Encoder
 from ddtree.files import write_json, write_text
 from ddtree.hub import locate, read_json
+from ddtree.sampling import continuation_settings
+
+from .settings import ServeBenchSettings
 
 FORMAT = 1
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
@@ -39,26 +36,30 @@ OWN_FLAGS = ("--host", "--port", "--speculative-config")
 Runs = dict[tuple[str, int], list[dict[str, Any]]]  # results of `vllm bench serve`, by arm and concurrency
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    url, levels = check(cfg), list(cfg.serve.concurrency)
-    commands = {"server": []} if url else {arm: serve_command(cfg, arm) for arm in cfg.serve.arms}
+def run(settings: ServeBenchSettings, folder: Path) -> None:
+    url, levels = settings.serve.url, settings.serve.concurrency
+    commands = {"server": []} if url else {arm: serve_command(settings, arm) for arm in settings.serve.arms}
     versions = environment() | {"vllm": _vllm_version()}
-    prompts = _prompt_file(cfg, max(levels))
-    open_run(folder, plain(cfg))
+    prompts = _prompt_file(settings, max(levels))
+    open_run(folder, settings)
     write_text(folder / "prompts.jsonl", prompts)
 
     runs: Runs = {(arm, level): [] for level in levels for arm in commands}
     failures: dict[str, str] = {}
-    for repeat, arm in schedule(list(commands), cfg.serve.repeats):
+    for repeat, arm in schedule(list(commands), settings.serve.repeats):
         files = {level: folder / "results" / arm / f"{repeat}-{level}.json" for level in levels}
         missing = {level: file for level, file in files.items() if not file.exists()}
         if missing and arm not in failures:
-            print(f"repeat {repeat + 1} of {cfg.serve.repeats}: {arm}")
+            print(f"repeat {repeat + 1} of {settings.serve.repeats}: {arm}")
             log = folder / f"{arm}.log"
             try:
-                with nullcontext(url) if url else server(commands[arm], log, cfg.serve.start_timeout) as base:
+                with (
+                    nullcontext(url)
+                    if url
+                    else server(commands[arm], log, settings.serve.start_timeout) as base
+                ):
                     for level, file in missing.items():
-                        write_json(file, _bench(cfg, folder, base, level))
+                        write_json(file, _bench(settings, folder, base, level))
             except DDTreeError as error:  # such as MTP on a checkpoint without its weights
                 failures[arm] = str(error)
                 print(f"{arm} failed: {error}")
@@ -77,46 +78,28 @@ def run(cfg: DictConfig, folder: Path) -> None:
     print(f"Results are in {folder}")
 
 
-def check(cfg: DictConfig) -> str | None:
-    """Refuse bad settings before any server starts. Returns the running server's address, if there is one."""
-    serve = plain(cfg.serve)
-    for key in ("arms", "concurrency"):
-        if not isinstance(serve[key], list) or not serve[key] or len(set(serve[key])) < len(serve[key]):
-            raise DDTreeError(f"serve.{key} must be a list without repeats, not {serve[key]!r}")
-    for key in ("concurrency", "repeats", "start_timeout"):
-        if not all(type(n) is int and n >= 1 for n in (serve[key] if key == "concurrency" else [serve[key]])):
-            raise DDTreeError(f"serve.{key} takes whole numbers of at least 1, not {serve[key]!r}")
-    if serve["url"] is None:
-        return None
-    address = urlsplit(str(serve["url"]))
-    if address.scheme not in ("http", "https") or "@" in address.netloc:
-        raise DDTreeError("serve.url must be like http://127.0.0.1:8000; put a key in OPENAI_API_KEY")
-    return str(serve["url"]).rstrip("/").removesuffix("/v1")
-
-
-def serve_command(cfg: DictConfig, arm: str) -> list[str]:
+def serve_command(settings: ServeBenchSettings, arm: str) -> list[str]:
     """Without the address."""
-    given = plain(cfg.serve.args)
-    extra = list(map(str, given)) if isinstance(given, list) else shlex.split(str(given or ""))
+    extra = settings.serve.words
     if taken := [word for word in extra if word.partition("=")[0].replace("_", "-") in OWN_FLAGS]:
         raise DDTreeError(f"serve.args may not hold {taken[0]}, which the benchmark sets")
-    command = [*VLLM, "serve", str(cfg.target.path), *extra]
+    command = [*VLLM, "serve", str(settings.target.path), *extra]
     if arm == "plain":
         return command
     if arm == "ddtree":
-        options = {"tree": cfg.tree.name, "width": plain(cfg.tree.width), "head": cfg.drafter.head}
+        options = {"tree": settings.tree.name, "width": settings.tree.width, "head": settings.drafter.head}
         options = {
-            k: v for k, v in (options | {"block_size": cfg.drafter.block_size}).items() if v is not None
+            k: v for k, v in (options | {"block_size": settings.drafter.block_size}).items() if v is not None
         }
-        keys = {"method": arm, "num_speculative_tokens": cfg.tree.budget, "speculator_options": options}
+        keys = {"method": arm, "num_speculative_tokens": settings.tree.budget, "speculator_options": options}
     elif named := re.fullmatch(r"(\w+)-([1-9]\d*)", str(arm)):
         keys = {"method": named[1], "num_speculative_tokens": int(named[2])}
     else:
         raise DDTreeError(f"unknown arm {arm!r}: use plain, ddtree, or METHOD-TOKENS such as dflash-15")
     if keys["method"] not in ("mtp", "ngram", "ngram_gpu", "suffix"):
-        path = str(cfg.drafter.path)
+        path = str(settings.drafter.path)
         keys["model"] = str(locate(path)) if path.startswith("shipped:") else path
-    return [*command, "--speculative-config", json.dumps(keys | plain(cfg.serve.speculation))]
+    return [*command, "--speculative-config", json.dumps(keys | settings.serve.speculation)]
 
 
 def schedule(arms: list[str], repeats: int) -> list[tuple[int, str]]:
@@ -187,15 +170,17 @@ def _is_healthy(url: str) -> bool:
         return False
 
 
-def _bench(cfg: DictConfig, folder: Path, url: str, level: int) -> dict[str, Any]:
-    body = {key: value for key, value in asdict(sampling_params(cfg)).items() if value is not None}
+def _bench(settings: ServeBenchSettings, folder: Path, url: str, level: int) -> dict[str, Any]:
+    body = {
+        key: value for key, value in continuation_settings(settings.sampling).items() if value is not None
+    }
     body["top_k"] = body["top_k"] or -1  # both servers read this as no limit
     # The prompts already hold their template, and a new salt keeps earlier runs out of the prefix cache.
     body |= {"add_special_tokens": False, "cache_salt": secrets.token_hex(8)}
     result, log = folder / "bench.json", folder / "bench.log"
     options = {
         "base-url": url,
-        "tokenizer": cfg.target.path,
+        "tokenizer": settings.target.path,
         "dataset-name": "custom",
         "dataset-path": folder / "prompts.jsonl",
         "num-prompts": len((folder / "prompts.jsonl").read_text("utf-8").splitlines()),
@@ -219,14 +204,13 @@ def _bench(cfg: DictConfig, folder: Path, url: str, level: int) -> dict[str, Any
     return measured
 
 
-def _prompt_file(cfg: DictConfig, least: int) -> str:
-    sampling_params(cfg)
-    examples = load_examples(cfg.data)
+def _prompt_file(settings: ServeBenchSettings, least: int) -> str:
+    examples = load_examples(settings.data)
     if len(examples) < least:
         raise DDTreeError(
             f"concurrency {least} needs at least as many prompts, and there are {len(examples)}"
         )
-    encoder = Encoder.load(cfg)
+    encoder = load_encoder(settings)
     texts = (encoder.tokenizer.decode(encoder.request(example).ids) for example in examples)
     return "".join(json.dumps({"prompt": text}) + "\n" for text in texts)
 

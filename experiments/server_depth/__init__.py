@@ -1,5 +1,1 @@
 """Acceptance versus depth from a running server's counters."""
-
-from .study import run
-
-__all__ = ["run"]

@@ -24,3 +24,6 @@ def server_report(result: Result) -> Report:
     return Report(
         title, [Section("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))]
     )
+
+
+REPORTS = {"server.json": server_report}

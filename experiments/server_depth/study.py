@@ -8,11 +8,13 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-from omegaconf import DictConfig
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import Field
 
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.schema import Section
+from ddtree.experiments.harness.settings import Settings
 from ddtree.files import write_json
 
 from .report import server_report
@@ -23,12 +25,19 @@ MAX_BYTES = 2**26
 Counts = Counter[tuple[str, int]]  # by model and depth: the rounds that got there; depth 0 is all of them
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    source, seconds = cfg.server.metrics, cfg.server.seconds
-    if not isinstance(source, str):
+class ServerSection(Section):
+    metrics: str | None = None
+    seconds: float = Field(0, ge=0)
+
+
+class ServerDepthSettings(Settings):
+    server: ServerSection = ServerSection()
+
+
+def run(settings: ServerDepthSettings, folder: Path) -> None:
+    source, seconds = settings.server.metrics, settings.server.seconds
+    if source is None:
         raise DDTreeError("set server.metrics to the server's address, such as http://127.0.0.1:8000")
-    if not isinstance(seconds, (int, float)) or not seconds >= 0:
-        raise DDTreeError(f"server.seconds must be a number of at least 0, not {seconds!r}")
     counts = parse(fetch(source))
     if seconds:
         time.sleep(seconds)

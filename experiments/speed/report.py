@@ -35,3 +35,6 @@ def speed_report(result: Mapping[str, Any]) -> Report:
     if shares:
         sections.append(Section("phases", f"Milliseconds per round of {tree}", table=Table(shares)))
     return Report(result["title"], sections)
+
+
+REPORTS = {"speed.json": speed_report}

@@ -1,6 +1,5 @@
 """`+experiment=speed`: greedy decoding at batch 1, prefill included, with all contenders taking turns."""
 
-import copy
 import shutil
 import statistics
 import time
@@ -12,7 +11,6 @@ from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
 from tqdm import tqdm
 
 from ddtree.analysis.recordings import replay
@@ -21,14 +19,12 @@ from ddtree.analysis.statistics import spread
 from ddtree.builders import make_builder
 from ddtree.engine import Engine
 from ddtree.engine.cost import round_seconds
-from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.recordings import lazy_models, record
 from ddtree.experiments.harness.setup import (
     Models,
     Request,
     describe_device,
     load_requests,
-    sampling_params,
     start_run,
 )
 from ddtree.experiments.harness.store import environment
@@ -38,6 +34,7 @@ from ddtree.sampling import SamplingParams
 from .peers import Peer, llama_cpp, transformers_peers, write_gguf
 from .profile import profile
 from .report import speed_report
+from .settings import SpeedSection, SpeedSettings
 
 # (budget, block size); a short chain needs no more of a block than it verifies.
 BASELINES = {
@@ -46,25 +43,23 @@ BASELINES = {
 }
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    params, lazy = sampling_params(cfg), lazy_models(cfg)
-    if params.temperature or cfg.batch_size != 1 or cfg.drafter.path is None:
-        raise DDTreeError("the speed benchmark needs a drafter, sampling.temperature=0 and batch_size=1")
-    requests, models = start_run(cfg, folder, lazy), lazy()
-    pilot = copy.deepcopy(cfg)  # settings are tuned on the built-in prompts, not on those that are timed
-    pilot.data.path, pilot.data.sets, pilot.data.limit = cfg.speed.pilot, [], None
+def run(settings: SpeedSettings, folder: Path) -> None:
+    params, lazy = settings.sampling, lazy_models(settings)
+    requests, models = start_run(settings, folder, lazy), lazy()
+    # Baselines are tuned on other prompts than those that are timed.
+    pilot = settings.changed(data={"path": settings.speed.pilot, "sets": [], "limit": None})
     tuning = load_requests(pilot)
-    ours = models.engine(cfg.tree.name)
+    ours = models.engine(settings.tree.name)
     ours.warm_up([request.ids for request in tuning], params)
     engines = {"plain": models.engine("plain")}
     engines |= {f"best {tree}": _best(tree, pilot, tuning, models) for tree in BASELINES}
-    engines[cfg.tree.name] = ours
+    engines[settings.tree.name] = ours
 
     rounds: dict[str, dict[tuple[int, ...], int]] = {name: {} for name in engines}
     arms = {name: _as_peer(engine, params, rounds[name]) for name, engine in engines.items()}
     with ExitStack() as stack:
-        arms |= _peers(cfg, models, requests, folder, stack)
-        rows = _race(arms, requests, cfg.speed.repeats)
+        arms |= _peers(settings, models, requests, folder, stack)
+        rows = _race(arms, requests, settings.speed.repeats)
     for row in rows:
         if engine := engines.get(row["arm"]):
             count, size = (
@@ -75,15 +70,15 @@ def run(cfg: DictConfig, folder: Path) -> None:
             row["ms/round"] = 1000 * row["seconds"] / count
     result = {
         "format": RESULT_FORMAT,
-        "title": Path(cfg.target.path).name,
+        "title": Path(settings.target.path).name,
         "device": describe_device(models.target),
         "environment": environment(),
         "prompts": len(requests),
         "max_tokens": params.max_tokens,
-        "repeats": cfg.speed.repeats,
-        "tree": cfg.tree.name,
+        "repeats": settings.speed.repeats,
+        "tree": settings.tree.name,
         "arms": rows,
-        "profiles": _profiles(ours, requests, params, cfg.speed) if ours.speculation else [],
+        "profiles": _profiles(ours, requests, params, settings.speed) if ours.speculation else [],
     }
     write_json(folder / "speed.json", result)
     report = speed_report(result)
@@ -91,13 +86,13 @@ def run(cfg: DictConfig, folder: Path) -> None:
     print(f"\n{report.text()}")
 
 
-def _best(tree: str, cfg: DictConfig, requests: Sequence[Request], models: Models) -> Engine:
+def _best(tree: str, settings: SpeedSettings, requests: Sequence[Request], models: Models) -> Engine:
     """A baseline at its fastest budget and block size: accept length by replay, over measured round time."""
     assert models.drafter is not None
-    speeds, cfg = {}, copy.deepcopy(cfg)
+    speeds = {}
     for budget, block in BASELINES[tree]:
-        cfg.drafter.block_size = block = min(block, models.drafter.block_size)
-        traces = list(record(cfg, requests, 32, lambda: models))
+        block = min(block, models.drafter.block_size)
+        traces = list(record(settings.changed(drafter={"block_size": block}), requests, 32, lambda: models))
         builder = make_builder(tree, models.drafter.depth(block), budget, None)
         emitted = list(chain.from_iterable(replay(trace, [builder])[0].emitted for trace in traces))
         text = traces[0].tokens[:-1].tolist()
@@ -119,14 +114,14 @@ def _as_peer(engine: Engine, params: SamplingParams, rounds: dict[tuple[int, ...
 
 
 def _peers(
-    cfg: DictConfig, models: Models, requests: Sequence[Request], folder: Path, stack: ExitStack
+    settings: SpeedSettings, models: Models, requests: Sequence[Request], folder: Path, stack: ExitStack
 ) -> dict[str, Peer]:
-    target, max_tokens = models.target, cfg.sampling.max_tokens
-    peers = transformers_peers(cfg.target.path, target, max_tokens)
-    program, comparable = shutil.which(cfg.speed.llama_server), target.device.type == "cpu"
+    target, max_tokens = models.target, settings.sampling.max_tokens
+    peers = transformers_peers(settings.target.checkpoint, target, max_tokens)
+    program, comparable = shutil.which(settings.speed.llama_server), target.device.type == "cpu"
     if program and find_spec("gguf") and comparable and target.config.model_type == "llama":
         file = folder / "model.gguf"
-        write_gguf(cfg.target.path, target, file)
+        write_gguf(settings.target.checkpoint, target, file)
         stack.callback(file.unlink)
         context = max(len(request.ids) for request in requests) + max_tokens + 1
         peers["llama.cpp"] = stack.enter_context(llama_cpp(program, file, context, max_tokens))
@@ -173,7 +168,7 @@ def _race(arms: dict[str, Peer], requests: Sequence[Request], repeats: int) -> l
 
 
 def _profiles(
-    engine: Engine, requests: Sequence[Request], params: SamplingParams, speed: DictConfig
+    engine: Engine, requests: Sequence[Request], params: SamplingParams, speed: SpeedSection
 ) -> list[dict[str, Any]]:
     text, rows = [token for request in requests for token in request.ids], []
     for context, output in speed.profiles:

@@ -48,3 +48,6 @@ def check_report(result: Result) -> Report:
     ]
     section = Section("recommendation_check", "The recommendation, live", text, table=Table(rows))
     return Report(result["title"], [section])
+
+
+REPORTS = {"replay_benchmark.json": benchmark_report, "recommendation_check.json": check_report}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from pydantic import Field
 from tqdm import tqdm
 
 from ddtree.analysis.recommendation import predict
@@ -13,46 +13,56 @@ from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.statistics import spread
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.recordings import lazy_models
-from ddtree.experiments.harness.setup import sampling_params, start_run
+from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.setup import start_run
 from ddtree.files import write_json
 
 from .check_reports import check_report
-from .points import check_whole, live_engine
+from .points import live_engine
+from .settings import SweepSettings
 from .speed import concurrencies
 from .study import sweep
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    for name, low in (("prompts", 1), ("rivals", 0), ("repeats", 1)):
-        check_whole(f"check.{name}", cfg.check[name], low)
-    if not concurrencies(cfg) or cfg.sweep.shards != 1:
+class CheckSection(Section):
+    prompts: Count = 3
+    rivals: int = Field(3, ge=0)
+    repeats: Count = 3
+
+
+class CheckSettings(SweepSettings):
+    check: CheckSection = CheckSection()
+
+
+def run(settings: CheckSettings, folder: Path) -> None:
+    if not concurrencies(settings) or settings.sweep.shards != 1:
         raise DDTreeError("the check needs a cost.concurrency, and runs in one shard")
-    models, params = lazy_models(cfg), sampling_params(cfg)
-    found = sweep(cfg, folder, models)
+    models, params = lazy_models(settings), settings.sampling
+    found = sweep(settings, folder, models)
     assert found is not None
     batch, context = (found["recommendations"][0][name] for name in ("concurrency", "context"))
-    settings = contenders(predict(found["points"], found["costs"], batch, context), cfg.check.rivals)
-    requests, count = start_run(cfg, folder, models), cfg.check.prompts * batch
+    tried = contenders(predict(found["points"], found["costs"], batch, context), settings.check.rivals)
+    requests, count = start_run(settings, folder, models), settings.check.prompts * batch
     prompts = [requests[index * len(requests) // count].ids for index in range(count)]  # from every data set
 
-    engines = [live_engine(models(), setting, batch) for setting in settings]
+    engines = [live_engine(models(), setting, batch) for setting in tried]
     for engine in engines:
         engine.warm_up(prompts, params)
     speeds: list[list[float]] = [[] for _ in engines]
-    for _ in tqdm(range(cfg.check.repeats), "timing live"):
+    for _ in tqdm(range(settings.check.repeats), "timing live"):
         for engine, runs in zip(engines, speeds, strict=True):
             start = time.perf_counter()
             tokens = sum(len(output.token_ids) for output in engine.generate(prompts, params))
             runs.append(tokens / (time.perf_counter() - start))
 
-    rows = [setting | {"measured": spread(runs)} for setting, runs in zip(settings, speeds, strict=True)]
+    rows = [setting | {"measured": spread(runs)} for setting, runs in zip(tried, speeds, strict=True)]
     result = {
         "format": RESULT_FORMAT,
         "title": found["title"],
         "device": found["device"],
         "concurrency": batch,
         "prompts": count,
-        "repeats": cfg.check.repeats,
+        "repeats": settings.check.repeats,
         "settings": rows,
         "share_of_best": rows[0]["measured"]["value"] / max(row["measured"]["value"] for row in rows),
     }

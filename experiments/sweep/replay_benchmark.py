@@ -10,44 +10,53 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from omegaconf import DictConfig
 
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.statistics import spread
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.recordings import lazy_models, make_recorder
-from ddtree.experiments.harness.setup import Models, Request, describe_device, sampling_params, start_run
+from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.setup import Models, Request, describe_device, start_run
 from ddtree.files import write_json
 
 from .check_reports import benchmark_report
 from .merge import merge
-from .points import check_whole, grid, live_engine, make_points
+from .points import live_engine, make_points
 from .prompts import replay_prompts
+from .settings import SweepSettings
 from .study import title
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    sizes, models = cfg.benchmark, lazy_models(cfg)
-    for name in ("prompts", "repeats", "live_points", "scale"):
-        check_whole(f"benchmark.{name}", sizes[name])
-    grid(cfg)
-    requests = start_run(cfg, folder, models)
+class BenchmarkSection(Section):
+    prompts: Count = 2
+    repeats: Count = 3
+    live_points: Count = 2
+    scale: Count = 10
+
+
+class BenchmarkSettings(SweepSettings):
+    benchmark: BenchmarkSection = BenchmarkSection()
+
+
+def run(settings: BenchmarkSettings, folder: Path) -> None:
+    sizes, models = settings.benchmark, lazy_models(settings)
+    requests = start_run(settings, folder, models)
     if len(requests) < (needed := sizes.prompts * sizes.scale):
         raise DDTreeError(f"the benchmark needs {needed} prompts, and the data has {len(requests)}")
-    few, params = requests[: sizes.prompts], sampling_params(cfg)
+    few, params = requests[: sizes.prompts], settings.sampling
     prompts = [request.ids for request in few]
     live_engine(models(), {"tree": "plain"}, len(few)).warm_up(prompts, params)
 
     # First, because memory that live engines leave with the allocator would hide growth.
     memory = [
-        {"prompts": len(part), "peak_mib": _peak_mib(_sweep, cfg, part, models(), folder)}
+        {"prompts": len(part), "peak_mib": _peak_mib(_sweep, settings, part, models(), folder)}
         for part in (few, requests[:needed])
     ]
 
     draw, replayed, live, equal = random.Random(0), [], [], 0
     for _ in range(sizes.repeats):
         start = time.perf_counter()
-        points = _sweep(cfg, few, models(), folder)
+        points = _sweep(settings, few, models(), folder)
         replayed.append(time.perf_counter() - start)
         # One point from each range of sizes, since cost follows size.
         ordered, count = sorted(points, key=lambda p: p["nodes"]), min(sizes.live_points, len(points))
@@ -65,7 +74,7 @@ def run(cfg: DictConfig, folder: Path) -> None:
 
     result = {
         "format": RESULT_FORMAT,
-        "title": title(cfg),
+        "title": title(settings),
         "device": describe_device(models().target),
         "points": len(points),
         "prompts": len(few),
@@ -84,13 +93,14 @@ def run(cfg: DictConfig, folder: Path) -> None:
     print(f"\n{report.text()}\n\nResults are in {folder}")
 
 
-def _sweep(cfg: DictConfig, requests: Sequence[Request], models: Models, folder: Path) -> list[Any]:
+def _sweep(
+    settings: BenchmarkSettings, requests: Sequence[Request], models: Models, folder: Path
+) -> list[Any]:
     """Record, replay, diagnose and merge, with nothing cached."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        fresh = cfg.copy()
-        fresh.recordings = {"folder": scratch, "batch_size": cfg.benchmark.prompts}
+        fresh = settings.changed(recordings={"folder": scratch, "batch_size": settings.benchmark.prompts})
         recorder = make_recorder(fresh, lambda: models)
-        points, focus = make_points(cfg, recorder)
+        points, focus = make_points(settings, recorder)
         todo = {Path(scratch) / f"{index}.json": request for index, request in enumerate(requests)}
         replay_prompts(todo, points, focus, recorder, models.tokenizer)
         return list(merge(list(todo), points, focus)["points"])

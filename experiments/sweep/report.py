@@ -195,3 +195,6 @@ def _settings(result: Result) -> Section:
     }
     rows = [{"setting": name, "value": str(value)} for name, value in (settings | result["sampling"]).items()]
     return Section("settings", "Settings", ["run.json has all of them."], table=Table(rows))
+
+
+REPORTS = {"sweep.json": sweep_report}

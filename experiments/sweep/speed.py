@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 from tqdm import tqdm
 
 from ddtree.analysis.recordings import Recorder
@@ -20,24 +19,20 @@ from ddtree.files import check_format, write_json
 from ddtree.hub import read_json
 from ddtree.target.load import resolve_device
 
-from .points import Point, check_whole, listed
+from .points import Point
+from .settings import SweepSettings
 
 COST_FORMAT = 1
 
 
-def concurrencies(cfg: DictConfig) -> list[int]:
-    """Also checks the other keys of `cost`."""
-    check_whole("cost.repeats", cfg.cost.repeats)
-    for key in ("concurrency", "contexts"):
-        for value in listed(cfg, f"cost.{key}") if cfg.cost[key] is not None else ():
-            check_whole(f"cost.{key}", value)
-    if cfg.cost.concurrency is None:
-        return [1] if resolve_device(cfg.target.device).type == "cpu" else [1, 8, 32]
-    return listed(cfg, "cost.concurrency")
+def concurrencies(settings: SweepSettings) -> list[int]:
+    if settings.cost.concurrency is None:
+        return [1] if resolve_device(settings.target.device).type == "cpu" else [1, 8, 32]
+    return settings.cost.concurrency
 
 
 def measure(
-    cfg: DictConfig,
+    settings: SweepSettings,
     points: Sequence[Point],
     requests: Sequence[Request],
     length: int,
@@ -46,15 +41,15 @@ def measure(
     folder: Path,
 ) -> dict[str, Any]:
     """`device` and `costs`. Each concurrency and context is saved in `folder` as it ends."""
-    contexts = (cfg.cost.contexts and listed(cfg, "cost.contexts")) or [length - 1]
+    contexts = settings.cost.contexts or [length - 1]
     found: dict[str, Any] = {"device": None, "costs": []}
-    for batch, context in product(concurrencies(cfg), contexts):
+    for batch, context in product(concurrencies(settings), contexts):
         file = folder / f"{batch}-requests-{context}-tokens.json"
         if not file.exists():
             # Real text, because acceptance and the choice of experts are part of the cost.
             near = sorted(requests, key=lambda request: abs(len(request.ids) - length // 2))[:batch]
             texts = [_read(text) for text in recorder.continue_prompts([request.ids for request in near])]
-            costs = _costs(cfg, points, models(), recorder, texts, batch, context)
+            costs = _costs(settings, points, models(), recorder, texts, batch, context)
             write_json(
                 file, {"format": COST_FORMAT, "device": describe_device(models().target), "costs": costs}
             )
@@ -70,7 +65,7 @@ def _read(file: Path) -> list[int]:
 
 
 def _costs(
-    cfg: DictConfig,
+    settings: SweepSettings,
     points: Sequence[Point],
     models: Models,
     recorder: Recorder,
@@ -97,8 +92,8 @@ def _costs(
                 block_size=size,
                 texts=texts,
                 params=recorder.params,
-                repeats=cfg.cost.repeats,
-                cuda_graphs=cfg.target.cuda_graphs,
+                repeats=settings.cost.repeats,
+                cuda_graphs=settings.target.cuda_graphs,
             )
         except torch.OutOfMemoryError as error:
             raise DDTreeError(

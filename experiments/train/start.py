@@ -3,29 +3,22 @@
 from dataclasses import replace
 
 import torch
-from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
-from ddtree.drafters.config import MARKOV_KINDS, DraftConfig
+from ddtree.drafters.config import DraftConfig
 from ddtree.drafters.load import check_fit
 from ddtree.errors import DDTreeError
 from ddtree.target import Target
 
+from .settings import ModelSection, TrainSection
+
 MARKOV_RANK = 256
 
 
-def check_heads(train: DictConfig) -> None:
-    kind, rank = train.markov_head, train.markov_rank
-    if kind not in (None, *MARKOV_KINDS):
-        raise DDTreeError(f"train.markov_head must be null or one of {', '.join(MARKOV_KINDS)}, not {kind!r}")
-    if rank is not None and not (kind and type(rank) is int and rank > 0):
-        raise DDTreeError("train.markov_rank must be a whole number from 1 up, and needs train.markov_head")
-
-
-def starting_point(train: DictConfig, target: Target) -> tuple[DraftConfig, dict[str, Tensor] | None]:
+def starting_point(train: TrainSection, target: Target) -> tuple[DraftConfig, dict[str, Tensor] | None]:
     """The config to train, and the backbone's weights for a warm start."""
     config, weights = _read(train.init, target) if train.init else (_new_config(train.model, target), None)
     if train.markov_head:
@@ -52,7 +45,7 @@ def _read(name: str, target: Target) -> tuple[DraftConfig, dict[str, Tensor]]:
     return config, weights
 
 
-def _new_config(model: DictConfig, target: Target) -> DraftConfig:
+def _new_config(model: ModelSection, target: Target) -> DraftConfig:
     config = DraftConfig(
         hidden_size=target.hidden_size,
         mlp_size=model.mlp_size,

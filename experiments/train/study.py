@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from omegaconf import DictConfig, OmegaConf
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -25,28 +24,26 @@ from ddtree.target import load_target
 from .dspark import DSparkDistillation
 from .loss import Distillation
 from .muon import Muon
-from .start import check_heads, new_backbone, starting_point
+from .settings import TrainRecord, TrainSection, TrainSettings
+from .start import new_backbone, starting_point
 
 CHECKPOINT_FORMAT = 1
 DRAFTER_FORMAT = 1
 HEAD_RATE = 0.25  # of the learning rate: Adam moves every weight of a head by about that much a step
 
 
-def run(cfg: DictConfig, folder: Path) -> None:
-    train, tokenizer = cfg.train, load_tokenizer(cfg.target.path)
+def run(settings: TrainSettings, folder: Path) -> None:
+    train, tokenizer = settings.train, load_tokenizer(settings.target.checkpoint)
     if not train.sources:
         raise DDTreeError("name the training prompts: 'train.sources=[{path:FILE,weight:1}]'")
-    check_heads(train)
-    prompts = mix_prompts(train, tokenizer, cfg.data)
-    settings = {"target": cfg.target.path, "train": OmegaConf.to_container(train, resolve=True)}
-    open_run(
-        folder,
-        settings | {"dtype": cfg.target.dtype, "prompts": sha256_of(prompts)},
-        {"target": revision(cfg.target.path)},
-    )
+    prompts = mix_prompts(train, tokenizer, settings.data)
+    record = TrainRecord(target=settings.target.path, dtype=settings.target.dtype, train=train)
+    open_run(folder, record, {"target": revision(settings.target.checkpoint)}, prompts=sha256_of(prompts))
 
-    check_pair(cfg.target.path, train.init, cfg.target.device, cfg.target.dtype)
-    target = load_target(cfg.target.path, cfg.target.device, cfg.target.dtype, cfg.target.kernels)
+    check_pair(settings.target.checkpoint, train.init, settings.target.device, settings.target.dtype)
+    target = load_target(
+        settings.target.checkpoint, settings.target.device, settings.target.dtype, settings.target.kernels
+    )
     config, weights = starting_point(train, target)
     answers = regenerate(
         target, prompts, train.max_tokens, config.taps, train.generation_batch, folder / "answers"
@@ -66,7 +63,7 @@ def run(cfg: DictConfig, folder: Path) -> None:
     print(f"Saved the drafter. Use it with drafter.path={folder / 'drafter'}")
 
 
-def fit(loss: Distillation, answers: Sequence[Answer], train: DictConfig, checkpoint: Path) -> None:
+def fit(loss: Distillation, answers: Sequence[Answer], train: TrainSection, checkpoint: Path) -> None:
     """Each step's data and rate follow from its number alone, so a resumed run equals an unbroken one."""
     model = loss.backbone
     body = [p for name, p in model.named_parameters() if not name.startswith(HEAD_NAMES)]

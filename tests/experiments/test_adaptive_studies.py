@@ -1,32 +1,13 @@
-"""Fitting a head, the ablation and the speed benchmark, end to end on tiny models."""
+"""Fitting a head and the speed benchmark, end to end on tiny models."""
 
 import json
 
-import pytest
 import torch
 
-from ddtree.builders.adaptive import HEAD_FILE, Head
-from ddtree.experiments.ablation.study import loops
-from tests.cli import run, write_jsonl
-from tests.tiny import VOCAB, save_drafter
-
-FIT = [
-    "fit.sources=[{path:fit.jsonl,weight:1}]",
-    "fit.prompts=14",
-    "fit.max_tokens=20",
-    "fit.steps=30",
-    "fit.held_out=[{prompts:2,sampling:{temperature:0.0}},{prompts:1,sampling:{temperature:1.0}}]",
-]
-
-
-@pytest.fixture
-def pair(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    save_drafter(tmp_path / "drafter")
-    write_jsonl(tmp_path / "fit.jsonl", [{"prompt": f"t{i} t9"} for i in range(10, 24)])
-    write_jsonl(tmp_path / "test.jsonl", [{"prompt": "t50 t51"}, {"prompt": "t60"}])
-    paths = [f"target.path={checkpoint('llama')[0]}", "drafter.path=./drafter", "data.path=test.jsonl"]
-    return [*paths, "target.device=cpu", "sampling.max_tokens=12"]
+from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
+from tests.cli import run
+from tests.experiments.conftest import FIT
+from tests.tiny import VOCAB
 
 
 def read(file):
@@ -36,45 +17,19 @@ def read(file):
 def test_a_fitted_head_lands_beside_the_drafter_and_is_never_overwritten(pair, tmp_path):
     weights = (tmp_path / "drafter/model.safetensors").read_bytes()
     assert run("+experiment=fit", *pair, *FIT, "hydra.run.dir=first") == 0
-    head = Head.load(tmp_path / "drafter" / HEAD_FILE, VOCAB)
+    head = AdaptiveHead.load(tmp_path / "drafter" / HEAD_FILE, VOCAB)
     assert len(head.sources.table.keys) > 100
     assert (tmp_path / "drafter/model.safetensors").read_bytes() == weights
 
     assert run("+experiment=fit", *pair, *FIT, "fit.answers=first/answers", "hydra.run.dir=second") == 0
     torch.testing.assert_close(
-        Head.load(tmp_path / "second" / HEAD_FILE, VOCAB).scorer.state_dict(), head.scorer.state_dict()
+        AdaptiveHead.load(tmp_path / "second" / HEAD_FILE, VOCAB).scorer.state_dict(),
+        head.scorer.state_dict(),
     )
     other = run(
         "+experiment=fit", *pair, *FIT, "fit.answers=first/answers", "fit.seed=1", "hydra.run.dir=third"
     )
     assert "does not hold answers" in other
-
-
-def test_the_ablation_reports_what_live_decoding_does(pair, tmp_path):
-    settings = [
-        "ablation.budgets=[24]",
-        "ablation.samplings=[{name:hot,limit:2,ingredients:true,sampling:{}}]",
-    ]
-    assert (
-        run("+experiment=ablation", *pair, *FIT, *settings, "sampling.temperature=0.5", "hydra.run.dir=a")
-        == 0
-    )
-    live = ["tree=adaptive", "tree.budget=24", "baselines=[ddtree]", "sampling.temperature=0.5"]
-    assert run(*pair, *live, "hydra.run.dir=live") == 0
-    (found,), arms = (
-        read(tmp_path / "a/ablation.json")["samplings"],
-        read(tmp_path / "live/summary.json")["arms"],
-    )
-    row = next(row for row in found["rows"] if row["prompts"] == "all")
-    assert row["length"]["value"] == pytest.approx(arms["adaptive"]["accept_length"], abs=1e-4)
-    assert row["ddtree"]["value"] == pytest.approx(arms["ddtree"]["accept_length"], abs=1e-4)
-    assert len(found["ingredients"]) == 5
-    assert (tmp_path / "a/ingredients.png").exists()
-
-
-def test_loops():
-    assert loops([*range(30), *range(10)] + list(range(10)) * 6)
-    assert not loops([*range(60), *range(10)])
 
 
 def test_the_speed_benchmark(pair, tmp_path, monkeypatch):

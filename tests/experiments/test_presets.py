@@ -4,14 +4,13 @@ import shutil
 import pytest
 import torch
 import transformers
-from hydra import compose, initialize_config_module
 
 from ddtree import DDTreeError, Engine
 from ddtree.engine import preflight
 from ddtree.experiments.harness import presets, setup
 from ddtree.hub import read_json
 from ddtree.target.load import text_config
-from tests.cli import read_jsonl, run, write_jsonl
+from tests.cli import read_jsonl, run, settings, write_jsonl
 from tests.drafters.common import dspark, in_layout, random_tensors, save_random
 from tests.target.quantise import change_config, quantise
 from tests.tiny import drafter_config, save_drafter
@@ -41,11 +40,6 @@ def save_qwen_tokenizer(folder):
     tokenizer = transformers.Qwen2Tokenizer(vocab={text: i for i, text in enumerate(CHARACTERS)}, merges=[])
     tokenizer.chat_template = "{{ messages[0].content }}{{ enable_thinking | default('?') }}"
     tokenizer.save_pretrained(folder)
-
-
-def composed(*overrides):
-    with initialize_config_module("ddtree.conf", version_base="1.3"):
-        return compose("config", list(overrides))
 
 
 @pytest.mark.parametrize("name", presets.SIZES)
@@ -94,14 +88,14 @@ def test_a_preset_runs_on_tiny_checkpoints_of_its_kind(checkpoint, tmp_path, cap
 
 
 def test_presets_take_sampling_thinking_and_another_experiment():
-    cfg = composed(
+    cfg = settings(
         "+experiment=[qwen36_27b,train]", "sampling=qwen", "data.chat_template_kwargs.enable_thinking=false"
     )
     assert (cfg.study, cfg.target.path) == ("train", "Qwen/Qwen3.6-27B")
-    assert composed("+experiment=qwen36_27b", "tree=adaptive").tree.name == "adaptive"
-    params = setup.sampling_params(cfg)
+    assert settings("+experiment=qwen36_27b", "tree=adaptive").tree.name == "adaptive"
+    params = cfg.sampling
     assert (params.temperature, params.top_p, params.top_k, params.max_tokens) == (0.6, 0.95, 20, 2048)
-    assert cfg.data.chat_template_kwargs.enable_thinking is False
+    assert cfg.data.enable_thinking is False
     assert {file.stem for file in presets.PRESETS.glob("qwen*.yaml")} < presets.SIZES.keys() == PAIRS.keys()
 
 
@@ -155,7 +149,7 @@ def test_a_misfit_is_refused_from_the_configs_alone(real, monkeypatch, gib, draf
         monkeypatch.setattr(module, "memory", lambda device: gib * GIB)
     paths = f"target.path={real('Qwen--Qwen3.6-27B')}", f"drafter.path={real(drafter)}"
     with pytest.raises(DDTreeError) as refusal:
-        setup.Models.load(composed(*paths, "target.device=cpu", "target.dtype=bfloat16", *more))
+        setup.Models.load(settings(*paths, "target.device=cpu", "target.dtype=bfloat16", *more))
     assert all(part in str(refusal.value) for part in expected)
 
 

@@ -203,7 +203,7 @@ def test_a_killed_sweep_resumes_to_the_same_result(sweep, single, tmp_path, plac
     [
         ("sweep.trees=[oak]", "unknown tree 'oak'"),
         ("sweep.budgets=[]", "sweep.budgets is empty"),
-        ("sweep.block_sizes=[0]", "block_size must be"),
+        ("sweep.block_sizes=[0]", "sweep.block_sizes must be"),
         ("sweep.shard=1", "below sweep.shards"),
         ("cost.concurrency=[0]", "cost.concurrency must be"),
         ("drafter.path=null", "needs a drafter"),

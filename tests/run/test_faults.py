@@ -65,7 +65,7 @@ def refused_early(refused):
         ("data.path=target", "it is a folder"),
         ("target.path=", "target.path must be a hub id or a folder"),
         ("batch_size=0", "batch_size must be"),
-        ("data.chat_template_kwargs.enable_thinking=off", "enable_thinking must be true, false or null"),
+        ("data.chat_template_kwargs.enable_thinking=off", "true, false or null for enable_thinking"),
         ("data.path=nope.jsonl", "nope.jsonl: no such file"),
         ("target.path=./nope", "no such checkpoint folder"),
         ("target.path=target/model.safetensors", "is a file; give the folder"),
@@ -159,7 +159,7 @@ def test_out_of_memory_says_what_to_lower(refused):
 
 
 def test_a_bug_keeps_its_traceback(job, capsys):
-    with mock.patch("ddtree.experiments.compare.run", side_effect=KeyError("oops")):
+    with mock.patch("ddtree.experiments.compare.study.start_run", side_effect=KeyError("oops")):
         assert run(*job) == 1
     assert "Traceback" in capsys.readouterr().err
 

@@ -6,23 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from hydra import compose, initialize_config_module
-from omegaconf import OmegaConf
 
 from ddtree.experiments.compare.study import arm_names
 from ddtree.experiments.data.sets import SETS
 from ddtree.experiments.harness.redact import redact
-from ddtree.experiments.harness.setup import load_requests, sampling_params
+from ddtree.experiments.harness.setup import load_requests
 from ddtree.experiments.harness.studies import find_study
 from ddtree.run import CONF
-from tests.cli import read_jsonl, run, write_jsonl
+from tests.cli import read_jsonl, run, settings, write_jsonl
 
 CHOICES = sorted((f.parent.name, f.stem) for f in CONF.glob("*/*.yaml") if f.parent.name != "hydra")
-
-
-def config(*overrides):
-    with initialize_config_module("ddtree.conf", version_base="1.3"):
-        return compose("config", list(overrides))
 
 
 def test_the_main_job_writes_the_files_of_the_interface(job, checkpoint, capsys):
@@ -72,7 +65,7 @@ def test_thinking_and_tools_reach_the_template(job, thinking, mark):
     mode = "{{ 't6' if enable_thinking is undefined else 't7' if enable_thinking else 't8' }}"
     Path("target/chat_template.jinja").write_text(mode + " {{ tools[0].name }} {{ messages[0].content }}")
     write_jsonl(Path("a.jsonl"), [{"prompt": "t10", "tools": [{"name": "t40"}]}])
-    cfg = config(*job, f"data.chat_template_kwargs.enable_thinking={thinking}")
+    cfg = settings(*job, f"data.chat_template_kwargs.enable_thinking={thinking}")
     assert load_requests(cfg)[0].ids == [mark, 40, 10]
 
 
@@ -96,9 +89,8 @@ def test_text_is_saved_literally_and_secrets_not_at_all(job, monkeypatch, capsys
 
 @pytest.mark.parametrize(("group", "name"), CHOICES)
 def test_every_config_composes(group, name):
-    cfg = config(f"{'+' * (group == 'experiment')}{group}={name}")
-    OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
-    assert sampling_params(cfg).max_tokens > 0 and arm_names(cfg) and set(cfg.data.sets) <= SETS.keys()
+    cfg = settings(f"{'+' * (group == 'experiment')}{group}={name}")
+    assert cfg.sampling.max_tokens > 0 and arm_names(cfg) and set(cfg.data.sets) <= SETS.keys()
     assert callable(find_study(cfg.study).run)
 
 

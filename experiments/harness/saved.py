@@ -1,0 +1,100 @@
+"""Settings in the form that runs save, and how those that an earlier version saved are still recognised.
+
+A key that was added since stands for its default in whatever was saved without it.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+# These change how results are shown and not what they are, so a run may resume with others.
+FREE_KEYS = ("split_by",)
+# The keys that a sweep had in version 0.1.0, by group. This is history, so nothing is ever added to it.
+FIRST_KEYS = {
+    "target": "path device dtype kernels cuda_graphs",
+    "drafter": "path block_size min_confidence head",
+    "tree": "name budget width",
+    "data": "path sets limit turns field encoding chat chat_template_kwargs",
+    "sampling": "max_tokens temperature top_p top_k min_p presence_penalty frequency_penalty "
+    "repetition_penalty seed stop_token_ids ignore_eos",
+    "recordings": "folder batch_size",
+    "sweep": "trees budgets widths block_sizes shards shard report",
+    "cost": "concurrency contexts repeats",
+}
+
+
+def as_saved(settings: BaseModel, leave_out: Sequence[str] = ()) -> dict[str, Any]:
+    """Every key, with each value in the form that it was given in."""
+    values = _overlay(settings.model_dump(), getattr(settings, "given", {}))
+    return _without(json.loads(json.dumps(values)), [*leave_out, *FREE_KEYS])
+
+
+def with_defaults(
+    saved: Mapping[str, Any], settings: BaseModel, leave_out: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`saved`, and the default of each key of `settings` that it lacks."""
+    return _without(_overlay(defaults(settings), saved), [*leave_out, *FREE_KEYS])
+
+
+def first_form(settings: BaseModel, leave_out: Sequence[str] = ()) -> dict[str, Any]:
+    """What the first version would have saved. Digests that name folders are taken of this.
+
+    A later key is kept only where it differs from its default, so adding one renames no folder.
+    """
+    return _without_later_keys(as_saved(settings, leave_out), defaults(settings), FIRST_KEYS)
+
+
+def _without_later_keys(
+    values: Mapping[str, Any], default_values: Mapping[str, Any], first_keys: Mapping[str, str]
+) -> dict[str, Any]:
+    kept = {}
+    for name, value in values.items():
+        default = default_values.get(name, MISSING)
+        if name not in first_keys:
+            if value != default:
+                kept[name] = value
+        elif isinstance(value, dict) and isinstance(default, dict):
+            first = first_keys[name].split()
+            kept[name] = {
+                key: item for key, item in value.items() if key in first or item != default.get(key, MISSING)
+            }
+        else:
+            kept[name] = value
+    return kept
+
+
+def defaults(group: Any) -> dict[str, Any]:
+    """Of the keys that have one, in a group and the groups inside it."""
+    if is_dataclass(group):
+        declared = {field.name: field.default for field in fields(group) if field.default is not MISSING}
+        return dict(to_jsonable_python(declared))
+    found = {}
+    for name, field in type(group).model_fields.items():
+        value = getattr(group, name)
+        if isinstance(value, BaseModel) or is_dataclass(value):
+            found[name] = defaults(value)
+        elif not field.is_required():
+            found[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+    return found
+
+
+def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(under)
+    for name, value in over.items():
+        if isinstance(under.get(name), dict) and isinstance(value, dict):
+            value = _overlay(under[name], value)
+        merged[name] = value
+    return merged
+
+
+def _without(values: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    kept = {}
+    for name, value in values.items():
+        inner = [key.removeprefix(f"{name}.") for key in keys if key.startswith(f"{name}.")]
+        if name not in keys:
+            kept[name] = _without(value, inner) if inner else value
+    return kept

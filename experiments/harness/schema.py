@@ -1,0 +1,89 @@
+"""What settings are built from, and the one line that tells a user which key is wrong."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ddtree.errors import DDTreeError
+
+Item = TypeVar("Item")
+Model = TypeVar("Model", bound=BaseModel)
+
+Count = Annotated[int, Field(ge=1)]
+OneOrMore = Annotated[
+    list[Item], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+]
+
+# By the type of pydantic's error. The fields are those of the error's context.
+EXPECTED = {
+    "bool_type": "true or false",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "text",
+    "list_type": "a list such as [a,b]",
+    "dict_type": "keys and values",
+    "model_type": "keys and values",
+    "literal_error": "one of {expected}",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than": "below {lt:g}",
+    "less_than_equal": "at most {le:g}",
+}
+
+
+class Section(BaseModel):
+    """A group of keys.
+
+    It is strict, because Hydra reads `no` and `off` as text, and adds any key that is given with a plus, even
+    a misspelt one. A key that is added later needs a default that keeps the old behaviour, since runs that
+    were saved without the key resume with that default.
+    """
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+
+def parse(model: type[Model], values: Mapping[str, Any]) -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise DDTreeError(first_fault(error, values)) from None
+
+
+def first_fault(error: ValidationError, values: Mapping[str, Any]) -> str:
+    """One line, which names the dotted key. `values` are what was validated."""
+    fault = error.errors()[0]
+    key = _dotted_key(fault["loc"], values)
+    given = fault["input"]
+    shown = "null" if given is None else repr(given)
+    context = fault.get("ctx", {})
+    if fault["type"] == "extra_forbidden":
+        return f"unknown key {key!r}; --cfg job lists the keys"
+    if fault["type"] == "missing":
+        return f"{key}.{fault['loc'][-1]} is missing".lstrip(".")
+    if fault["type"] == "too_short" and not given:
+        return f"{key} is empty"
+    if fault["type"] in EXPECTED:
+        return f"{key} must be {EXPECTED[fault['type']].format(**context)}, not {shown}"
+
+    # A validator's own message may continue the key, start with a key of the group, or stand alone.
+    message = str(context.get("error", fault["msg"]))
+    if message.startswith("must "):
+        return f"{key} {message}, not {shown}"
+    if not key or key in message:
+        return message
+    if isinstance(given, dict) and message.partition(" ")[0] in given:
+        return f"{key}.{message}"
+    return f"{key}: {message}"
+
+
+def _dotted_key(location: tuple[int | str, ...], values: Any) -> str:
+    """pydantic's location also counts list items and names the members of a union, which are no keys."""
+    names = []
+    for part in location:
+        if isinstance(values, Mapping) and part in values:
+            names.append(str(part))
+            values = values[part]
+        elif isinstance(values, list) and isinstance(part, int):
+            values = values[part]
+    return ".".join(names)

@@ -1,0 +1,194 @@
+"""The keys that every study has. A study with keys of its own subclasses `Settings` in its folder."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
+
+from ddtree.builders import TreeSpec
+from ddtree.errors import DDTreeError
+from ddtree.experiments.data import DataSettings
+from ddtree.hub import pinned
+from ddtree.sampling import SamplingParams
+from ddtree.tree import MAX_BUDGET
+
+from .schema import Count, OneOrMore, Section, parse
+
+AnySettings = TypeVar("AnySettings", bound="Settings")
+Size = Annotated[int, Field(ge=1, le=MAX_BUDGET)]
+
+
+def _sampling_params(values: Any) -> SamplingParams:
+    """`SamplingParams` checks itself. pydantic would turn 1 into 1.0, which recordings tell apart."""
+    if not isinstance(values, dict):
+        raise ValueError("must be keys and values")
+    defaults = {field.name: field.default for field in fields(SamplingParams)}
+    for name, value in values.items():
+        if name not in defaults:
+            raise ValueError(f"unknown key 'sampling.{name}'; --cfg job lists the keys")
+        if isinstance(defaults[name], bool) and not isinstance(value, bool):
+            raise ValueError(f"{name} must be true or false, not {value!r}")
+    params = SamplingParams(**values)
+    if params.n != 1:
+        raise ValueError("n must be 1 in a study; for more outputs, run it with several sampling.seed")
+    return params
+
+
+def _check_sampling_changes(changes: dict[str, Any]) -> dict[str, Any]:
+    _sampling_params(changes)
+    return changes
+
+
+Sampling = Annotated[SamplingParams, PlainValidator(_sampling_params), PlainSerializer(asdict)]
+SamplingChanges = Annotated[dict[str, Any], AfterValidator(_check_sampling_changes)]
+
+
+class TargetSettings(Section):
+    path: str
+    revision: str | None = None
+    device: str | None = "auto"
+    dtype: str | None = "auto"
+    kernels: str = "auto"
+    cuda_graphs: bool = True
+
+    @property
+    def checkpoint(self) -> str:
+        """The path and the revision as one name, which is what loaders take."""
+        return pinned(self.path, self.revision)
+
+    @field_validator("path")
+    @classmethod
+    def _check_path(cls, path: str) -> str:
+        if not path:
+            raise ValueError("must be a hub id or a folder")
+        return path
+
+
+class DrafterSettings(Section):
+    path: str | None
+    revision: str | None = None
+    block_size: Size | None = None
+    min_confidence: float = 0.0
+    head: str | None = None
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The path and the revision as one name, which is what loaders take."""
+        return None if self.path is None else pinned(self.path, self.revision)
+
+    @field_validator("path")
+    @classmethod
+    def _check_path(cls, path: str | None) -> str | None:
+        if path == "":
+            raise ValueError("must be a hub id, a folder, ngram or null")
+        return path
+
+    @field_validator("min_confidence")
+    @classmethod
+    def _check_min_confidence(cls, confidence: float) -> float:
+        if not 0 <= confidence <= 1:
+            raise ValueError("must be a number from 0 to 1")
+        return confidence
+
+    @field_validator("head")
+    @classmethod
+    def _check_head(cls, head: str | None) -> str | None:
+        if head is not None and head != "unfitted" and not Path(head).expanduser().is_file():
+            raise ValueError(f"there is no file {head}")
+        return head
+
+
+class TreeSettings(Section):
+    name: str
+    budget: Any = None  # `TreeSpec` checks these two, as it does for the API
+    width: Any = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "TreeSettings":
+        TreeSpec(self.name, self.budget, self.width).factory()
+        return self
+
+
+class RecordingsSettings(Section):
+    folder: str
+    batch_size: Count
+
+
+class Settings(Section):
+    # Users add keys of their own to interpolate from, and a preset may bring another study's.
+    model_config = ConfigDict(extra="allow")
+
+    study: str
+    target: TargetSettings
+    drafter: DrafterSettings
+    tree: TreeSettings
+    data: DataSettings
+    sampling: Sampling
+    baselines: list[str]
+    batch_size: Size
+    published: str | None
+    recordings: RecordingsSettings
+    split_by: OneOrMore[str] | None = None
+
+    _given: Mapping[str, Any] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def read(cls: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
+        """From a resolved config. A bad value is refused in one line that names its key."""
+        settings = parse(cls, values)
+        settings._given = values
+        return settings
+
+    @property
+    def given(self) -> Mapping[str, Any]:
+        """The config that these were read from, with every value in the form that the user wrote."""
+        return self._given
+
+    @property
+    def tree_spec(self) -> TreeSpec:
+        return TreeSpec(self.tree.name, self.tree.budget, self.tree.width, self.drafter.block_size)
+
+    def changed(self: AnySettings, **groups: Mapping[str, Any]) -> AnySettings:
+        """A copy with other values, as in `changed(sampling={"temperature": 1.0})`."""
+        updates = {}
+        for name, changes in groups.items():
+            group = getattr(self, name)
+            if isinstance(group, SamplingParams):
+                updates[name] = replace(group, **changes)
+            else:
+                updates[name] = group.model_copy(update=changes)
+        copy = self.model_copy(update=updates)
+        copy._given = {**self.given} | {name: {**self.given.get(name, {}), **groups[name]} for name in groups}
+        return copy
+
+    def needed_drafter(self) -> str:
+        """The drafter's checkpoint, for work that can't do without one."""
+        if self.drafter.checkpoint is None:
+            raise DDTreeError(f"{self.study} needs a drafter; set drafter.path")
+        return self.drafter.checkpoint
+
+    @field_validator("baselines", mode="before")
+    @classmethod
+    def _list_baselines(cls, baselines: Any) -> Any:
+        if baselines is None:
+            return []
+        return [baselines] if isinstance(baselines, str) else baselines
+
+    @field_validator("baselines")
+    @classmethod
+    def _check_baselines(cls, baselines: list[str]) -> list[str]:
+        for name in baselines:
+            if name != "plain":
+                TreeSpec(name).factory()
+        return baselines

@@ -1,0 +1,48 @@
+"""The keys of the serving benchmark."""
+
+import shlex
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+
+from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.settings import Settings
+
+
+class ServeSection(Section):
+    arms: list[str] = Field(["plain", "dflash-5", "dflash-10", "dflash-15", "mtp-3", "ddtree"])
+    concurrency: list[Count] = Field([1, 4, 16])
+    repeats: Count = 3
+    args: str | list[Any] | None = ""
+    speculation: dict[str, Any] = Field({})
+    url: str | None = None
+    start_timeout: Count = 1800
+
+    @property
+    def words(self) -> list[str]:
+        """`args`, as words of a command."""
+        if isinstance(self.args, list):
+            return [str(word) for word in self.args]
+        return shlex.split(self.args or "")
+
+    @field_validator("arms", "concurrency")
+    @classmethod
+    def _check_list(cls, values: list[Any]) -> list[Any]:
+        if not values or len(set(values)) < len(values):
+            raise ValueError("must be a list without repeats")
+        return values
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        address = urlsplit(url)
+        if address.scheme not in ("http", "https") or "@" in address.netloc:
+            raise ValueError("serve.url must be like http://127.0.0.1:8000; put a key in OPENAI_API_KEY")
+        return url.rstrip("/").removesuffix("/v1")
+
+
+class ServeBenchSettings(Settings):
+    serve: ServeSection = ServeSection()

@@ -1,0 +1,67 @@
+"""The keys of a sweep."""
+
+from itertools import product
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, model_validator
+
+from ddtree.builders import TreeSpec
+from ddtree.experiments.harness.schema import Count, Item, OneOrMore, Section
+from ddtree.experiments.harness.settings import Settings, Size
+
+MAX_POINTS = 10_000
+
+
+def _without_repeats(values: list[Any]) -> list[Any]:
+    return [value for place, value in enumerate(values) if value not in values[:place]]
+
+
+Distinct = Annotated[OneOrMore[Item], AfterValidator(_without_repeats)]
+Axis = Annotated[Distinct[Item], Field(min_length=1)]
+
+
+class SweepSection(Section):
+    trees: Axis[str] = Field(["chain", "ddtree", "adaptive"])
+    budgets: Axis[Any] = Field([1, 3, 7, 15, 31, 63])
+    widths: Axis[Any] = Field([2, 4, 8, None])
+    block_sizes: Axis[Size | None] = Field([4, 8, None])
+    shards: Count = 1
+    shard: int = Field(0, ge=0)
+    report: bool = True
+
+    def grid(self) -> list[TreeSpec]:
+        return [
+            TreeSpec(*point) for point in product(self.trees, self.budgets, self.widths, self.block_sizes)
+        ]
+
+    @model_validator(mode="after")
+    def _check(self) -> "SweepSection":
+        size = len(self.trees) * len(self.budgets) * len(self.widths) * len(self.block_sizes)
+        if size > MAX_POINTS:
+            raise ValueError(f"the sweep has {size} points, and the limit is {MAX_POINTS}")
+        for spec in self.grid():
+            spec.factory()
+        if self.shard >= self.shards:
+            raise ValueError(f"sweep.shard must be below sweep.shards, which is {self.shards}")
+        return self
+
+
+class CostSection(Section):
+    concurrency: Distinct[Count] | None = None
+    contexts: Distinct[Count] | None = None
+    repeats: Count = 5
+
+
+class SweepSettings(Settings):
+    sweep: SweepSection = SweepSection()
+    cost: CostSection = CostSection()
+
+    @model_validator(mode="after")
+    def _check_sweep(self) -> "SweepSettings":
+        if self.drafter.path is None:
+            raise ValueError("a sweep needs a drafter; set drafter.path")
+        if self.tree.budget == 0:
+            raise ValueError("tree.budget is the budget that is diagnosed, so it can't be 0")
+        if self.sampling.seed is None and self.sweep.shards > 1:
+            raise ValueError("each shard would draw its own seed; give sampling.seed a number")
+        return self
