@@ -106,8 +106,8 @@ def answer(target: Target, prompts: list[list[int]], max_tokens: int, taps: tupl
     """Decode greedily. Unlike an engine, this keeps the taps, which saves a second pass over every text."""
     cache = target.new_cache(len(prompts), max(map(len, prompts)) + max_tokens)
     texts, device = [list(ids) for ids in prompts], target.device
-    tapped: list[list[Tensor]] = Field([[] for _ in prompts])
-    tops: list[list[tuple[Tensor, Tensor]]] = Field([[] for _ in prompts])
+    tapped: list[list[Tensor]] = [[] for _ in prompts]
+    tops: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
     for slot, ids in enumerate(prompts):
         if len(ids) > 1:
             read = target.prefill(torch.tensor([ids[:-1]], device=device), cache.slot(slot), 0, taps)
