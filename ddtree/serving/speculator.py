@@ -1,31 +1,26 @@
 """vLLM's block drafter at its own block size, followed by our heads and builder in the same CUDA graph."""
 
-import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
-from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
-from vllm.v1.worker.gpu.spec_decode.dspark.utils import load_dspark_model
 
 from ..builders.adaptive import Head, find_head
-from ..drafters.config import parse_config
-from ..drafters.heads import Heads
 from ..kernels.backend import load_kernels
-from ..tree import History, Lattice, Tree
-from .config import checkpoint_config
+from ..tree import History, Tree
+from .draft import BlockSpeculator
 from .noise import vllm_noise
 from .trees import Trees
 
 logger = init_logger(f"vllm.{__name__}")
 
 
-class TreeSpeculator(DFlashSpeculator):
+class TreeSpeculator(BlockSpeculator):
     _speculator_name = "DDTree"
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
@@ -35,7 +30,6 @@ class TreeSpeculator(DFlashSpeculator):
         self.builder = config.builder(self._load_head() if options["tree"] == "adaptive" else None)
         self.chain_builder = config.chain_builder()
         self.kernels = load_kernels(options["kernels"], device, self.dtype)
-        self.heads: Heads | None = None
         self.use_draft_logits = False  # the walk doesn't need the drafter's probabilities
 
         size, max_depth = config.num_speculative_tokens + 1, self.builder.max_depth
@@ -67,30 +61,8 @@ class TreeSpeculator(DFlashSpeculator):
         noise = head.sources.noise and partial(vllm_noise, fp64=self.use_fp64_gumbel)
         return replace(head, sources=replace(head.sources, noise=noise))
 
-    @property
-    def attn_vllm_config(self) -> Any:
-        """Backends decide which queries count as decodes from the number of drafts."""
-        config = super().attn_vllm_config
-        config.speculative_config = copy.copy(config.speculative_config)
-        config.speculative_config.num_speculative_tokens = self.num_speculative_steps
-        return config
-
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         return int(min(num_reqs * (self.speculative_config.num_speculative_tokens + 1), self.max_num_tokens))
-
-    def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> Any:
-        if not self.speculative_config.use_dspark():
-            return super().load_draft_model(target_model, target_attn_layer_names)
-        model = load_dspark_model(target_model, self.vllm_config)
-        layers = self.vllm_config.model_config.get_total_num_hidden_layers()
-        config = parse_config(checkpoint_config(self.draft_model_config), {}, layers)
-        with torch.device("meta"):
-            heads: Any = Heads(replace(config, confidence_inputs=0))
-        heads.markov_head.markov_w1 = model.model.markov_head.markov_w1
-        heads.markov_head.markov_w2 = MarkovBias(model.markov_bias)
-        heads.d2t = None if model.draft_id_to_target_id is None else model.draft_id_to_target_id.data
-        self.heads = heads
-        return model
 
     def propose(
         self,
@@ -114,14 +86,6 @@ class TreeSpeculator(DFlashSpeculator):
         if not kwargs.get("dummy_run"):  # a dummy batch names slots that live requests may hold
             self.trees.parent[slots], self.trees.depth[slots] = self.built[: len(slots), 1:].unbind(1)
         return tokens
-
-    def lattice(self, hidden: Tensor, history: History, width: int) -> Lattice:
-        """Candidates from the block's rows [B, depth, hidden]."""
-        head = self.model.compute_logits if self.heads is None else self.model.compute_draft_logits
-        logits = head(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
-        if self.heads is None:
-            return Lattice.from_logits(logits, width)
-        return self.heads(hidden, logits, history.anchor, width)
 
     def _generate_draft(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
         """Everything in here is captured, so `num_reqs` may count padding."""
@@ -151,15 +115,3 @@ class TreeSpeculator(DFlashSpeculator):
         )
         packed[:, :2].masked_fill_(packed[:, 2:] == 0, -1)
         return packed
-
-
-class MarkovBias(nn.Module):
-    """vLLM's projection, which may be quantised, for inputs of any leading shape."""
-
-    def __init__(self, project: Any) -> None:
-        super().__init__()
-        self.project = project
-
-    def forward(self, features: Tensor) -> Tensor:
-        bias: Tensor = self.project(features.flatten(0, -2))
-        return bias.unflatten(0, features.shape[:-1])
