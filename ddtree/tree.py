@@ -20,6 +20,7 @@ class Lattice:
     tokens: Tensor  # [B, depth, M, K] int64, target ids
     logq: Tensor  # [B, depth, M, K] float32, at most 0, never NaN
     next: Tensor  # [B, depth, M, K] int64, the state at the next depth
+    entropy: Tensor | None = None  # [B, depth, M] float32, in nats, of each state's whole distribution
 
     @classmethod
     def from_logits(cls, logits: Tensor, width: int) -> "Lattice":
@@ -29,7 +30,7 @@ class Lattice:
         return cls(tokens[:, :, None], logq[:, :, None], torch.zeros_like(tokens)[:, :, None])
 
     def narrow(self, width: int) -> "Lattice":
-        return Lattice(self.tokens[..., :width], self.logq[..., :width], self.next[..., :width])
+        return Lattice(self.tokens[..., :width], self.logq[..., :width], self.next[..., :width], self.entropy)
 
 
 @dataclass(frozen=True)
