@@ -15,7 +15,7 @@ from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
 from ddtree.files import check_format, sha256_of, write_json
 from ddtree.hub import read_json
-from ddtree.sampling import GREEDY_BELOW, SamplingParams
+from ddtree.sampling import GREEDY_BELOW, SamplingParams, continuation_settings
 from ddtree.target import Target
 
 from .trace import TRACE_FORMAT, Recording, opened, write
@@ -64,7 +64,7 @@ class Recorder:
     ) -> None:
         """`target` and `drafter` identify the models that `load` returns, which should cache them."""
         self.params, self.load, self.batch_size = params, load, batch_size
-        self.settings = {"target": dict(target), "sampling": asdict(params)}
+        self.settings = {"target": dict(target), "sampling": continuation_settings(params)}
         self.folder = folder / digest(self.settings)
         self.drafter_settings = {"drafter": dict(drafter)}
         self.drafter_folder = self.folder / digest(self.drafter_settings)
