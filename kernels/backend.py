@@ -13,6 +13,7 @@ from . import (
     accept_ref,
     attention_ref,
     build_ref,
+    commit_ref,
     conv_ref,
     delta_ref,
     gate_ref,
@@ -36,13 +37,25 @@ class Kernels:
     silu_gate: Callable[..., Tensor]
     sigmoid_gate: Callable[..., Tensor]
     tree_conv: Callable[..., Tensor]
-    commit_conv: Callable[..., None]
     tree_delta: Callable[..., Tensor]
-    commit_delta: Callable[..., None]
+    chain_delta: Callable[..., Tensor]
+    commit_tails: Callable[..., None]
+    commit_states: Callable[..., None]
     best_prefixes: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]
     ancestor_mask: Callable[..., Tensor]
     accept_walk: Callable[..., tuple[Tensor, Tensor]]
     move_kv: Callable[..., None]
+
+    def commit_conv(self, x: Tensor, tail: Tensor, slots: Tensor, path: Tensor, count: Tensor) -> None:
+        """One layer's `commit_tails`, until the plugin commits all layers at once."""
+        self.commit_tails(x[None], tail[None], slots[None], path, count)
+
+    def commit_delta(self, x: Any, state: Tensor, slots: Tensor, path: Tensor, count: Tensor) -> None:
+        """One layer's `commit_states`, until the plugin commits all layers at once."""
+        mixed = torch.cat([part.flatten(2) for part in x[:3]], 2)[None]
+        log_decay, beta = delta_ref.gates(*x[3:])
+        replay = commit_ref.Replay(mixed, mixed, log_decay[None], beta[None], *x.k.shape[2:])
+        self.commit_states(replay, state[None], slots[None], path, count)
 
     def by_name(self) -> dict[str, Callable[..., Any]]:
         return {name: kernel for name, kernel in vars(self).items() if name != "name"}
@@ -57,9 +70,10 @@ TORCH = Kernels(
     silu_gate=gate_ref.silu_gate,
     sigmoid_gate=gate_ref.sigmoid_gate,
     tree_conv=conv_ref.tree_conv,
-    commit_conv=conv_ref.commit_conv,
     tree_delta=delta_ref.tree_delta,
-    commit_delta=delta_ref.commit_delta,
+    chain_delta=delta_ref.chain_delta,
+    commit_tails=commit_ref.commit_tails,
+    commit_states=commit_ref.commit_states,
     best_prefixes=build_ref.best_prefixes,
     ancestor_mask=build_ref.ancestor_mask,
     accept_walk=accept_ref.accept_walk,
@@ -71,7 +85,7 @@ def triton_kernels() -> Kernels:
     """The Triton kernels, unchecked. Nothing imports Triton before this is called."""
     if find_spec("triton") is None:
         raise KernelError(f"The Triton kernels need the `triton` package, which is not installed. {WAY_OUT}")
-    from . import accept, attention, build, conv, delta, gate, move, norm, rotary
+    from . import accept, attention, build, commit, conv, delta, delta_chain, gate, move, norm, rotary
 
     return Kernels(
         name="triton",
@@ -82,9 +96,10 @@ def triton_kernels() -> Kernels:
         silu_gate=gate.silu_gate,
         sigmoid_gate=gate.sigmoid_gate,
         tree_conv=conv.tree_conv,
-        commit_conv=conv.commit_conv,
         tree_delta=delta.tree_delta,
-        commit_delta=delta.commit_delta,
+        chain_delta=delta_chain.chain_delta,
+        commit_tails=commit.commit_tails,
+        commit_states=commit.commit_states,
         best_prefixes=build.best_prefixes,
         ancestor_mask=build.ancestor_mask,
         accept_walk=accept.accept_walk,
@@ -94,7 +109,15 @@ def triton_kernels() -> Kernels:
 
 def simpler_kernels() -> dict[str, Kernel]:
     """What stands in for a Triton kernel that fails the self-check, before its reference has to."""
-    return {}
+    from . import commit, conv, delta_blocks, move
+
+    return {
+        "tree_conv": conv.convolve_then_save,
+        "tree_delta": delta_blocks.tree_delta,
+        "commit_tails": commit.commit_each_tail,
+        "commit_states": commit.commit_each_state,
+        "move_kv": move.move_each_kv,
+    }
 
 
 def checked(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Kernels:

@@ -18,6 +18,8 @@ from torch import Tensor
 
 from .nodes import Nodes
 
+CHUNK = 64  # tokens of a chain that are solved at once
+
 
 class DeltaInputs(NamedTuple):
     """One layer's inputs. The kernels normalise q and k and derive the decay and beta themselves."""
@@ -31,49 +33,91 @@ class DeltaInputs(NamedTuple):
     dt_bias: Tensor  # [Hv]
 
 
-def tree_delta(x: DeltaInputs, state: Tensor, slots: Tensor, nodes: Nodes) -> Tensor:
-    """Every node's output [B, N, Hv, V]. The state of slots [B] is only read."""
-    q, k, v, log_decay, beta = _per_head(x)
-    start = state[slots].float()
-    u, total, decay = _solve(k, v, log_decay, beta, start, nodes.visible)
-    out = total.exp() * (q @ start) + (decay * (q @ k.mT)) @ u
-    return out.transpose(1, 2).to(x.v.dtype)
+class Steps(NamedTuple):
+    """What the recurrence takes at each node, in float32 and by value head."""
+
+    k: Tensor  # [B, Hv, N, K], of length 1
+    v: Tensor  # [B, Hv, N, V]
+    log_decay: Tensor  # [B, Hv, N, 1]
+    beta: Tensor  # [B, Hv, N, 1]
+
+    @classmethod
+    def of(cls, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> "Steps":
+        """From tensors [B, N, heads, ...]."""
+        return cls(
+            _unit(k, v.shape[2]), v.float().transpose(1, 2), log_decay.mT[..., None], beta.mT[..., None]
+        )
 
 
-def commit_delta(x: DeltaInputs, state: Tensor, slots: Tensor, path: Tensor, count: Tensor) -> None:
-    """Advance the state along the first count[b] nodes of path [B, P], in float32."""
-    steps = torch.arange(path.shape[1], device=path.device)
-    taken = (steps < count[:, None])[:, None, :, None]
-    # A step with no decay and beta = 0 leaves the state as it is.
-    k, v, log_decay, beta = (
-        torch.where(taken, t.take_along_dim(path[:, None, :, None], 2), 0.0) for t in _per_head(x)[1:]
-    )
-    start = state[slots].float()
-    u, total, decay = _solve(k, v, log_decay, beta, start, (steps <= steps[:, None])[None])
-    state[slots] = (total[:, :, -1:].exp() * start + (k * decay[:, :, -1, :, None]).mT @ u).to(state.dtype)
+class Solution(NamedTuple):
+    """The terms of the formulas above."""
+
+    u: Tensor  # [B, Hv, N, V]
+    from_root: Tensor  # [B, Hv, N, 1]: exp(G)
+    decay: Tensor  # [B, Hv, N, N]: D where a node sees another, else 0
+
+    def outputs(self, q: Tensor, k: Tensor, start: Tensor) -> Tensor:
+        """[B, Hv, N, V]"""
+        return self.from_root * (q @ start) + (self.decay * (q @ k.mT)) @ self.u
+
+    def last_state(self, k: Tensor, start: Tensor) -> Tensor:
+        """The state [B, Hv, K, V] after the last node."""
+        return self.from_root[:, :, -1:] * start + (k * self.decay[:, :, -1, :, None]).mT @ self.u
 
 
-def _per_head(x: DeltaInputs) -> tuple[Tensor, ...]:
-    """q, k, v, log-decay and beta in float32, each [B, Hv, N, size or 1]."""
-
-    def unit(t: Tensor) -> Tensor:
-        t = t * torch.rsqrt(t.square().sum(-1, keepdim=True) + 1e-6)
-        return t.repeat_interleave(x.v.shape[2] // t.shape[2], 2)
-
-    q, k = unit(x.q.float()) * x.q.shape[-1] ** -0.5, unit(x.k.float())
-    log_decay = -x.a_log.float().exp() * F.softplus(x.a.float() + x.dt_bias.float())
-    parts = q, k, x.v.float(), log_decay[..., None], x.b.float().sigmoid()[..., None]
-    return tuple(t.transpose(1, 2) for t in parts)
+def gates(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-decay and beta, in float32."""
+    return -a_log.float().exp() * F.softplus(a.float() + dt_bias.float()), b.float().sigmoid()
 
 
-def _solve(
-    k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, start: Tensor, visible: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """U [B, Hv, N, V], G [B, Hv, N, 1] and the masked D [B, Hv, N, N]."""
+def solve(steps: Steps, start: Tensor, visible: Tensor | None = None) -> Solution:
+    """From the state `start` [B, Hv, K, V], over the tree `visible` [B, N, N], or else a chain."""
+    k, v, log_decay, beta = steps
+    if visible is None:
+        visible = k.new_ones(1, k.shape[2], k.shape[2], dtype=torch.bool).tril()
     visible = visible[:, None]
-    total = visible.double() @ log_decay.double()  # float32 would lose G_i - G_j on long chains
+    # A step of -100 already forgets everything, and float32 would lose G_i - G_j on long chains.
+    total = visible.double() @ log_decay.clamp(min=-100).double()
     decay = torch.where(visible, (total - total.mT).float(), -torch.inf).exp()
-    total = total.float()
-    rhs = beta * (v - total.exp() * (k @ start))
-    u = torch.linalg.solve_triangular(beta * decay * (k @ k.mT), rhs, upper=False, unitriangular=True)
-    return u, total, decay
+    from_root = total.float().exp()
+    right = beta * (v - from_root * (k @ start))
+    u = torch.linalg.solve_triangular(beta * decay * (k @ k.mT), right, upper=False, unitriangular=True)
+    return Solution(u, from_root, decay)
+
+
+def tree_delta(
+    x: DeltaInputs, state: Tensor, slots: Tensor, nodes: Nodes, out: Tensor | None = None
+) -> Tensor:
+    """Every node's output [B, N, Hv, V], written to `out` if given. The state of slots [B] is only read."""
+    q, steps = _by_head(x)
+    start = state[slots].float()
+    result = solve(steps, start, nodes.visible).outputs(q, steps.k, start).transpose(1, 2)
+    return result.to(x.v.dtype) if out is None else out.copy_(result)
+
+
+def chain_delta(x: DeltaInputs, state: Tensor, slots: Tensor) -> Tensor:
+    """Every output [B, N, Hv, V] of a chain. The state of slots [B] advances to its end."""
+    q, steps = _by_head(x)
+    current = state[slots].float()
+    outputs = []
+    for first in range(0, q.shape[2], CHUNK):
+        tokens = slice(first, first + CHUNK)
+        chunk = Steps(*(term[:, :, tokens] for term in steps))
+        solution = solve(chunk, current)
+        outputs.append(solution.outputs(q[:, :, tokens], chunk.k, current))
+        current = solution.last_state(chunk.k, current)
+    state[slots] = current.to(state.dtype)
+    return torch.cat(outputs, 2).transpose(1, 2).to(x.v.dtype)
+
+
+def _by_head(x: DeltaInputs) -> tuple[Tensor, Steps]:
+    """The scaled queries [B, Hv, N, K], and the steps."""
+    q = _unit(x.q, x.v.shape[2]) * x.q.shape[3] ** -0.5
+    return q, Steps.of(x.k, x.v, *gates(x.a, x.b, x.a_log, x.dt_bias))
+
+
+def _unit(x: Tensor, value_heads: int) -> Tensor:
+    """From [B, N, Hk, K] to vectors of length 1 for each value head, [B, Hv, N, K]."""
+    x = x.float()
+    x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+    return x.repeat_interleave(value_heads // x.shape[2], 2).transpose(1, 2)

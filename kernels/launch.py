@@ -6,12 +6,21 @@ import torch
 from torch import Tensor
 
 H100_PROCESSORS = 132
+H100_SHARED_MEMORY = 227 * 1024
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
-    """Launch on the device of the first argument; Triton alone would use the current device."""
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **keywords: Any) -> None:
+    """Launch on the device of the first tensor; Triton alone would use the current device."""
+    first = next(value for value in (*args, *keywords.values()) if isinstance(value, Tensor))
     with torch.cuda.device_of(first):
-        kernel[grid](first, *args, **options, enable_fp_fusion=True)  # Triton 3.9 warns if it is left open
+        kernel[grid](*args, **keywords, enable_fp_fusion=True)  # Triton 3.9 warns if it is left open
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one block may use. Without a GPU, plan as for an H100."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return H100_SHARED_MEMORY
 
 
 def processors(device: torch.device) -> int:
@@ -33,3 +42,9 @@ def padded(size: int, least: int = 16) -> int:
 def four_dims(x: Tensor) -> Tensor:
     """A view with leading dimensions of 1, so that one kernel serves [B, N, width] and [B, N, H, D]."""
     return x[(None,) * (4 - x.dim())]
+
+
+def strided(**tensors: Tensor) -> dict[str, Any]:
+    """The keywords NAME_ptr and NAME_strides of each tensor."""
+    pointers = {f"{name}_ptr": tensor for name, tensor in tensors.items()}
+    return pointers | {f"{name}_strides": tensor.stride() for name, tensor in tensors.items()}

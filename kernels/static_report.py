@@ -23,8 +23,9 @@ from unittest.mock import patch
 
 import torch
 
+from . import launch as launching
 from .backend import triton_kernels
-from .cases import QWEN36_27B, Shape, arguments
+from .cases import CASES, QWEN36_27B, Shape
 from .errors import KernelError
 
 SHARED_LIMIT = {86: 99 * 1024, 90: 227 * 1024, 121: 99 * 1024}  # bytes a block
@@ -56,7 +57,9 @@ def measure(*options: str) -> list[Launch]:
     return [Launch(**row) for row in json.loads(done.stdout)]
 
 
-def _compile(names: Sequence[str], arch: int, shape: Shape, dtype: torch.dtype) -> Iterator[Launch]:
+def _compile(
+    names: Sequence[str], arch: int, shape: Shape, dtype: torch.dtype, every_case: bool
+) -> Iterator[Launch]:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -68,23 +71,37 @@ def _compile(names: Sequence[str], arch: int, shape: Shape, dtype: torch.dtype) 
             get_current_target=lambda: GPUTarget("cuda", arch, 32),
         )
     )
-    run, launched = triton.JITFunction.run, []
+    run = triton.JITFunction.run
+    launched: list[tuple[int, Any]] = []  # the number of programs, and the compiled kernel
 
     def compile_only(function: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **options: Any) -> None:
         launched.append((math.prod(grid), run(function, *args, grid=grid, warmup=True, **options)))
 
     for name in names:
         launched.clear()
-        with patch.object(triton.JITFunction, "run", compile_only):
-            getattr(triton_kernels(), name)(*arguments(name, shape, torch.device("meta"), dtype))
+        with (
+            patch.object(triton.JITFunction, "run", compile_only),
+            patch.object(launching, "H100_SHARED_MEMORY", SHARED_LIMIT[arch]),  # what meta tensors plan for
+        ):
+            for case in CASES[name] if every_case else CASES[name][:1]:
+                getattr(triton_kernels(), name)(*case.arguments(shape, torch.device("meta"), dtype))
         for programs, binary in launched:
             usage = _usage(triton.knobs.nvidia.cuobjdump.path, binary.asm["cubin"])
             yield Launch(
-                name, binary.name, arch, shape.size, programs, binary.metadata.num_warps, usage["REG"],
-                usage["STACK"] + usage["LOCAL"], binary.metadata.shared,
-                bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", binary.asm["ptx"])),
-                binary.hash[:8],
-            )  # fmt: skip
+                kernel=name,
+                function=binary.name,
+                arch=arch,
+                nodes=shape.size,
+                programs=programs,
+                warps=binary.metadata.num_warps,
+                registers=usage["REG"],
+                spilled=usage["STACK"] + usage["LOCAL"],
+                shared=binary.metadata.shared,
+                tensor_cores=bool(
+                    re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", binary.asm["ptx"])
+                ),
+                variant=binary.hash[:8],
+            )
 
 
 def _usage(cuobjdump: str, cubin: bytes) -> dict[str, int]:
@@ -99,20 +116,21 @@ def main() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
     names = list(triton_kernels().by_name())
     parser = argparse.ArgumentParser(description="Compile the kernels at Qwen3.6-27B's shapes, batch 1.")
-    parser.add_argument("--arch", type=int, nargs="+", default=list(SHARED_LIMIT))
+    parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_LIMIT, default=list(SHARED_LIMIT))
     parser.add_argument("--nodes", type=int, nargs="+", default=[QWEN36_27B.size])
     parser.add_argument("--kernel", nargs="+", choices=names, default=names)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--shape", nargs="+", default=[], metavar="NAME=VALUE", help="fields of cases.Shape")
+    parser.add_argument("--every-case", action="store_true", help="not just each kernel's usual call")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     model = replace(QWEN36_27B, **{k: json.loads(v) for k, v in (pair.split("=") for pair in args.shape)})
-    shapes = [replace(model, size=size, max_depth=min(model.max_depth, size - 1)) for size in args.nodes]
+    shapes = [model.with_nodes(size) for size in args.nodes]
     report = [
         launch
         for arch in args.arch
         for shape in shapes
-        for launch in _compile(args.kernel, arch, shape, getattr(torch, args.dtype))
+        for launch in _compile(args.kernel, arch, shape, getattr(torch, args.dtype), args.every_case)
     ]
     if args.json:
         print(json.dumps([asdict(launch) for launch in report]))

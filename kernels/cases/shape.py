@@ -41,7 +41,7 @@ class Shape:
 CHECKED = Shape(dim=256, rotary=64, key_dim=128, value_dim=128)
 
 QWEN36_27B = Shape(
-    size=65,
+    size=64,
     contexts=(4096,),
     max_depth=15,
     page_size=784,
