@@ -46,7 +46,7 @@ class Attention:
         q, k, v = (t.view(*x.shape[:2], -1, self.head_dim) for t in self.qkv.split(x))
         if self.gated:  # each head's query is followed by its gate
             q, gate = q[:, :, 0::2], q[:, :, 1::2]
-        k_cache, v_cache = step.cache.kv[self.index].unbind()
+        k_cache, v_cache = step.cache.kv[0][self.index].unbind()
         q = kernels.rotate_and_store(q, k, v, self.norms, step.cos, step.sin, k_cache, v_cache, nodes)
         out = kernels.tree_attention(q, k_cache, v_cache, nodes, self.head_dim**-0.5)
         if self.gated:

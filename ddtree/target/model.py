@@ -12,6 +12,7 @@ from ..kernels.nodes import Nodes
 from ..tree import Tree
 from .cache import Cache
 from .layers import MLP, Attention, DeltaNet, Layer, Pass, norm_weight
+from .pages import Pages
 from .projection import Projection
 
 
@@ -61,14 +62,17 @@ class Target:
 
     def new_cache(self, batch: int, capacity: int) -> Cache:
         """`capacity` counts the context and the nodes of the largest tree after it."""
-        c, like = self.config, self.embed.weight
-        kv = like.new_zeros(self.counts[Attention], 2, batch, c.num_key_value_heads, capacity, c.head_dim)
+        return self.new_paged_cache(Pages.dense(batch, capacity, self.device))
+
+    def new_paged_cache(self, pages: Pages) -> Cache:
+        c = self.config
+        kv_shapes = [(self.counts[Attention], c.num_key_value_heads, c.head_dim)]
         if not (layers := self.counts[DeltaNet]):
-            return Cache(kv, like.new_zeros(0, batch), like.new_zeros(0, batch))
+            return Cache.allocate(pages, self.dtype, kv_shapes)
         heads, key_dim, value_dim = c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
         channels = 2 * c.linear_num_key_heads * key_dim + heads * value_dim
-        conv = like.new_zeros(layers, batch, channels, c.linear_conv_kernel_dim - 1)
-        return Cache(kv, conv, like.new_zeros(layers, batch, heads, key_dim, value_dim, dtype=torch.float32))
+        conv_shape = (layers, channels, c.linear_conv_kernel_dim - 1)
+        return Cache.allocate(pages, self.dtype, kv_shapes, conv_shape, (layers, heads, key_dim, value_dim))
 
     def verify(
         self, tree: Tree, cache: Cache, context: Tensor, max_context: int, taps: tuple[int, ...] = ()
@@ -79,7 +83,7 @@ class Target:
         """
         kernels = self.kernels
         visible = kernels.ancestor_mask(tree.parent, tree.max_depth)
-        windowed = nodes = Nodes(tree.parent, tree.depth, visible, context, max_context)
+        windowed = nodes = Nodes(tree.parent, tree.depth, visible, context, max_context, cache.table)
         if self.window:
             near = tree.depth[:, :, None] - tree.depth[:, None] < self.window
             windowed = replace(nodes, visible=visible & near, window=self.window)
@@ -102,7 +106,7 @@ class Target:
         """Keep the first count[b] nodes of path [B, P]. `in_place` promises that path[b, j] is j."""
         step, cache = verified.step, verified.step.cache
         if not in_place and self.counts[Attention]:
-            self.kernels.move_kv(cache.kv.flatten(0, 1), step.nodes, path, count)
+            self.kernels.move_kv(cache.kv[0].flatten(0, 1), step.nodes, path, count)
         slots = step.nodes.requests[:, 0]
         for index, (raw, inputs) in enumerate(step.replay):
             self.kernels.commit_conv(raw, cache.conv[index], slots, path, count)
