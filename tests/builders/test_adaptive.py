@@ -1,24 +1,39 @@
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.analysis.recordings import Trace, replay
-from ddtree.builders import make_builder
-from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
+from ddtree.builders import TreeSpec
+from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
+from ddtree.builders.adaptive.beam import beam_search
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.scorer import Scorer
 from ddtree.builders.adaptive.table import NGramTable
 from ddtree.drafters import load_drafter
 from ddtree.experiments.harness.scorer import fit_scorer
-from ddtree.kernels.backend import TORCH
+from ddtree.kernels.backend import TORCH, triton_kernels
 from ddtree.kernels.noise_ref import gumbel_noise
 from ddtree.target import load_target
 from ddtree.tree import Lattice
 from tests.tiny import VOCAB, save_drafter
 
 GREEDY = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def make_builder(name, depth, budget, width, head):
+    return TreeSpec(name, budget, width).builder(depth, head)
+
+
+def on(device, *parts):
+    return [
+        replace(part, **{name: t.to(device) for name, t in vars(part).items() if torch.is_tensor(t)})
+        for part in parts
+    ]
 
 
 def accept_length(traces, name, budget, head=None):
@@ -38,7 +53,7 @@ def random_head():
     torch.manual_seed(0)
     texts = [(torch.randint(12, (400,)), torch.randint(VOCAB, (399, 2)), torch.rand(399, 2) / 2)]
     table = NGramTable.unpack(NGramTable.count(texts, VOCAB, 500).pack())
-    return AdaptiveHead(Sources(VOCAB, table, noise=gumbel_noise), Scorer().requires_grad_(False))
+    return AdaptiveHead(Sources(VOCAB, table, noise=ENGINE_NOISE), Scorer().requires_grad_(False))
 
 
 def paths(tree, row):
@@ -53,6 +68,21 @@ def paths(tree, row):
     return {path: float(tree.score[row, node]) for node, path in found.items()}
 
 
+def random_round(width, states, temperature, anchors=(0, 1, 20, 48), length=50):
+    torch.manual_seed(1)
+    logq, ids = (2 * torch.randn(length - 1, 4, states, VOCAB)).log_softmax(-1).topk(40)
+    logq[:, 2, :, 10:] = -torch.inf
+    lattice = Lattice(ids, logq, torch.randint(states, ids.shape)).narrow(width)
+    trace = Trace("test", torch.randint(6, (length,)), 1, -7, temperature, lattice)
+    return trace.at(torch.tensor(anchors), room=30)
+
+
+def assert_same_trees(tree, expected):
+    for row in range(len(tree.tokens)):
+        assert paths(tree, row) == pytest.approx(paths(expected, row), abs=1e-4)
+    torch.testing.assert_close(tree.score.cpu(), expected.score, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("fitted", [False, True])
 @pytest.mark.parametrize(
     ("budget", "width", "states", "temperature"),
@@ -60,20 +90,62 @@ def paths(tree, row):
 )
 def test_the_compiled_search_equals_the_beam_search(fitted, budget, width, states, temperature):
     builder = make_builder("adaptive", 4, budget, width, random_head() if fitted else None)
-    torch.manual_seed(1)
-    logq, ids = (2 * torch.randn(49, 4, states, VOCAB)).log_softmax(-1).topk(40)
-    logq[:, 2, :, 10:] = -torch.inf
-    lattice = Lattice(ids, logq, torch.randint(states, ids.shape)).narrow(builder.width)
-    trace = Trace("test", torch.randint(6, (50,)), 1, -7, temperature, lattice)
-    lattice, history = trace.at(torch.tensor([0, 1, 20, 48]), room=30)
-    assert builder._compiled
-    ours, reference = (
-        builder(lattice, history, TORCH),
-        builder.beam_search(lattice, replace(history, max_position=70)),
+    lattice, history = random_round(builder.width, states, temperature)
+    with mock.patch("ddtree.builders.adaptive.builder.beam_search", side_effect=AssertionError):
+        tree = builder(lattice, history, TORCH)
+    assert all(len(paths(tree, row)) == budget + 1 for row in range(4))
+    assert_same_trees(
+        tree, beam_search(lattice, replace(history, max_position=70), builder.head, builder.limits)
     )
-    for row in range(4):
-        assert len(paths(ours, row)) == budget + 1
-        assert paths(ours, row) == pytest.approx(paths(reference, row), abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("fitted", "context", "budget", "width", "states", "temperature", "anchors"),
+    [
+        (True, True, 19, None, 5, 1.3, (48,)),  # a level fills its beam
+        (True, True, 5, 2, 1, 0.0, (0, 2100)),  # one token of text, and more than the window
+        (True, False, 3, None, 1, 0.7, (1,)),
+        (False, True, 7, None, 1, 0.7, (20, 1)),
+    ],
+)
+def test_the_triton_kernels_equal_the_compiled_search(
+    fitted, context, budget, width, states, temperature, anchors
+):
+    head = random_head() if fitted else AdaptiveHead.unfitted(VOCAB)
+    head = replace(head, sources=replace(head.sources, context=context))
+    builder = make_builder("adaptive", 4, budget, width, head)
+    given = random_round(builder.width, states, temperature, anchors, max(anchors) + 2)
+    tree = replace(builder, head=head.to(DEVICE))(*on(DEVICE, *given), triton_kernels())
+    assert_same_trees(tree, builder(*given, TORCH))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_triton_kernels_pass_the_block_and_pad_a_tree_that_runs_out():
+    builder = make_builder("adaptive", 1, 12, None, AdaptiveHead.unfitted(VOCAB))
+    logits = torch.full((1, 1, VOCAB), -torch.inf).index_fill(2, torch.tensor([5]), 0)
+    given = trace_of(torch.arange(15).repeat(3)[:36], logits).at(torch.tensor([0]))
+    tree = builder(*on(DEVICE, *given), triton_kernels())
+    assert tree.tokens[0].tolist() == [*range(4, 15), 0, 0]
+    assert tree.parent[0].tolist() == [*range(-1, 10), -1, -1]
+    assert_same_trees(tree, builder(*given, TORCH))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda tree: tree, None),
+        (lambda tree: replace(tree, score=tree.score * 1.1), "other scores"),
+        (lambda tree: replace(tree, parent=tree.parent.clamp(max=0)), "other nodes"),
+        (lambda tree: 1 / 0, "failed to run.*division by zero"),
+    ],
+)
+def test_kernels_that_fail_their_check_give_way_to_the_beam_search(monkeypatch, fault, message):
+    from ddtree.builders.adaptive import on_gpu
+
+    monkeypatch.setattr(on_gpu, "grow", lambda *given: fault(beam_search(*given)))
+    with pytest.warns(UserWarning, match=message) if message else nullcontext():
+        assert on_gpu.kernels_work(random_head(), torch.device("cpu")) == (message is None)
 
 
 def test_a_repeat_is_followed_past_the_block():
@@ -109,12 +181,12 @@ def test_the_samplers_noise_picks_the_candidates():
     tokens = torch.cat([torch.tensor([0]), (logits + noise).argmax(-1)[:300]])
     trace = trace_of(tokens, logits.unfold(0, 4, 1).mT, temperature=1.0, seed=5)
     shared, blind = (
-        AdaptiveHead(Sources(VOCAB, context=False, noise=noise)) for noise in (gumbel_noise, None)
+        AdaptiveHead(Sources(VOCAB, context=False, noise=noise)) for noise in (ENGINE_NOISE, None)
     )
     assert accept_length([trace], "adaptive", 8, shared) > 1.8 * accept_length([trace], "adaptive", 8, blind)
 
 
-def test_fault_23_calibration_beats_the_chain_for_an_underconfident_drafter():
+def test_calibration_beats_the_chain_for_an_underconfident_drafter():
     def underconfident(length, seed):
         """Its first candidate is right 90% of the time at every depth and states 60%; else the second is."""
         generator, vocab = torch.Generator().manual_seed(seed), 5000
@@ -163,10 +235,7 @@ def test_live_decoding_is_lossless_and_equals_replay(checkpoint, tmp_path, tempe
 
 def test_a_round_of_building_makes_no_host_sync():
     trace, meta = trace_of(torch.randint(6, (50,)), torch.randn(49, 4, VOCAB)), torch.device("meta")
-    lattice, history = (
-        replace(part, **{name: t.to(meta) for name, t in vars(part).items() if torch.is_tensor(t)})
-        for part in trace.at(torch.tensor([3, 9]))
-    )
+    lattice, history = on(meta, *trace.at(torch.tensor([3, 9])))
     tree = make_builder("adaptive", 4, 3, None, random_head().to(meta))(lattice, history, TORCH)
     assert tree.tokens.shape == (2, 4)
 

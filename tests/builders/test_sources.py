@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 
-from ddtree.builders.adaptive.context import LONGEST_MATCH, WINDOW, Context
-from ddtree.builders.adaptive.table import FOLLOWERS, ORDERS, NGramTable, keys_of
+from ddtree.builders.adaptive.context import Context
+from ddtree.builders.adaptive.table import NGramTable, keys_of
+from ddtree.kernels.grow_inputs import FOLLOWERS, LONGEST_MATCH, ORDERS, WINDOW
 from ddtree.tree import History
 
 

@@ -1,22 +1,24 @@
-"""A beam search over proposals, a level at a time; the tree is the best of all levels."""
+"""The adaptive builder: its sizes, and which form of the search runs where."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 
 from ddtree.kernels.backend import Kernels
-from ddtree.kernels.build_ref import best_of_levels
-from ddtree.kernels.noise_ref import gumbel_noise
+from ddtree.kernels.grow_inputs import Limits
 from ddtree.tree import History, Lattice, Tree
 
+from .beam import beam_search
 from .head import AdaptiveHead
-from .proposals import Proposer
+from .noise import ENGINE_NOISE
 
-LATTICE_WIDTH = 64  # the noise can lift a token from far down
+LATTICE_WIDTH = 64  # The noise can lift a token from far down.
 PAST_THE_BLOCK = 9  # levels that only the context and the table can fill
+
+Search = Callable[[Lattice, History], Tree]
 
 
 @dataclass(frozen=True)
@@ -25,47 +27,34 @@ class Adaptive:
     width: int
     max_depth: int
     head: AdaptiveHead
+    _searches: dict[tuple[torch.device, str], Search] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @classmethod
     def make(cls, depth: int, budget: int, width: int | None, head: AdaptiveHead) -> "Adaptive":
         return cls(budget, width or LATTICE_WIDTH, min(budget, depth + PAST_THE_BLOCK), head)
 
     @property
-    def beam(self) -> int:
-        """The most nodes on one level."""
-        return min(self.budget, max(16, self.budget // 2))
+    def limits(self) -> Limits:
+        beam = min(self.budget, max(16, self.budget // 2))
+        return Limits(self.budget, self.width, beam, self.max_depth)
 
     def __call__(self, lattice: Lattice, history: History, kernels: Kernels) -> Tree:
-        on_cpu = lattice.logq.device.type == "cpu" and self._compiled
-        return (on_cpu or self.beam_search)(lattice.narrow(self.width), history)
+        """On a GPU the first call checks the kernels, so it can't be made while a graph is captured."""
+        place = lattice.logq.device, kernels.name
+        if place not in self._searches:
+            self._searches[place] = self._choose_search(*place)
+        return self._searches[place](lattice.narrow(self.width), history)
 
-    @cached_property
-    def _compiled(self) -> Callable[[Lattice, History], Tree] | None:
-        if self.head.sources.noise not in (None, gumbel_noise) or not find_spec("numba"):
-            return None
-        from .search import Fitted, search  # slow to import
+    def _choose_search(self, device: torch.device, kernels: str) -> Search:
+        if kernels == "triton":
+            from .on_gpu import grow, kernels_work  # needs Triton
 
-        fitted, sizes = Fitted.of(self.head), (self.budget, self.width, self.beam, self.max_depth)
-        return lambda lattice, history: search(lattice, history, fitted, *sizes)
+            if device.type != "cuda" or kernels_work(self.head, device):
+                return partial(grow, head=self.head, limits=self.limits)
+        elif device.type == "cpu" and self.head.sources.noise in (None, ENGINE_NOISE) and find_spec("numba"):
+            from .search import HeadArrays, search  # slow to import
 
-    def beam_search(self, lattice: Lattice, history: History) -> Tree:
-        """With fixed shapes and no host sync."""
-        proposer = Proposer(lattice, history, self.head.sources)
-        nodes, anchor = proposer.root(), history.anchor[:, None]
-        score, zero = torch.zeros_like(anchor, dtype=torch.float32), torch.zeros_like(anchor)
-        levels, first = [(anchor, zero - 1, zero, score)], 0
-        for level in range(self.max_depth):
-            proposals = proposer.propose(nodes, level)
-            chances, tokens = self.head.log_chances(proposals), proposals.tokens
-            if self.width < tokens.shape[-1]:
-                chances, best = chances.topk(self.width)
-                tokens = tokens.gather(2, best)
-            above = score.shape[1]
-            score, order = (score[..., None] + chances).flatten(1).sort(descending=True, stable=True)
-            score, order = score[:, : self.beam], order[:, : self.beam]
-            parent, tokens = order // tokens.shape[-1], tokens.flatten(1).gather(1, order)
-            levels.append((tokens, parent + first, torch.full_like(tokens, level + 1), score))
-            first += above
-            if level + 1 < self.max_depth:
-                nodes = proposer.step(nodes, level, parent, tokens)
-        return Tree(*best_of_levels(levels, self.budget), self.max_depth)
+            return partial(search, head=HeadArrays.of(self.head), limits=self.limits)
+        return partial(beam_search, head=self.head, limits=self.limits)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ddtree.errors import DDTreeError
 from ddtree.hub import locate
-from ddtree.kernels.noise_ref import gumbel_noise
 
+from .noise import ENGINE_NOISE
 from .proposals import Proposals, Sources, log_chances
 from .scorer import Scorer, features, rule_of_thumb
 from .table import NGramTable
@@ -31,7 +31,7 @@ class AdaptiveHead:
     @classmethod
     def unfitted(cls, vocab_size: int = 2**18) -> "AdaptiveHead":
         """It needs only a bound on the token ids."""
-        return cls(Sources(vocab_size, noise=gumbel_noise))
+        return cls(Sources(vocab_size, noise=ENGINE_NOISE))
 
     def log_chances(self, proposals: Proposals) -> Tensor:
         """[B, W, R]; -inf where there is no proposal."""
@@ -86,7 +86,7 @@ class AdaptiveHead:
             raise DDTreeError(f"the head {file} is damaged: {' '.join(str(error).split())}") from error
         if table and not table.is_sound(vocab_size):  # the compiled search checks no index
             raise DDTreeError(f"the head {file} is damaged: its table's rows or tokens are out of range")
-        noise = gumbel_noise if settings["noise"] else None
+        noise = ENGINE_NOISE if settings["noise"] else None
         return cls(Sources(vocab_size, table, settings["context"], noise), scorer)
 
 

@@ -1,6 +1,5 @@
 """Each node's candidate children, gathered from the drafter, the table and the context, with the evidence."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ddtree.kernels.grow_inputs import DRAFTED, ORDERS, WINDOW
 from ddtree.tree import History, Lattice
 
-from .context import WINDOW, Context
-from .table import ORDERS, NGramTable, keys_of, next_keys
-
-Noise = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `gumbel_noise`
-DRAFTED = 24  # of the drafter's candidates per node
+from .context import Context
+from .noise import Noise
+from .table import NGramTable, keys_of, next_keys
 
 
 class Frontier(NamedTuple):
@@ -60,9 +58,12 @@ class Proposer:
     """One round's evidence."""
 
     def __init__(self, lattice: Lattice, history: History, sources: Sources) -> None:
-        self.lattice, self.history, self.sources = lattice, history, sources
+        self.lattice = lattice
+        self.history = history
+        self.sources = sources
         self.request = torch.arange(len(history.position), device=history.position.device)[:, None]
-        self.context, self.q = Context(history, sources.vocab_size), lattice.logq.exp()
+        self.context = Context(history, sources.vocab_size)
+        self.q = lattice.logq.exp()
         self.anywhere = self.q.new_zeros(len(self.q), sources.vocab_size)
         self.anywhere.scatter_reduce_(1, lattice.tokens.flatten(1), self.q.flatten(1), "amax")
         self.temperature = history.temperature[:, None, None]
@@ -82,20 +83,21 @@ class Proposer:
             edges, q = edges.gather(2, best), q.gather(2, best)
         edges, q = edges[..., :DRAFTED], q[..., :DRAFTED]
         votes = self.context.vote(nodes.matches)
-        copied, strength = self.context.propose(votes)
+        copied, copy_strength = self.context.propose(votes)
         if self.sources.table is None:
             seen = torch.zeros_like(nodes.keys, dtype=q.dtype)
-            learned, probs = nodes.keys[..., None][..., :0], seen[..., None][..., :0]
+            learned = nodes.keys.new_zeros(*nodes.keys.shape, 0)
+            probs = seen.new_zeros(learned.shape)
         else:
             learned, probs, seen = self.sources.table.look_up(nodes.keys)
 
         # A token that several sources offer keeps its first place, and collects what each says of it.
         tokens = torch.cat([edges, learned.flatten(2), copied], 2)
-        offered = torch.cat([q, probs.flatten(2), strength], 2) > 0
+        offered = torch.cat([q, probs.flatten(2), copy_strength], 2) > 0
         same = (tokens[..., None] == tokens[:, :, None]) & offered[:, :, None]
         valid = offered & ~same.tril(-1).any(-1)
         on_edges, on_table, _ = same.split([q.shape[2], probs.shape[3] * ORDERS, copied.shape[2]], -1)
-        share, best, count = self.context.look_up(votes, tokens)
+        share, strength, uses = self.context.look_up(votes, tokens)
         drafted = q.amax(-1, keepdim=True) > 0
         return Proposals(
             tokens=tokens,
@@ -105,9 +107,9 @@ class Proposer:
             anywhere=self.anywhere.gather(1, tokens.flatten(1)).view_as(tokens),
             table=(on_table.reshape(*tokens.shape, *probs.shape[2:]) * probs[:, :, None]).sum(-1),
             share=share,
-            match=(best // WINDOW).float(),
-            distance=(WINDOW - best % WINDOW).float(),
-            uses=count * self.sources.context,
+            match=(strength // WINDOW).float(),
+            distance=(WINDOW - strength % WINDOW).float(),
+            uses=uses * self.sources.context,
             seen=seen,
             drafted=drafted.float(),
             trail=nodes.trail,
@@ -129,15 +131,16 @@ class Proposer:
     def _edges(self, state: Tensor, level: int) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, probabilities and next states [B, W, K]; past the block the probabilities are 0."""
         last = self.q.shape[1] - 1
-        at = self.request, min(level, last), state.clamp(min=0)
+        index = self.request, min(level, last), state.clamp(min=0)
         covered = state[..., None] >= (0 if level <= last else self.q.shape[2])
-        return self.lattice.tokens[at], self.q[at] * covered, self.lattice.next[at]
+        return self.lattice.tokens[index], self.q[index] * covered, self.lattice.next[index]
 
     def _noise(self, tokens: Tensor, level: int) -> Tensor:
         if self.noise is None:
             return torch.zeros_like(tokens, dtype=torch.float32)
-        seed, position = self.history.seed[:, None, None], self.history.position[:, None, None]
-        return self.noise(seed, position + level, tokens) * self.temperature
+        seed = self.history.seed[:, None, None]
+        position = self.history.position[:, None, None] + level
+        return self.noise(seed, position, tokens) * self.temperature
 
 
 def log_chances(logits: Tensor, valid: Tensor) -> Tensor:

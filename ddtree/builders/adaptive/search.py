@@ -1,6 +1,6 @@
 """The adaptive tree on a CPU, compiled by numba: a best-first search that scores only the nodes it keeps.
 
-It builds the tree of the beam search in builder.py, which is its reference. That takes thousands of small
+It builds the tree of the search in beam.py, which is its reference. That takes thousands of small
 tensor operations, which a CPU can't hide. It is one file because numba's cache doesn't follow imports.
 """
 
@@ -11,26 +11,42 @@ import torch
 from numba import njit
 
 from ddtree.kernels.compiling import cached
+from ddtree.kernels.grow_inputs import (
+    COPIED,
+    DRAFTED,
+    FLOOR,
+    FOLLOWERS,
+    HIDDEN,
+    KEY_FACTOR,
+    KEY_MASK,
+    LONGEST_MATCH,
+    LONGEST_VOTE,
+    NODE_FEATURES,
+    ORDERS,
+    TOKEN_FACTOR,
+    TOKEN_FEATURES,
+    WINDOW,
+    Limits,
+)
 from ddtree.tree import History, Lattice, Tree
 
-from .context import LONGEST_MATCH, PROPOSALS, WINDOW
 from .head import AdaptiveHead
-from .proposals import DRAFTED
-from .scorer import FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, Scorer
-from .table import FOLLOWERS, KEY_MASK, ORDERS, NGramTable
+from .scorer import Scorer
+from .table import NGramTable
 
 # The cache holds these values too, and only a change to this file renews it.
-assert (LONGEST_MATCH, PROPOSALS, WINDOW, DRAFTED, FOLLOWERS, ORDERS) == (16, 4, 2048, 24, 8, 3)
-assert (FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, KEY_MASK) == (1e-4, 48, 12, 16, 2**31 - 1)
+assert (LONGEST_MATCH, LONGEST_VOTE, COPIED, WINDOW, DRAFTED, FOLLOWERS, ORDERS) == (16, 8, 4, 2048, 24, 8, 3)
+assert (FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES) == (1e-4, 48, 12, 16)
+assert (KEY_MASK, KEY_FACTOR, TOKEN_FACTOR) == (2**31 - 1, 1_000_003, 2_654_435_761)
 
 Array = np.ndarray
-MOST = DRAFTED + ORDERS * FOLLOWERS + PROPOSALS  # proposals per node
+MAX_PROPOSALS = DRAFTED + ORDERS * FOLLOWERS + COPIED  # proposals per node
 Q, ANYWHERE, SHARE, TABLE = range(4)  # the columns of a node's evidence
 MATCH, USES, DISTANCE, NOISE = range(TABLE + ORDERS, TABLE + ORDERS + 4)
 compiled = cached(njit, fastmath={"contract", "reassoc", "nsz"})
 
 
-class Fitted(NamedTuple):
+class HeadArrays(NamedTuple):
     """A head as arrays. The scorer's matrices are [inputs, outputs]."""
 
     vocab_size: int
@@ -45,34 +61,55 @@ class Fitted(NamedTuple):
     direct: Array  # its weights, then the sum of the last two biases
 
     @classmethod
-    def of(cls, head: AdaptiveHead) -> "Fitted":
-        sources, s = head.sources, head.scorer or Scorer()  # unread, but it keeps the types the same
-        table = tuple(t.numpy() for t in vars(sources.table or NGramTable.empty()).values())
-        vectors = torch.stack([s.token.bias, s.hidden.bias, s.out.weight[0]])
-        direct = torch.cat([s.direct.weight[0], s.direct.bias + s.out.bias])
-        weights = s.token.weight.T, s.node.weight.T, s.hidden.weight.T, vectors, direct
-        flags = sources.context, sources.noise is not None, head.scorer is not None
-        return cls(sources.vocab_size, *flags, table, *(w.detach().contiguous().numpy() for w in weights))
+    def of(cls, head: AdaptiveHead) -> "HeadArrays":
+        sources = head.sources
+        scorer = head.scorer or Scorer()  # A stand-in is never read, but it keeps numba's types the same.
+        table = sources.table or NGramTable.empty()
+
+        def array(tensor: torch.Tensor) -> Array:
+            return tensor.detach().contiguous().numpy()
+
+        return cls(
+            vocab_size=sources.vocab_size,
+            context=sources.context,
+            noise=sources.noise is not None,
+            scored=head.scorer is not None,
+            table=tuple(array(column) for column in table.rows),
+            token=array(scorer.token.weight.T),
+            node=array(scorer.node.weight.T),
+            hidden=array(scorer.hidden.weight.T),
+            vectors=array(torch.stack([scorer.token.bias, scorer.hidden.bias, scorer.out.weight[0]])),
+            direct=array(torch.cat([scorer.direct.weight[0], scorer.direct.bias + scorer.out.bias])),
+        )
 
 
-def search(
-    lattice: Lattice, history: History, fitted: Fitted, budget: int, width: int, beam: int, max_depth: int
-) -> Tree:
-    nodes = np.zeros((len(history.position), 3, budget + 1), np.int64)
-    score = np.full((len(nodes), budget + 1), -np.inf, np.float32)
-    edges = [t.contiguous().numpy() for t in (lattice.tokens, lattice.logq.exp(), lattice.next)]
-    requests = zip(
-        history.position.tolist(), history.seed.tolist(), history.temperature.tolist(), strict=True
-    )
-    for b, (position, seed, temperature) in enumerate(requests):
-        text = history.tokens[b].numpy()[position::-1][:WINDOW].copy()
-        request = Request(edges[0][b], edges[1][b], edges[2][b], text, position, seed, temperature)
-        _search(request, fitted, width, beam, max_depth, nodes[b], score[b])
-    tokens, parent, depth = (torch.from_numpy(nodes[:, i].copy()) for i in range(3))
-    return Tree(tokens, parent, depth, torch.from_numpy(score), int(nodes[:, 2].max()))
+def search(lattice: Lattice, history: History, head: HeadArrays, limits: Limits) -> Tree:
+    batch = len(history.position)
+    nodes = np.zeros((3, batch, limits.budget + 1), np.int64)
+    score = np.full((batch, limits.budget + 1), -np.inf, np.float32)
+    edge_tokens = lattice.tokens.contiguous().numpy()
+    edge_q = lattice.logq.exp().contiguous().numpy()
+    edge_next = lattice.next.contiguous().numpy()
+    seeds = history.seed.tolist()
+    temperatures = history.temperature.tolist()
+    tokens, parent, depth = nodes
+    for request, position in enumerate(history.position.tolist()):
+        draft = Draft(
+            tokens=edge_tokens[request],
+            q=edge_q[request],
+            next=edge_next[request],
+            text=history.tokens[request].numpy()[position::-1][:WINDOW].astype(np.int64),
+            position=position,
+            seed=seeds[request],
+            temperature=temperatures[request],
+        )
+        _search(draft, head, limits, tokens[request], parent[request], depth[request], score[request])
+    return Tree(*map(torch.from_numpy, (tokens, parent, depth, score)), int(depth.max()))
 
 
-class Request(NamedTuple):
+class Draft(NamedTuple):
+    """One request's lattice and text."""
+
     tokens: Array  # the lattice, [depth, M, K]
     q: Array
     next: Array
@@ -84,90 +121,122 @@ class Request(NamedTuple):
 
 @compiled
 def _search(
-    r: Request, fitted: Fitted, width: int, beam: int, max_depth: int, nodes: Array, score: Array
+    draft: Draft, head: HeadArrays, limits: Limits, tokens: Array, parent: Array, depth: Array, score: Array
 ) -> None:
-    """Fill tokens, parent and depth in `nodes` [3, N], and `score` [N]."""
-    size, tokens, parent, depth = len(score), nodes[0], nodes[1], nodes[2]
-    lookups = _lookups(r, fitted.vocab_size)
-    state, trail = np.zeros(size, np.int64), np.ones((size, 2), np.float32)
-    keys, matches = np.zeros((size, ORDERS), np.int64), np.zeros((size, len(r.text) + 1), np.int8)
+    """Fill the last four arguments, each [N]."""
+    size = len(score)
+    lookups = _lookups(draft, head.vocab_size)
+    # What each node knows of its own path, as in `Frontier`.
+    state = np.zeros(size, np.int64)
+    trail = np.ones((size, 2), np.float32)
+    keys = np.zeros((size, ORDERS), np.int64)
+    matches = np.zeros((size, len(draft.text) + 1), np.int8)
+    # Each node's children, best first, with the scores that they would have.
+    children = np.zeros((size, MAX_PROPOSALS), np.int64)
+    offers = np.full((size, MAX_PROPOSALS + 1), -np.inf, np.float32)
+    taken = np.zeros(size, np.int64)
+    per_level = np.zeros(limits.max_depth + 1, np.int64)
+
+    parent[:] = -1
+    tokens[0] = draft.text[0]
+    score[0] = 0
     for back in range(ORDERS - 1, -1, -1):
-        _next_keys(keys[0], r.text[back] if back < len(r.text) else fitted.vocab_size, keys[0])
-    if fitted.context:
-        _root_matches(r.text, matches[0])
-    children, offers = np.zeros((size, MOST), np.int64), np.full((size, MOST + 1), -np.inf, np.float32)
-    taken, per_level = np.zeros(size, np.int64), np.zeros(max_depth + 1, np.int64)
-    parent[:], tokens[0], score[0] = -1, r.text[0], 0
+        _next_keys(keys[0], draft.text[back] if back < len(draft.text) else head.vocab_size, keys[0])
+    if head.context:
+        _root_matches(draft.text, matches[0])
 
     for node in range(size - 1):
         level = depth[node]
-        if level < max_depth:
+        if level < limits.max_depth:
             offered, evidence, seen = _propose(
-                r, fitted, lookups, level, state[node], keys[node], matches[node]
+                draft, head, lookups, level, state[node], keys[node], matches[node]
             )
-            if fitted.scored:
-                logits = _scored(fitted, evidence, seen, trail[node], level + 1, r.temperature)
+            if head.scored:
+                logits = _scored(head, evidence, seen, trail[node], level + 1, draft.temperature)
             else:
-                logits = _rule_of_thumb(evidence, r.temperature)
+                logits = _rule_of_thumb(evidence, draft.temperature)
             top = max(logits.max(), 0) if len(logits) else 0
             total = top + np.log(np.exp(logits - top).sum() + np.exp(-top))
-            for rank, best in enumerate(_ranked(logits, width)):
-                children[node, rank], offers[node, rank] = offered[best], score[node] + (logits[best] - total)
+            for rank, row in enumerate(_ranked(logits, limits.width)):
+                children[node, rank] = offered[row]
+                offers[node, rank] = score[node] + (logits[row] - total)
 
-        above, best_offer = -1, -np.inf
-        for other in range(node + 1):
-            offer = offers[other, taken[other]]
-            better = offer > best_offer or (
-                offer == best_offer and above >= 0 and depth[other] < depth[above]
-            )
-            if better and per_level[depth[other]] < beam:
-                above, best_offer = other, offer
-        if above < 0:
+        chosen = _best_parent(offers, taken, depth[: node + 1], per_level, limits.beam)
+        if chosen < 0:
             return
-        new, token, level = node + 1, children[above, taken[above]], depth[above]
-        tokens[new], parent[new], depth[new], score[new] = token, above, level + 1, best_offer
-        taken[above] += 1
-        per_level[level] += 1
+        child = node + 1
+        token = children[chosen, taken[chosen]]
+        tokens[child] = token
+        parent[child] = chosen
+        depth[child] = depth[chosen] + 1
+        score[child] = offers[chosen, taken[chosen]]
+        taken[chosen] += 1
+        per_level[depth[chosen]] += 1
 
-        q, state[new] = 0.0, 0 if r.q.shape[1] == 1 else -1
-        if level < len(r.q) and state[above] >= 0:
-            for edge in range(r.q.shape[2]):
-                if r.tokens[level, state[above], edge] == token and r.q[level, state[above], edge] > q:
-                    q = r.q[level, state[above], edge]
-                    state[new] = r.next[level, state[above], edge] if r.q.shape[1] > 1 else 0
-        trail[new, 0], trail[new, 1] = q, (trail[above, 1] + q) / 2
-        _next_keys(keys[above], token, keys[new])
-        for at in range(len(r.text) - 1 if fitted.context else 0):
-            if r.text[at + 1] == token:
-                matches[new, at] = min(matches[above, at + 1] + 1, LONGEST_MATCH)
+        q, state[child] = _follow_edge(draft, depth[chosen], state[chosen], token)
+        trail[child, 0] = q
+        trail[child, 1] = (trail[chosen, 1] + q) / 2
+        _next_keys(keys[chosen], token, keys[child])
+        for place in range(len(draft.text) - 1 if head.context else 0):
+            if draft.text[place + 1] == token:
+                matches[child, place] = min(matches[chosen, place + 1] + 1, LONGEST_MATCH)
 
 
 @compiled
-def _lookups(r: Request, vocab_size: int) -> tuple[Array, Array, Array]:
+def _best_parent(offers: Array, taken: Array, depth: Array, per_level: Array, beam: int) -> int:
+    """The node with the best offer for a level that has room, or -1. The shallower wins a tie."""
+    chosen = -1
+    best_offer = -np.inf
+    for node in range(len(depth)):
+        offer = offers[node, taken[node]]
+        wins_tie = offer == best_offer and chosen >= 0 and depth[node] < depth[chosen]
+        if (offer > best_offer or wins_tie) and per_level[depth[node]] < beam:
+            chosen = node
+            best_offer = offer
+    return chosen
+
+
+@compiled
+def _follow_edge(draft: Draft, level: int, state: int, token: int) -> tuple[float, int]:
+    """The drafter's probability of `token` in a state, and the state that follows, or -1."""
+    independent = draft.q.shape[1] == 1  # Independent positions hold for every branch.
+    q = 0.0
+    following = 0 if independent else -1
+    if level < len(draft.q) and state >= 0:
+        for edge in range(draft.q.shape[2]):
+            if draft.tokens[level, state, edge] == token and draft.q[level, state, edge] > q:
+                q = draft.q[level, state, edge]
+                following = 0 if independent else draft.next[level, state, edge]
+    return q, following
+
+
+@compiled
+def _lookups(draft: Draft, vocab_size: int) -> tuple[Array, Array, Array]:
     """By token: the drafter's highest probability and the nearest place in the text. By place: its uses."""
-    anywhere, place = np.zeros(vocab_size, np.float32), np.full(vocab_size, len(r.text), np.int16)
-    for at, q in np.ndenumerate(r.q):
-        anywhere[r.tokens[at]] = max(anywhere[r.tokens[at]], q)
-    uses = np.zeros(len(r.text) + 1, np.float32)
-    for back, token in enumerate(r.text):
-        place[token] = min(place[token], back)
-        uses[place[token]] += 1
-    return anywhere, place, uses
+    anywhere = np.zeros(vocab_size, np.float32)
+    for edge, q in np.ndenumerate(draft.q):
+        anywhere[draft.tokens[edge]] = max(anywhere[draft.tokens[edge]], q)
+    nearest = np.full(vocab_size, len(draft.text), np.int16)
+    uses = np.zeros(len(draft.text) + 1, np.float32)
+    for place, token in enumerate(draft.text):
+        nearest[token] = min(nearest[token], place)
+        uses[nearest[token]] += 1
+    return anywhere, nearest, uses
 
 
 @compiled
 def _root_matches(text: Array, matches: Array) -> None:
-    for at in range(len(text)):
+    for place in range(len(text)):
         length = 0
-        while length < min(LONGEST_MATCH, len(text) - 1 - at) and text[at + 1 + length] == text[length]:
+        while length < min(LONGEST_MATCH, len(text) - 1 - place) and text[place + 1 + length] == text[length]:
             length += 1
-        matches[at] = length
+        matches[place] = length
 
 
 @compiled
 def _next_keys(keys: Array, token: int, out: Array) -> None:
     for order in range(ORDERS - 1, -1, -1):
-        out[order] = ((keys[order - 1] if order else 1) * 1_000_003 + token * 2_654_435_761) & KEY_MASK
+        out[order] = ((keys[order - 1] if order else 1) * KEY_FACTOR + token * TOKEN_FACTOR) & KEY_MASK
 
 
 @compiled
@@ -175,11 +244,11 @@ def _ranked(values: Array, count: int) -> Array:
     """The indices of the `count` highest values, earlier ones first among equals."""
     order = np.empty(len(values), np.int64)
     for index in range(len(values)):
-        at = index
-        while at and values[order[at - 1]] < values[index]:
-            order[at] = order[at - 1]
-            at -= 1
-        order[at] = index
+        place = index
+        while place and values[order[place - 1]] < values[index]:
+            order[place] = order[place - 1]
+            place -= 1
+        order[place] = index
     return order[:count]
 
 
@@ -191,12 +260,12 @@ def _mix(x: Any) -> Any:
 
 
 @compiled
-def _noise(r: Request, level: int, token: int) -> float:
+def _noise(draft: Draft, level: int, token: int) -> float:
     """`gumbel_noise`, times the temperature."""
     step = np.uint64(0x9E3779B97F4A7C15)
-    key = _mix(_mix(np.uint64(r.seed) + step) + np.uint64(r.position + level) * step)
+    key = _mix(_mix(np.uint64(draft.seed) + step) + np.uint64(draft.position + level) * step)
     bits = _mix(key + np.uint64(token) * step) & np.uint64(2**62 - 1)
-    return -np.log(-np.log1p(-min(max(bits * 2.0**-62, 2.0**-62), 1 - 2.0**-24))) * r.temperature
+    return -np.log(-np.log1p(-min(max(bits * 2.0**-62, 2.0**-62), 1 - 2.0**-24))) * draft.temperature
 
 
 @compiled
@@ -211,50 +280,60 @@ def _row(offered: Array, count: int, token: int) -> tuple[int, int]:
 
 @compiled
 def _propose(
-    r: Request, fitted: Fitted, lookups: Any, level: int, state: int, keys: Array, matches: Array
+    draft: Draft, head: HeadArrays, lookups: Any, level: int, state: int, keys: Array, matches: Array
 ) -> tuple[Array, Array, Array]:
     """A node's n distinct proposals, their evidence [n, columns], and `seen` [ORDERS]."""
-    (anywhere, place, uses), noisy = lookups, fitted.noise and r.temperature > 0
-    offered, evidence, count = np.zeros(MOST, np.int64), np.zeros((MOST, NOISE + 1), np.float32), 0
-    if level < len(r.q) and state >= 0:
-        tokens, q = r.tokens[level, state], r.q[level, state]
+    anywhere, nearest, uses = lookups
+    noisy = head.noise and draft.temperature > 0
+    offered = np.zeros(MAX_PROPOSALS, np.int64)
+    evidence = np.zeros((MAX_PROPOSALS, NOISE + 1), np.float32)
+    count = 0
+    if level < len(draft.q) and state >= 0:
+        tokens = draft.tokens[level, state]
+        q = draft.q[level, state]
         worth = np.zeros(len(q), np.float32)
         for edge in range(len(q) if noisy and len(q) > DRAFTED else 0):
-            worth[edge] = np.log(q[edge]) + _noise(r, level, tokens[edge])
+            worth[edge] = np.log(q[edge]) + _noise(draft, level, tokens[edge])
         for edge in _ranked(worth, DRAFTED):
             if q[edge] > 0:
                 row, count = _row(offered, count, tokens[edge])
                 evidence[row, Q] += q[edge]
 
-    known, occurred, followers, probs = fitted.table
+    table_keys, table_seen, followers, probs = head.table
     seen = np.zeros(ORDERS, np.float32)
     for order in range(ORDERS):
-        at = np.searchsorted(known, keys[order])
-        if known[at] == keys[order]:
-            seen[order] = occurred[at]
+        entry = np.searchsorted(table_keys, keys[order])
+        if table_keys[entry] == keys[order]:
+            seen[order] = table_seen[entry]
             for rank in range(FOLLOWERS):
-                if probs[at, rank] > 0:
-                    row, count = _row(offered, count, followers[at, rank])
-                    evidence[row, TABLE + order] += probs[at, rank]
+                if probs[entry, rank] > 0:
+                    row, count = _row(offered, count, followers[entry, rank])
+                    evidence[row, TABLE + order] += probs[entry, rank]
 
-    weight, best, total = np.zeros(len(uses), np.int64), np.zeros(len(uses), np.int64), 0
-    for back, token in enumerate(r.text):
-        if matches[back]:
-            length = int(np.int64(matches[back]))
-            at, vote = place[token], 1 << 2 * min(length, 8)
-            best[at] = max(best[at], length * WINDOW + WINDOW - 1 - back)
-            weight[at] += vote
-            total += vote
-    voted = np.nonzero(best)[0]
-    for index in _ranked(best[voted].astype(np.float32), PROPOSALS):
-        count = _row(offered, count, r.text[voted[index]])[1]
+    # A token's votes gather place its nearest place, as in `Context`.
+    votes = np.zeros(len(uses), np.int64)
+    strength = np.zeros(len(uses), np.int64)
+    all_votes = 0
+    for place, token in enumerate(draft.text):
+        if matches[place]:
+            length = int(np.int64(matches[place]))
+            column = nearest[token]
+            vote = 1 << 2 * min(length, LONGEST_VOTE)
+            strength[column] = max(strength[column], length * WINDOW + WINDOW - 1 - place)
+            votes[column] += vote
+            all_votes += vote
+    voted = np.nonzero(strength)[0]
+    for index in _ranked(strength[voted].astype(np.float32), COPIED):
+        count = _row(offered, count, draft.text[voted[index]])[1]
 
     for row, token in enumerate(offered[:count]):
-        at = place[token]
-        evidence[row, ANYWHERE], evidence[row, SHARE] = anywhere[token], weight[at] / max(total, 1)
-        evidence[row, MATCH], evidence[row, DISTANCE] = best[at] // WINDOW, WINDOW - best[at] % WINDOW
-        evidence[row, USES] = uses[at] * fitted.context
-        evidence[row, NOISE] = _noise(r, level, token) if noisy else 0
+        column = nearest[token]
+        evidence[row, ANYWHERE] = anywhere[token]
+        evidence[row, SHARE] = votes[column] / max(all_votes, 1)
+        evidence[row, MATCH] = strength[column] // WINDOW
+        evidence[row, DISTANCE] = WINDOW - strength[column] % WINDOW
+        evidence[row, USES] = uses[column] * head.context
+        evidence[row, NOISE] = _noise(draft, level, token) if noisy else 0
     return offered[:count], evidence[:count], seen
 
 
@@ -267,9 +346,10 @@ def _highest(evidence: Array, column: int) -> float:
 def _rule_of_thumb(evidence: Array, temperature: float) -> Array:
     longest = _highest(evidence, MATCH)
     trust = longest / (2 * longest + 12 if _highest(evidence, Q) > 0 else longest + 3)
-    chance, logits = np.empty(len(evidence)), np.empty(len(evidence), np.float32)
-    for row, e in enumerate(evidence):
-        chance[row] = (1 - trust) * e[Q] + trust * e[SHARE]
+    chance = np.empty(len(evidence))
+    logits = np.empty(len(evidence), np.float32)
+    for row, proposal in enumerate(evidence):
+        chance[row] = (1 - trust) * proposal[Q] + trust * proposal[SHARE]
     rest = max(1 - chance.sum(), FLOOR)
     for row, noise in enumerate(evidence[:, NOISE]):
         shift = noise - 0.58 * temperature * (noise != 0)
@@ -288,39 +368,46 @@ def _add_product(out: Array, x: Array, matrix: Array) -> None:
 
 @compiled
 def _scored(
-    fitted: Fitted, evidence: Array, seen: Array, trail: Array, depth: int, temperature: float
+    head: HeadArrays, evidence: Array, seen: Array, trail: Array, depth: int, temperature: float
 ) -> Array:
     """`Scorer` on `features`."""
-    node, top = np.empty(NODE_FEATURES, np.float32), _highest(evidence, Q)
+    top_q = _highest(evidence, Q)
+    node = np.empty(NODE_FEATURES, np.float32)
     for order in range(ORDERS):
         node[order] = np.log1p(seen[order]) / 2
-    node[ORDERS], node[ORDERS + 1] = np.log1p(_highest(evidence, MATCH)) / 2, np.log1p(depth) / 2
-    node[ORDERS + 2], node[ORDERS + 3], node[ORDERS + 4] = top, _highest(evidence, MATCH - 1), top > 0
-    node[-4], node[-3], node[-2], node[-1] = trail[0], trail[1], 1 / depth, temperature
-    shared = fitted.vectors[0].copy()
-    _add_product(shared, node, fitted.node)
+    node[ORDERS] = np.log1p(_highest(evidence, MATCH)) / 2
+    node[ORDERS + 1] = np.log1p(depth) / 2
+    node[ORDERS + 2] = top_q
+    node[ORDERS + 3] = _highest(evidence, TABLE + ORDERS - 1)
+    node[ORDERS + 4] = top_q > 0
+    node[ORDERS + 5 : ORDERS + 7] = trail
+    node[ORDERS + 7] = 1 / depth
+    node[ORDERS + 8] = temperature
+    shared = head.vectors[0].copy()
+    _add_product(shared, node, head.node)
 
-    token, logits = np.empty(TOKEN_FEATURES, np.float32), np.empty(len(evidence), np.float32)
-    first, second = np.empty(HIDDEN, np.float32), np.empty(HIDDEN, np.float32)
-    for row, e in enumerate(evidence):
+    logits = np.empty(len(evidence), np.float32)
+    token = np.empty(TOKEN_FEATURES, np.float32)
+    first = np.empty(HIDDEN, np.float32)
+    second = np.empty(HIDDEN, np.float32)
+    for row, proposal in enumerate(evidence):
         for column in range(MATCH):
-            token[column], token[MATCH + column] = (
-                2 * e[column],
-                np.log(e[column] + np.float32(FLOOR)) / 4 + 2,
-            )
+            token[column] = 2 * proposal[column]
+            token[MATCH + column] = np.log(proposal[column] + np.float32(FLOOR)) / 4 + 2
         for column in range(MATCH, NOISE):
-            token[MATCH + column] = np.log(e[column] + np.float32(1)) / 2
-        token[-1] = e[NOISE] / 2
+            token[MATCH + column] = np.log(proposal[column] + np.float32(1)) / 2
+        token[-1] = proposal[NOISE] / 2
         for unit in range(HIDDEN):
-            first[unit], second[unit] = shared[unit], fitted.vectors[1, unit]
-        _add_product(first, token, fitted.token)
+            first[unit] = shared[unit]
+            second[unit] = head.vectors[1, unit]
+        _add_product(first, token, head.token)
         for unit in range(HIDDEN):
             first[unit] = max(first[unit], np.float32(0))
-        _add_product(second, first, fitted.hidden)
-        logit = fitted.direct[-1]
+        _add_product(second, first, head.hidden)
+        logit = head.direct[-1]
         for unit in range(HIDDEN):
-            logit += max(second[unit], np.float32(0)) * fitted.vectors[2, unit]
+            logit += max(second[unit], np.float32(0)) * head.vectors[2, unit]
         for column in range(TOKEN_FEATURES):
-            logit += token[column] * fitted.direct[column]
+            logit += token[column] * head.direct[column]
         logits[row] = logit
     return logits

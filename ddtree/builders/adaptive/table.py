@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ORDERS, FOLLOWERS = 3, 8
+from ddtree.kernels.grow_inputs import FOLLOWERS, KEY_FACTOR, KEY_MASK, ORDERS, TOKEN_FACTOR, TableRows
+
 RAREST_FOLLOWER = 0.01
-KEY_MASK = 2**31 - 1
 
 
 def next_keys(keys: Tensor, token: Tensor) -> Tensor:
     """The hashes [..., ORDERS] of the last 1, 2 and 3 tokens, once `token` [...] has followed."""
-    return (F.pad(keys[..., :-1], (1, 0), value=1) * 1_000_003 + token[..., None] * 2_654_435_761) & KEY_MASK
+    shorter = F.pad(keys[..., :-1], (1, 0), value=1)
+    return (shorter * KEY_FACTOR + token[..., None] * TOKEN_FACTOR) & KEY_MASK
 
 
 def keys_of(last: Tensor) -> Tensor:
@@ -48,24 +49,33 @@ class NGramTable:
 
         A text is its tokens [S], and the target's top tokens and probabilities [n, k] for the last n of them.
         """
-        last = [F.pad(text.long(), (ORDERS, -1)).unfold(0, ORDERS, 1)[-len(top) :] for text, top, _ in texts]
-        keys, contexts_at, seen = keys_of(torch.cat(last)).unique(return_inverse=True, return_counts=True)
-        top, probs = (torch.cat([text[part] for text in texts])[:, None] for part in (1, 2))
-        pairs, pair = (contexts_at[..., None] * vocab_size + top).unique(return_inverse=True)
-        mass = torch.zeros(len(pairs)).index_add_(0, pair.flatten(), probs.float().expand_as(pair).flatten())
-        context = pairs // vocab_size
-        share = mass / seen[context]
-        order = (context.double() - share / 2).argsort(stable=True)  # by context, then likeliest first
-        share, token = share[order], pairs[order] % vocab_size
-        rank = torch.arange(len(order)) - torch.searchsorted(context, context)
+        endings = [
+            F.pad(text.long(), (ORDERS, -1)).unfold(0, ORDERS, 1)[-len(top) :] for text, top, _ in texts
+        ]
+        keys, rows_at, seen = keys_of(torch.cat(endings)).unique(return_inverse=True, return_counts=True)
+        top_tokens = torch.cat([top for _, top, _ in texts])[:, None]  # [positions, 1, k]
+        top_probs = torch.cat([probs for _, _, probs in texts])[:, None]
+
+        # A pair is a context's row and a token that the target predicted there.
+        pairs, pairs_at = (rows_at[..., None] * vocab_size + top_tokens).unique(return_inverse=True)
+        mass = torch.zeros(len(pairs))
+        mass.index_add_(0, pairs_at.flatten(), top_probs.float().expand_as(pairs_at).flatten())
+        row = pairs // vocab_size
+        share = mass / seen[row]
+        order = (row.double() - share / 2).argsort(stable=True)  # by row, then likeliest first
+        share = share[order]
+        token = pairs[order] % vocab_size
+        rank = torch.arange(len(order)) - torch.searchsorted(row, row)
         kept = (rank < FOLLOWERS) & (share >= RAREST_FOLLOWER)
-        tokens, shares = torch.zeros(len(keys), FOLLOWERS).long(), torch.zeros(len(keys), FOLLOWERS)
-        tokens[context[kept], rank[kept]], shares[context[kept], rank[kept]] = token[kept], share[kept]
+        tokens = torch.zeros(len(keys), FOLLOWERS).long()
+        tokens[row[kept], rank[kept]] = token[kept]
+        shares = torch.zeros(len(keys), FOLLOWERS)
+        shares[row[kept], rank[kept]] = share[kept]
 
         worth = seen.float()
-        worth[contexts_at[:, 0]] += 2  # of two rare contexts, the shorter is likelier to come up again
-        rows = worth.argsort(descending=True, stable=True)[:contexts].sort().values
-        return cls._closed(keys[rows], seen[rows], tokens[rows], shares[rows])
+        worth[rows_at[:, 0]] += 2  # Of two rare contexts, the shorter is likelier to come up again.
+        best = worth.argsort(descending=True, stable=True)[:contexts].sort().values
+        return cls._closed(keys[best], seen[best], tokens[best], shares[best])
 
     @classmethod
     def empty(cls) -> "NGramTable":
@@ -80,7 +90,8 @@ class NGramTable:
 
     def pack(self) -> dict[str, Tensor]:
         """A compact form: absent followers are left out, and probabilities take a byte each."""
-        present, small = self.probs > 0, int(self.tokens.max()) < 2**16
+        present = self.probs > 0
+        small = int(self.tokens.max()) < 2**16
         return {
             "keys": self.keys[:-1].int(),
             "seen": self.seen[:-1].clamp(max=255).to(torch.uint8),
@@ -100,8 +111,12 @@ class NGramTable:
         inside = (self.tokens >= 0) & (self.tokens < vocab_size)
         return len(self.keys) == len(self.seen) == len(self.tokens) and bool(inside.all())
 
+    @property
+    def rows(self) -> TableRows:
+        return TableRows(self.keys, self.seen, self.tokens, self.probs)
+
     def to(self, device: torch.device) -> "NGramTable":
-        return NGramTable(*(tensor.to(device) for tensor in vars(self).values()))
+        return NGramTable(*(tensor.to(device) for tensor in self.rows))
 
 
 Table = NGramTable

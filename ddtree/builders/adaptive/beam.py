@@ -1,0 +1,41 @@
+"""The adaptive tree by a beam search in torch, a level at a time; the tree is the best of all levels.
+
+This defines the tree. It has fixed shapes and no host sync, so it runs anywhere, but in thousands of small
+operations. `search.py` builds the same tree quickly on a CPU, and `on_gpu.py` on a GPU.
+"""
+
+import torch
+
+from ddtree.kernels.build_ref import best_of_levels
+from ddtree.kernels.grow_inputs import Limits
+from ddtree.tree import History, Lattice, Tree
+
+from .head import AdaptiveHead
+from .proposals import Proposer
+
+
+def beam_search(lattice: Lattice, history: History, head: AdaptiveHead, limits: Limits) -> Tree:
+    proposer = Proposer(lattice, history, head.sources)
+    nodes = proposer.root()
+    anchor = history.anchor[:, None].long()
+    score = torch.zeros_like(anchor, dtype=torch.float32)
+    levels = [(anchor, torch.full_like(anchor, -1), torch.zeros_like(anchor), score)]
+    level_start = 0  # where the parents' level starts, with the levels laid end to end
+    for level in range(limits.max_depth):
+        proposals = proposer.propose(nodes, level)
+        chances = head.log_chances(proposals)
+        tokens = proposals.tokens
+        if limits.width < tokens.shape[-1]:
+            chances, likeliest = chances.topk(limits.width)
+            tokens = tokens.gather(2, likeliest)
+        parent_count = score.shape[1]
+        offers, order = (score[..., None] + chances).flatten(1).sort(descending=True, stable=True)
+        score = offers[:, : limits.beam]
+        kept = order[:, : limits.beam]
+        parent = kept // tokens.shape[-1]
+        tokens = tokens.flatten(1).gather(1, kept)
+        levels.append((tokens, parent + level_start, torch.full_like(tokens, level + 1), score))
+        level_start += parent_count
+        if level + 1 < limits.max_depth:
+            nodes = proposer.step(nodes, level, parent, tokens)
+    return Tree(*best_of_levels(levels, limits.budget), limits.max_depth)

@@ -1,0 +1,70 @@
+"""What the adaptive tree's kernels read, and the sizes that every form of that builder shares.
+
+`builders/adaptive` explains the terms, and its beam search is the reference. Nothing here needs Triton.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+DRAFTED = 24  # proposals per node from the drafter
+ORDERS = 3  # the table knows contexts of 1, 2 and 3 tokens
+FOLLOWERS = 8  # proposals per node from each order of the table
+COPIED = 4  # proposals per node from the request's own text
+WINDOW = 2048  # tokens of that text that are searched
+LONGEST_MATCH = 16
+LONGEST_VOTE = 8  # a match's vote grows fourfold with each token, up to this length
+
+KEY_MASK = 2**31 - 1
+KEY_FACTOR = 1_000_003
+TOKEN_FACTOR = 2_654_435_761
+
+HIDDEN = 48  # units in each layer of the scorer
+TOKEN_FEATURES = 2 * (3 + ORDERS) + 4
+NODE_FEATURES = ORDERS + 9
+FLOOR = 1e-4  # keeps the logarithm of a chance finite
+
+
+class Edges(NamedTuple):
+    """A lattice, each field [B, depth, M, K]."""
+
+    tokens: Tensor
+    logq: Tensor
+    next: Tensor
+
+
+class Requests(NamedTuple):
+    text: Tensor  # [B, S], backwards from the anchor; S <= WINDOW, and `vocab_size` fills what is not text
+    position: Tensor  # [B], of the anchor
+    seed: Tensor  # [B] int64
+    temperature: Tensor  # [B] float32
+
+
+class TableRows(NamedTuple):
+    """The fields of an `NGramTable`."""
+
+    keys: Tensor  # [E] int64, sorted, the last above every hash
+    seen: Tensor  # [E] float32
+    tokens: Tensor  # [E, FOLLOWERS] int64
+    probs: Tensor  # [E, FOLLOWERS] float32
+
+
+class ScorerWeights(NamedTuple):
+    """The parameters of a `Scorer`, in float32. Matrices are [outputs, inputs]."""
+
+    token: Tensor
+    token_bias: Tensor
+    node: Tensor
+    hidden: Tensor
+    hidden_bias: Tensor
+    out: Tensor
+    out_bias: Tensor
+    direct: Tensor
+    direct_bias: Tensor
+
+
+class Limits(NamedTuple):
+    budget: int
+    width: int  # the most children of a node
+    beam: int  # the most nodes on one level
+    max_depth: int
