@@ -11,11 +11,11 @@ def accept_walk(tokens: Tensor, parent: Tensor, drawn: Tensor, max_depth: int) -
     0, and its length [B].
     """
     size = parent.shape[1]
-    own = torch.arange(size, device=parent.device)
-    above = parent.clamp(min=0)
-    matching = torch.where((parent >= 0) & (tokens == drawn.gather(1, above)), own, size)
+    node = torch.arange(size, device=parent.device)
+    valid_parent = parent.clamp(min=0)
+    matching = torch.where((parent >= 0) & (tokens == drawn.gather(1, valid_parent)), node, size)
     # Node `size` stands for "no child", and leads to itself.
-    child = parent.new_full((len(parent), size + 1), size).scatter_reduce(1, above, matching, "amin")
+    child = parent.new_full((len(parent), size + 1), size).scatter_reduce(1, valid_parent, matching, "amin")
     steps = [torch.zeros_like(parent[:, :1])]
     for _ in range(max_depth):
         steps.append(child.gather(1, steps[-1]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,6 +20,7 @@ from . import (
     move_ref,
     norm_ref,
     rotary_ref,
+    top_ref,
 )
 from .errors import KernelError
 from .selfcheck import TOLERANCE, WAY_OUT, Kernel, first_that_works
@@ -41,6 +42,7 @@ class Kernels:
     chain_delta: Callable[..., Tensor]
     commit_tails: Callable[..., None]
     commit_states: Callable[..., None]
+    top_tokens: Callable[..., tuple[Tensor, Tensor]]
     best_prefixes: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]
     ancestor_mask: Callable[..., Tensor]
     accept_walk: Callable[..., tuple[Tensor, Tensor]]
@@ -74,6 +76,7 @@ TORCH = Kernels(
     chain_delta=delta_ref.chain_delta,
     commit_tails=commit_ref.commit_tails,
     commit_states=commit_ref.commit_states,
+    top_tokens=top_ref.top_tokens,
     best_prefixes=build_ref.best_prefixes,
     ancestor_mask=build_ref.ancestor_mask,
     accept_walk=accept_ref.accept_walk,
@@ -85,7 +88,7 @@ def triton_kernels() -> Kernels:
     """The Triton kernels, unchecked. Nothing imports Triton before this is called."""
     if find_spec("triton") is None:
         raise KernelError(f"The Triton kernels need the `triton` package, which is not installed. {WAY_OUT}")
-    from . import accept, attention, build, commit, conv, delta, delta_chain, gate, move, norm, rotary
+    from . import accept, attention, build, commit, conv, delta, delta_chain, gate, move, norm, rotary, top
 
     return Kernels(
         name="triton",
@@ -100,6 +103,7 @@ def triton_kernels() -> Kernels:
         chain_delta=delta_chain.chain_delta,
         commit_tails=commit.commit_tails,
         commit_states=commit.commit_states,
+        top_tokens=top.top_tokens,
         best_prefixes=build.best_prefixes,
         ancestor_mask=build.ancestor_mask,
         accept_walk=accept.accept_walk,
@@ -109,9 +113,10 @@ def triton_kernels() -> Kernels:
 
 def simpler_kernels() -> dict[str, Kernel]:
     """What stands in for a Triton kernel that fails the self-check, before its reference has to."""
-    from . import commit, conv, delta_blocks, move
+    from . import attention, commit, conv, delta_blocks, move
 
     return {
+        "tree_attention": partial(attention.tree_attention, wide=False),
         "tree_conv": conv.convolve_then_save,
         "tree_delta": delta_blocks.tree_delta,
         "commit_tails": commit.commit_each_tail,
@@ -121,11 +126,18 @@ def simpler_kernels() -> dict[str, Kernel]:
 
 
 def checked(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Kernels:
-    """`kernels`, with each one that fails the self-check replaced by one that works."""
+    """`kernels`, with each one that fails the self-check replaced by one that works.
+
+    Where vLLM has FlashAttention for the device, attention tries that first.
+    """
+    from . import flash
+
     simpler = simpler_kernels()
     working: dict[str, Any] = {}
     for name, kernel in kernels.by_name().items():
         candidates = [kernel, simpler[name]] if name in simpler else [kernel]
+        if name == "tree_attention" and (with_flash := flash.find(device)):
+            candidates.insert(0, with_flash)
         working[name] = first_that_works(name, candidates, getattr(TORCH, name), device, dtype)
     return replace(kernels, **working)
 
@@ -135,7 +147,10 @@ def numba_kernels() -> Kernels:
     from . import fused_cpu  # slow to import
 
     return replace(
-        TORCH, name="numba", add_norm=fused_cpu.add_norm, rotate_and_store=fused_cpu.rotate_and_store
+        TORCH,
+        name="numba",
+        add_norm=fused_cpu.add_norm,
+        rotate_and_store=fused_cpu.rotate_and_store,
     )
 
 

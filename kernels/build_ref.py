@@ -19,11 +19,12 @@ def best_prefixes(
     """
     batch, levels, _, width = tokens.shape
     request = torch.arange(batch, device=tokens.device)[:, None]
-    score, state = logq.new_zeros(batch, 1), torch.zeros_like(request)
-    found = [(anchor[:, None], state - 1, state, score)]
-    first = 0  # where the previous level starts among the found nodes
+    score = logq.new_zeros(batch, 1)
+    state = torch.zeros_like(request)
+    kept_levels = [(anchor[:, None], state - 1, state, score)]
+    level_start = 0  # of the previous level, with the levels laid end to end
     for level in range(min(levels, budget)):
-        above = score.shape[1]
+        parents = score.shape[1]
         children = (score[..., None] + logq[request, level, state]).flatten(1)
         score, order = children.sort(descending=True, stable=True)
         score, order = score[:, :budget], order[:, :budget]
@@ -31,9 +32,9 @@ def best_prefixes(
         edge = state.gather(1, parent) * width + order % width
         state = next_state[:, level].flatten(1).gather(1, edge)
         token = tokens[:, level].flatten(1).gather(1, edge)
-        found.append((token, parent + first, torch.full_like(token, level + 1), score))
-        first += above
-    return best_of_levels(found, budget)
+        kept_levels.append((token, parent + level_start, torch.full_like(token, level + 1), score))
+        level_start += parents
+    return best_of_levels(kept_levels, budget)
 
 
 def best_of_levels(levels: list[Level], budget: int) -> Level:
@@ -52,10 +53,10 @@ def best_of_levels(levels: list[Level], budget: int) -> Level:
 
 def ancestor_mask(parent: Tensor, max_depth: int) -> Tensor:
     """[B, N, N] bool: [b, i, j] says that j is i or one of its ancestors."""
-    own = torch.arange(parent.shape[1], device=parent.device)
-    jump = torch.where(parent < 0, own, parent)
-    mask = (own == own[:, None]).expand(len(parent), -1, -1)
-    for _ in range(max_depth.bit_length()):  # each step doubles the reach
+    node = torch.arange(parent.shape[1], device=parent.device)
+    jump = torch.where(parent < 0, node, parent)
+    mask = (node == node[:, None]).expand(len(parent), -1, -1)
+    for _ in range(max_depth.bit_length()):  # Each step doubles the reach.
         mask = mask | mask.take_along_dim(jump[..., None], 1)
         jump = jump.gather(1, jump)
     return mask.contiguous()

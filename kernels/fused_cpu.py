@@ -14,27 +14,30 @@ from .nodes import Nodes
 
 Array = np.ndarray
 compiled = cached(njit, fastmath={"contract", "reassoc"})
+NO_TABLE = np.empty((0, 0), np.int32)
 
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     if update is None:
         return norm_ref.add_norm(x, update, weight, eps)
-    rows, added = (np.ascontiguousarray(t.numpy()) for t in (x, update))
-    total, normed = _add_norm(rows, added, weight.numpy(), eps)
+    rows = np.ascontiguousarray(x.numpy())
+    total, normed = _add_norm(rows, np.ascontiguousarray(update.numpy()), weight.numpy(), eps)
     return torch.from_numpy(total), torch.from_numpy(normed)
 
 
 @compiled
 def _add_norm(x: Array, update: Array, weight: Array, eps: float) -> tuple[Array, Array]:
-    total, normed = np.empty_like(x), np.empty_like(x)
-    for b, n in np.ndindex(x.shape[:2]):
+    total = np.empty_like(x)
+    normed = np.empty_like(x)
+    for request, node in np.ndindex(x.shape[:2]):
         squares = np.float32(0)
         for i in range(len(weight)):
-            total[b, n, i] = value = x[b, n, i] + update[b, n, i]
+            value = x[request, node, i] + update[request, node, i]
+            total[request, node, i] = value
             squares += value * value
         scale = np.float32(1 / np.sqrt(squares / len(weight) + eps))
         for i in range(len(weight)):
-            normed[b, n, i] = total[b, n, i] * scale * weight[i]
+            normed[request, node, i] = total[request, node, i] * scale * weight[i]
     return total, normed
 
 
@@ -48,33 +51,47 @@ def rotate_and_store(
     k_cache: Tensor,
     v_cache: Tensor,
     nodes: Nodes,
+    v_norm: bool = False,
 ) -> Tensor:
-    if nodes.table is not None:
-        return rotary_ref.rotate_and_store(q, k, v, norms, cos, sin, k_cache, v_cache, nodes)
-    if norms is not None:
-        q, k = norm_ref.rms_norm(q, norms[0], norms[2]), norm_ref.rms_norm(k, norms[1], norms[2])
-    tensors = q, k, v, cos, sin, k_cache, v_cache, nodes.context
-    return torch.from_numpy(_rotate_and_store(*[t.numpy() for t in tensors]))
+    q, k, v = rotary_ref.norm_heads(q, k, v, norms, v_norm)
+    arrays = [tensor.numpy() for tensor in (q, k, v, cos, sin, k_cache, v_cache, nodes.context.long())]
+    table = NO_TABLE if nodes.table is None else nodes.table.int().numpy()
+    return torch.from_numpy(_rotate_and_store(*arrays, table))
 
 
-# Any strides, so that it compiles once.
-@cached(njit, "f4[:,:,:,::1](" + "f4[:,:,:,:]," * 3 + "f4[:,:,:]," * 2 + "f4[:,:,:,:]," * 2 + "i8[:])")
+# The signature allows any strides, so that it compiles once.
+@cached(
+    njit, "f4[:,:,:,::1](" + "f4[:,:,:,:]," * 3 + "f4[:,:,:]," * 2 + "f4[:,:,:,:]," * 2 + "i8[:],i4[:,:])"
+)
 def _rotate_and_store(
-    q: Array, k: Array, v: Array, cos: Array, sin: Array, k_cache: Array, v_cache: Array, context: Array
+    q: Array,
+    k: Array,
+    v: Array,
+    cos: Array,
+    sin: Array,
+    k_cache: Array,
+    v_cache: Array,
+    context: Array,
+    table: Array,
 ) -> Array:
-    out, half, heads = np.empty(q.shape, np.float32), cos.shape[2], q.shape[2]
-    for b, n in np.ndindex(q.shape[:2]):
-        slot = context[b] + n
-        if not 0 <= slot < k_cache.shape[2]:
+    out = np.empty(q.shape, np.float32)
+    heads = q.shape[2]
+    half = cos.shape[2]
+    for request, node in np.ndindex(k.shape[:2]):
+        column, offset = divmod(context[request] + node, k_cache.shape[2])
+        if not 0 <= column < max(table.shape[1], 1):
             raise IndexError("a node lies past the end of the cache")
+        page = table[request, column] if table.size else request
+        if not 0 <= page < len(k_cache):
+            raise IndexError("a node lies in a page that the cache does not have")
         for head in range(heads + k.shape[2]):
-            x = q[b, n, head] if head < heads else k[b, n, head - heads]
-            turned = out[b, n, head] if head < heads else k_cache[b, head - heads, slot]
+            x = q[request, node, head] if head < heads else k[request, node, head - heads]
+            rotated = out[request, node, head] if head < heads else k_cache[page, head - heads, offset]
             for i in range(half):
-                turned[i] = x[i] * cos[b, n, i] - x[i + half] * sin[b, n, i]
-                turned[i + half] = x[i + half] * cos[b, n, i] + x[i] * sin[b, n, i]
+                rotated[i] = x[i] * cos[request, node, i] - x[i + half] * sin[request, node, i]
+                rotated[i + half] = x[i + half] * cos[request, node, i] + x[i] * sin[request, node, i]
             for i in range(2 * half, len(x)):
-                turned[i] = x[i]
+                rotated[i] = x[i]
         for head, i in np.ndindex(v.shape[2:]):
-            v_cache[b, head, slot, i] = v[b, n, head, i]
+            v_cache[page, head, offset, i] = v[request, node, head, i]
     return out

@@ -12,41 +12,63 @@ INTERPRETED: bool = triton.knobs.runtime.interpret  # fixed when the kernels are
 
 
 @triton.jit
-def load_rows(x, strides, row, column, mask, middle, inner):
+def load_rows(x_ptr, strides, row, column, mask, middle, inner):
     """[rows, columns] of x [outer, middle, inner, width] as float32, counting rows over the first three."""
     start = (
         (row // inner // middle).to(tl.int64) * strides[0]
         + (row // inner % middle).to(tl.int64) * strides[1]
         + (row % inner).to(tl.int64) * strides[2]
     )
-    return tl.load(x + start[:, None] + column.to(tl.int64)[None, :] * strides[3], mask, 0.0).to(tl.float32)
+    elements = start[:, None] + column.to(tl.int64)[None, :] * strides[3]
+    return tl.load(x_ptr + elements, mask, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows", "middle", "inner"])
 def _gate(
-    x, x_strides, gate, gate_strides, out, rows, middle, inner,
-    WIDTH: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    x_ptr,
+    x_strides,
+    gate_ptr,
+    gate_strides,
+    out_ptr,
+    rows,
+    middle,
+    inner,
+    WIDTH: tl.constexpr,
+    SILU: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
-    z = load_rows(gate, gate_strides, row, column, mask, middle, inner)
-    y = load_rows(x, x_strides, row, column, mask, middle, inner) * tl.sigmoid(z)
+    gate = load_rows(gate_ptr, gate_strides, row, column, mask, middle, inner)
+    gated = load_rows(x_ptr, x_strides, row, column, mask, middle, inner) * tl.sigmoid(gate)
     if SILU:
-        y *= z
-    tl.store(out + row.to(tl.int64)[:, None] * WIDTH + column[None, :], y, mask)
+        gated *= gate
+    tl.store(out_ptr + row.to(tl.int64)[:, None] * WIDTH + column[None, :], gated, mask)
 
 
 def _apply(x: Tensor, gate: Tensor, silu: bool) -> Tensor:
     out = x.new_empty(x.shape)
-    x, gate = four_dims(x), four_dims(gate)
-    outer, middle, inner, width = x.shape
-    rows, columns = outer * middle * inner, min(padded(width), TILE)
+    outer, middle, inner, width = four_dims(x).shape
+    rows = outer * middle * inner
+    columns = min(padded(width), TILE)
     launch(
-        _gate, (blocks(rows, TILE // columns), blocks(width, columns)),
-        x, x.stride(), gate, gate.stride(), out, rows, middle, inner,
-        WIDTH=width, SILU=silu, ROWS=TILE // columns, COLUMNS=columns,
-    )  # fmt: skip
+        _gate,
+        (blocks(rows, TILE // columns), blocks(width, columns)),
+        x_ptr=x,
+        x_strides=four_dims(x).stride(),
+        gate_ptr=gate,
+        gate_strides=four_dims(gate).stride(),
+        out_ptr=out,
+        rows=rows,
+        middle=middle,
+        inner=inner,
+        WIDTH=width,
+        SILU=silu,
+        ROWS=TILE // columns,
+        COLUMNS=columns,
+    )
     return out
 
 

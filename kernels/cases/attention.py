@@ -1,15 +1,54 @@
 """Cases of the kernels that read and write the KV cache."""
 
+from dataclasses import replace
+
 import torch
 
+from ..nodes import Nodes
 from .maker import Arguments, Maker, case
 from .shape import CHECKED
+
+# This is long enough for FlashAttention 2, whose pages come in sixteens. One context is empty.
+CHUNK = replace(CHECKED, size=260, max_depth=259, contexts=(0, 150), page_size=16, heads=2, kv_heads=1)
 
 
 @case(CHECKED, CHECKED.with_nodes(1))
 def tree_attention(make: Maker) -> Arguments:
     shape = make.shape
     return make.rows(shape.heads, shape.dim), *make.cache(2), make.nodes, shape.dim**-0.5
+
+
+@case(CHUNK, kernel="tree_attention")
+def chain_attention(make: Maker) -> Arguments:
+    q, k_cache, v_cache, tree, scale = tree_attention(make)
+    chain = Nodes.chain(tree.context, make.shape.size, tree.max_context, tree.table, tree.window)
+    return q, k_cache, v_cache, chain, scale
+
+
+@case(kernel="tree_attention")
+def capped_attention_with_sinks(make: Maker) -> Arguments:
+    softcap = 2.0
+    sinks = make.normal(make.shape.heads) + 3
+    return *tree_attention(make), softcap, sinks
+
+
+@case(replace(CHECKED, window=5), kernel="tree_attention")
+def fp8_attention(make: Maker) -> Arguments:
+    shape = make.shape
+    q = make.rows(shape.heads, shape.dim)
+    k_cache, v_cache = make.cache(2).to(torch.float8_e4m3fn)
+    k_scale, v_scale = make.normal(2, shape.kv_heads, dtype=torch.float32).sigmoid()
+    return (
+        q,
+        k_cache,
+        v_cache,
+        make.nodes,
+        shape.dim**-0.5,
+        0.0,
+        None,
+        (k_scale, v_scale),
+        q.new_zeros(q.shape),
+    )
 
 
 @case()
@@ -20,3 +59,31 @@ def rotate_and_store(make: Maker) -> Arguments:
     angle = make.normal(make.batch, shape.size, shape.rotary // 2, dtype=torch.float32)
     norms = (q_weight, k_weight, 1e-6) if shape.head_norms else None
     return q, k, v, norms, angle.cos(), angle.sin(), *make.cache(2), make.nodes
+
+
+@case(kernel="rotate_and_store")
+def store_alone_with_normed_values(make: Maker) -> Arguments:
+    q, *others = rotate_and_store(make)
+    return q[:, :, :0], *others, True
+
+
+MOST_PEAKS = 100  # bfloat16 tells this many values from 8 to 16 apart
+
+
+@case()
+def top_tokens(make: Maker) -> Arguments:
+    """The highest logits differ, since the reference leaves the order of ties open."""
+    shape = make.shape
+    logits = make.normal(make.batch, 2, shape.vocab)
+    width = min(shape.width, shape.vocab, MOST_PEAKS)
+    columns = torch.randperm(shape.vocab, generator=make.generator)[:width].to(make.device)
+    logits[..., columns] = (8 + torch.arange(width) / 16).to(logits)
+    return logits, width
+
+
+@case(kernel="top_tokens")
+def capped_top_tokens_of_a_shortlist(make: Maker) -> Arguments:
+    multiplier = 0.5
+    softcap = 30.0
+    offsets = torch.arange(make.shape.vocab).to(make.device)
+    return *top_tokens(make), multiplier, softcap, offsets
