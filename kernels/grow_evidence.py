@@ -22,7 +22,7 @@ TOKEN_FACTOR = tl.constexpr(grow_inputs.TOKEN_FACTOR)
 
 COLUMNS = tl.constexpr(64)
 FIRST_COPIED = tl.constexpr(grow_inputs.DRAFTED + grow_inputs.ORDERS * grow_inputs.FOLLOWERS)
-CHUNK = tl.constexpr(128)  # tokens that are compared with all proposals at once
+CHUNK = tl.constexpr(64)  # tokens that are compared with all proposals at once
 PROBES = tl.constexpr(64)  # of the table, in each step of its search
 
 
