@@ -3,6 +3,8 @@
 import errno
 import hashlib
 import json
+import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +19,15 @@ if TYPE_CHECKING:
 SHIPPED = Path(__file__).parent / "data"
 CONFIG_FILES = ("*.json",)
 ALL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.head")
-HASHED_BYTES = 1 << 28  # larger files are told apart by their size and date
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+# With the weights, these decide what a model computes.
+MODEL_FILES = ("config.json", "generation_config.json", "shortlist.json", "adapter_*")
+HASH_NAME = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+HASHED_BYTES = 1 << 28  # Larger files are told apart by their size and date.
+EARLIEST_TRUE_DATE = 946_684_800  # The year 2000. Reproducible images give all their files one early date.
+SAMPLES = 256
+SAMPLE_BYTES = 1 << 14
 
 
 def pinned(name: str | Path, revision: str | None) -> str:
@@ -34,7 +44,7 @@ def locate(name: str | Path, patterns: tuple[str, ...] = ALL_FILES) -> Path:
         return folder
     if folder.exists():
         raise DDTreeError(f"{name} is a file; give the folder that holds config.json and the safetensors")
-    repository, _, wanted = name.partition("@")
+    repository, _, wanted = name.rpartition("@") if "@" in name else (name, "", "")
     if wanted and (shipped or Path(repository).expanduser().exists()):
         raise DDTreeError(f"{repository} is a folder, and only a hub checkpoint has revisions")
     if shipped or name.startswith((".", "/", "~")) or repository.count("/") > 1:
@@ -75,27 +85,97 @@ def hub_fault(error: Exception) -> str:
 def revision(name: str | Path) -> str:
     """A hub checkpoint's commit, or a digest of a folder's files. It fetches no weights."""
     folder = locate(name, CONFIG_FILES)
-    if folder.parent.name == "snapshots":
-        return folder.name
-    files = sorted(file for pattern in ALL_FILES for file in folder.glob(pattern) if file.is_file())
+    files = {file for pattern in ALL_FILES for file in folder.glob(pattern)} | set(weight_files(folder))
     # A head may be fitted later, and runs record it on its own.
-    listing = json.dumps({file.name: fingerprint(file) for file in files if file.suffix != ".head"})
-    return f"files:{hashlib.sha256(listing.encode()).hexdigest()[:32]}"
+    files = {file for file in files if file.is_file() and file.suffix != ".head"}
+    has_blobs = any(map(_blob_name, files))
+    was_fetched = not Path(name).expanduser().is_dir()
+    if folder.parent.name != "snapshots" or not (
+        was_fetched or (has_blobs and HASH_NAME.fullmatch(folder.name))
+    ):
+        return f"files:{_digest(folder, files)}"
+    # People edit config.json inside the hub's cache, and the commit doesn't show that.
+    edited = {file for file in files if has_blobs and fingerprint(file) != _blob_name(file)}
+    return f"{folder.name}, edited:{_digest(folder, edited)}" if edited else folder.name
+
+
+def identity(name: str | Path) -> dict[str, str]:
+    """The fingerprint of each file that decides what a model computes, wherever it is kept.
+
+    Recordings are named by this, so what it gives for an ordinary checkpoint must never change.
+    """
+    folder = locate(name)
+    usual_weights = set(folder.glob("model*.safetensors"))
+    loaded_weights = set(weight_files(folder))
+    files = {file for pattern in MODEL_FILES for file in folder.glob(pattern)} | usual_weights
+    if loaded_weights != usual_weights:
+        files |= {*loaded_weights, folder / WEIGHTS_INDEX}
+    return _fingerprints(folder, {file for file in files if file.is_file()})
+
+
+def _fingerprints(folder: Path, files: set[Path]) -> dict[str, str]:
+    return {Path(os.path.relpath(file, folder)).as_posix(): fingerprint(file) for file in sorted(files)}
+
+
+def _digest(folder: Path, files: set[Path]) -> str:
+    return hashlib.sha256(json.dumps(_fingerprints(folder, files)).encode()).hexdigest()[:32]
 
 
 def fingerprint(file: Path) -> str:
     """Text that changes when the file does."""
-    stored, status = file.resolve(), file.stat()
-    if stored.parent.name == "blobs":  # the hub's cache names a file by its hash
-        return stored.name
-    if status.st_size > HASHED_BYTES:
-        return f"{status.st_size} bytes, written at {status.st_mtime_ns}"
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    blob = _blob_name(file)
+    status = file.stat()
+    if status.st_size <= HASHED_BYTES:
+        content = file.read_bytes()
+        if blob and blob == hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest():
+            return blob  # The hub names its small files as git does, and the others by their SHA-256.
+        return hashlib.sha256(content).hexdigest()
+    if blob:
+        return blob
+    if status.st_mtime < EARLIEST_TRUE_DATE:
+        return f"{status.st_size} bytes, with samples {_sample_digest(file, status.st_size)}"
+    return f"{status.st_size} bytes, written at {status.st_mtime_ns}"
+
+
+def _blob_name(file: Path) -> str | None:
+    """The hash that the hub's cache keeps this file under, if it is there."""
+    stored = file.resolve()
+    return stored.name if stored.parent.name == "blobs" and HASH_NAME.fullmatch(stored.name) else None
+
+
+def _sample_digest(file: Path, size: int) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        for sample in range(SAMPLES):
+            stream.seek(size * sample // SAMPLES)
+            digest.update(stream.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors that a loader reads, whatever they are called. They may not have been fetched yet."""
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    # transformers reads the file that this key names in place of the usual ones.
+    if named := config.get("transformers_weights"):
+        entries = [folder / str(named)]
+    else:
+        entries = [folder / name for name in (WEIGHTS, WEIGHTS_INDEX) if (folder / name).exists()]
+    files = []
+    for entry in entries:
+        files += _shards(entry) if entry.suffix == ".json" else [entry]
+    return files
+
+
+def _shards(index: Path) -> list[Path]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise DDTreeError(f"{index} has no weight_map")
+    return [index.parent / name for name in sorted(set(map(str, weight_map.values())))]
 
 
 def check_weights(folder: Path) -> None:
     """Refuse truncated weights by their headers, without loading any."""
-    for file in sorted(folder.glob("model*.safetensors")):
+    for file in filter(Path.exists, weight_files(folder)):
         try:
             safe_open(file, "numpy")
         except (OSError, SafetensorError) as error:
@@ -116,14 +196,11 @@ def read_tensors(folder: Path) -> "dict[str, Tensor]":
     """The tensors of model.safetensors, or of the shards that its index names."""
     from safetensors.torch import load_file  # the prompt readers import this module, and need no torch
 
-    index = folder / "model.safetensors.index.json"
-    shards = read_json(index).get("weight_map") if index.exists() else {"": "model.safetensors"}
-    if not isinstance(shards, dict):
-        raise DDTreeError(f"{index} has no weight_map")
+    index = folder / WEIGHTS_INDEX
     tensors: dict[str, Tensor] = {}
-    for name in sorted(set(shards.values())):
+    for file in _shards(index) if index.exists() else [folder / WEIGHTS]:
         try:
-            tensors |= load_file(folder / name)
+            tensors |= load_file(file)
         except (OSError, SafetensorError) as error:
-            raise DDTreeError(f"{folder / name} is missing or damaged: {error}") from error
+            raise DDTreeError(f"{file} is missing or damaged: {error}") from error
     return tensors
