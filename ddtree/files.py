@@ -4,17 +4,24 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError, safe_open
 
 from .errors import DDTreeError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Stored = TypeVar("Stored")
+
+DELETE_IT = "delete it and run again"
 
 
 @contextmanager
@@ -45,19 +52,19 @@ def write_stored(file: Path, content: Any, file_format: int) -> None:
     write_json(file, {"format": file_format, **_adapter(type(content)).dump_python(content, mode="json")})
 
 
-def read_stored(file: Path, kind: type[Stored], newest_format: int) -> Stored:
+def read_stored(file: Path, kind: type[Stored], newest_format: int, advice: str = DELETE_IT) -> Stored:
     """A JSON file that ddtree wrote, as a dataclass or a pydantic model. Other keys are ignored."""
     try:
         content = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise damaged(file, f"it is not JSON: {error}") from None
+        raise damaged(file, f"it is not JSON: {error}", advice) from None
     check_format(file, content.get("format") if isinstance(content, dict) else None, newest_format)
     try:
         return _adapter(kind).validate_python(content)
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
-        raise damaged(file, f"{key}: {fault['msg']}" if key else fault["msg"]) from None
+        raise damaged(file, f"{key}: {fault['msg']}" if key else fault["msg"], advice) from None
 
 
 @cache
@@ -65,9 +72,44 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def damaged(file: Path, cause: object) -> DDTreeError:
-    """The error for a file that ddtree wrote and can write again."""
-    return DDTreeError(f"{file} is damaged ({cause}); delete it and run again")
+def write_tensors(file: Path, tensors: Mapping[str, "Tensor"], file_format: int, **notes: object) -> None:
+    """A safetensors file with a format number and a checksum. `notes` are saved as text."""
+    from safetensors.torch import save_file  # The command line imports this module, and needs no torch.
+
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {name: str(note) for name, note in {"format": file_format, **notes}.items()}
+    with atomic(file) as partial:
+        save_file(dict(tensors), partial, metadata | {"checksum": _checksum(tensors, metadata)})
+
+
+def read_checked_tensors(file: Path, newest_format: int) -> tuple[dict[str, "Tensor"], dict[str, str]]:
+    """The tensors, memory-mapped, and the notes. Files of version 0.1.0 have no checksum to compare."""
+    try:
+        with safe_open(file, "pt") as opened:
+            notes = dict(opened.metadata() or {})
+            check_format(file, notes.get("format"), newest_format)
+            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise damaged(file, error) from None
+    if "checksum" in notes and notes.pop("checksum") != _checksum(tensors, notes):
+        raise damaged(file, "its content doesn't match its checksum")
+    return tensors, notes
+
+
+def _checksum(tensors: Mapping[str, "Tensor"], notes: Mapping[str, str]) -> str:
+    import torch
+
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    checksum = zlib.crc32(json.dumps([shapes, notes], sort_keys=True).encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def damaged(file: Path, cause: object, advice: str = DELETE_IT) -> DDTreeError:
+    """The error for a file that ddtree wrote, and can't read back."""
+    return DDTreeError(f"{file} is damaged ({cause}); {advice}")
 
 
 def check_format(file: Path, found: Any, newest: int) -> None:
