@@ -20,6 +20,10 @@ recordings:  # what sweeps replay; runs share it
   batch_size: 32  # prompts continued at once
 
 hydra:
+  run:  # with microseconds, so that runs that are started together get a folder each
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   output_subdir: null  # Hydra would overwrite it before a resume is checked; run.json holds the config
   job:
     chdir: false

@@ -15,11 +15,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.config import read_settings
+from ddtree.experiments.harness.config import run_job
 from ddtree.experiments.harness.faults import explain
 from ddtree.experiments.harness.redact import redact
-from ddtree.experiments.harness.store import forget_if_empty, remove_leftovers, run_seed
-from ddtree.experiments.harness.studies import find_study
 
 CONF = Path(__file__).parent / "conf"
 # The libraries read these when they are imported, which is after `main` starts.
@@ -39,17 +37,18 @@ def main() -> None:
         os.environ.setdefault(name, value)
     OmegaConf.register_new_resolver("presets", _presets, replace=True)
     OmegaConf.register_new_resolver("choices", lambda group: ", ".join(_files(group)), replace=True)
-    full_error, usual_format = os.environ.get("HYDRA_FULL_ERROR", "0"), warnings.formatwarning
+    full_error = os.environ.get("HYDRA_FULL_ERROR", "0")
+    usual_format = warnings.formatwarning
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors instead of printing them
     warnings.formatwarning = _format_warning
 
     @hydra.main(config_path="pkg://ddtree.conf", config_name="config", version_base="1.3")
-    def job(cfg: DictConfig) -> None:
+    def job(config: DictConfig) -> None:
         folder = Path(HydraConfig.get().runtime.output_dir)
         resume = shlex.quote(f'hydra.run.dir="{folder}"')
         # Hydra would answer an exception by printing the overrides, secrets and all.
         with _exit_on_fault(full_error == "1", f"interrupted; to resume, run the same command with {resume}"):
-            _run_study(cfg, folder)
+            run_job(config, folder)
 
     try:
         with _exit_on_fault(full_error == "1", "interrupted"):
@@ -57,21 +56,8 @@ def main() -> None:
                 raise DDTreeError("--multirun saves its arguments, and one holds a secret; set HF_TOKEN")
             job()
     finally:
-        os.environ["HYDRA_FULL_ERROR"], warnings.formatwarning = full_error, usual_format
-
-
-def _run_study(cfg: DictConfig, folder: Path) -> None:
-    settings = read_settings(cfg)
-    is_new = not (folder / "run.json").exists()
-    if settings.sampling.seed is None:
-        settings = settings.changed(sampling={"seed": run_seed(folder)})
-    try:
-        find_study(settings.study).run(settings, folder)
-    except Exception:
-        if is_new:
-            forget_if_empty(folder)
-        raise
-    remove_leftovers(folder)
+        os.environ["HYDRA_FULL_ERROR"] = full_error
+        warnings.formatwarning = usual_format
 
 
 @contextmanager

@@ -8,7 +8,7 @@ target:
 drafter:
   path: z-lab/Qwen3.5-27B-DFlash
 tree:
-  budget: 64
+  budget: 63
 data:
   sets: [gsm8k, math500, humaneval, mtbench]
   limit: 32

@@ -10,7 +10,7 @@ drafter:
   path: taobao-mnn/Qwen3.5-2B-Dflash
   block_size: 16
 tree:
-  budget: 64
+  budget: 63
 data:
   sets: [gsm8k, math500, aime25, humaneval, mbpp, mtbench]
   limit: 128

@@ -9,7 +9,7 @@ target:
 drafter:
   path: z-lab/Qwen3.6-35B-A3B-DFlash
 tree:
-  budget: 32
+  budget: 31
 data:
   sets: [gsm8k, math500, humaneval, mtbench]
   limit: 32

@@ -10,7 +10,7 @@ drafter:
   path: fal/Qwen3.6-35B-A3B-Magic-Prompt-FP8-DSpark
   block_size: 8  # as it is served; it was trained at 15
 tree:
-  budget: 32
+  budget: 31
 data:
   sets: [alpaca, mtbench]
   limit: 32

@@ -7,13 +7,12 @@ from pathlib import Path
 from pydantic import Field
 
 from ddtree.analysis.recordings import Recording
-from ddtree.builders.adaptive import AdaptiveHead
+from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import FOLLOWERS, NGramTable
 from ddtree.errors import DDTreeError
 from ddtree.files import sha256_of
-from ddtree.kernels.noise_ref import gumbel_noise
 from ddtree.target import Target
 
 from .answers import Answer, PromptMix, load_shard, mix_prompts, regenerate
@@ -88,7 +87,7 @@ class Material:
 
     def fit(self, table: bool = True, context: bool = True, noise: bool = True) -> AdaptiveHead:
         sources = Sources(
-            self.vocab_size, self.table if table else None, context, gumbel_noise if noise else None
+            self.vocab_size, self.table if table else None, context, ENGINE_NOISE if noise else None
         )
         traces = (trace for recording in self.recordings for trace in recording)
         return AdaptiveHead(

@@ -1,16 +1,29 @@
 """Settings in the form that runs save, and how those that an earlier version saved are still recognised.
 
-A key that was added since stands for its default in whatever was saved without it.
+A key that was added since stands for its default in whatever was saved without it. A default that was changed
+since needs a row in `CHANGED_DEFAULTS`. The tests resume every preset of version 0.1.0 to check both.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+
+class ChangedDefault(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+
+
+# Defaults and presets' values that were changed, oldest first. Runs save its length, so only append to it.
+CHANGED_DEFAULTS = (
+    ChangedDefault("tree.budget", 64, 63),
+    ChangedDefault("tree.budget", 32, 31),
+)
 # These change how results are shown and not what they are, so a run may resume with others.
 FREE_KEYS = ("split_by",)
 # The keys that a sweep had in version 0.1.0, by group. This is history, so nothing is ever added to it.
@@ -25,6 +38,7 @@ FIRST_KEYS = {
     "sweep": "trees budgets widths block_sizes shards shard report",
     "cost": "concurrency contexts repeats",
 }
+FIRST_KEYS_AT_THE_TOP = ("study", "baselines", "batch_size", "published")
 
 
 def as_saved(settings: BaseModel, leave_out: Sequence[str] = ()) -> dict[str, Any]:
@@ -40,29 +54,34 @@ def with_defaults(
     return _without(_overlay(defaults(settings), saved), [*leave_out, *FREE_KEYS])
 
 
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in sorted(old.keys() | new.keys()):
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield f"{key} was {old!r}, is {new!r}"
+
+
 def first_form(settings: BaseModel, leave_out: Sequence[str] = ()) -> dict[str, Any]:
     """What the first version would have saved. Digests that name folders are taken of this.
 
     A later key is kept only where it differs from its default, so adding one renames no folder.
     """
-    return _without_later_keys(as_saved(settings, leave_out), defaults(settings), FIRST_KEYS)
+    return _without_later_keys(as_saved(settings, leave_out), defaults(settings))
 
 
-def _without_later_keys(
-    values: Mapping[str, Any], default_values: Mapping[str, Any], first_keys: Mapping[str, str]
-) -> dict[str, Any]:
+def _without_later_keys(values: Mapping[str, Any], default_values: Mapping[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in values.items():
         default = default_values.get(name, MISSING)
-        if name not in first_keys:
-            if value != default:
-                kept[name] = value
-        elif isinstance(value, dict) and isinstance(default, dict):
-            first = first_keys[name].split()
+        if name in FIRST_KEYS:
+            first_keys = FIRST_KEYS[name].split()
             kept[name] = {
-                key: item for key, item in value.items() if key in first or item != default.get(key, MISSING)
+                key: item
+                for key, item in value.items()
+                if key in first_keys or item != default.get(key, MISSING)
             }
-        else:
+        elif name in FIRST_KEYS_AT_THE_TOP or value != default:
             kept[name] = value
     return kept
 

@@ -20,7 +20,7 @@ from ddtree.target import Target, load_target
 
 from .presets import check_models
 from .settings import Settings
-from .store import open_run
+from .store import NO_HEAD, open_run
 from .turns import Encoder, Request, with_later_turns
 
 
@@ -31,8 +31,10 @@ def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
         if name is not None and name != "ngram":
             check_weights(locate(name, CONFIG_FILES))
             found[role] = revision(name)
-    if with_head and (file := head_file(settings.drafter.checkpoint, settings.drafter.head)):
-        found["head"] = fingerprint(file)
+    # The main job reads the head only for an adaptive arm.
+    if with_head and (settings.study != "compare" or "adaptive" in (settings.tree.name, *settings.baselines)):
+        file = head_file(settings.drafter.checkpoint, settings.drafter.head)
+        found["head"] = fingerprint(file) if file else NO_HEAD
     return found
 
 

@@ -14,7 +14,7 @@ template: |
     target.path=ID_OR_FOLDER    the model; also target.device and target.dtype
     drafter.path=ID_OR_FOLDER   its drafter, or ngram, or null; also drafter.block_size
     tree=NAME                   ${choices:tree}
-    tree.budget=64              drafted nodes per round; tree.width caps the candidates per position
+    tree.budget=63              drafted nodes per round; tree.width caps the candidates per position
     'baselines=[plain,chain]'   what runs beside the tree
     data.path=FILE              JSONL, JSON, CSV, TSV, Parquet or text; data.field names the field
     'data.sets=[gsm8k,mtbench]' benchmarks from the hub

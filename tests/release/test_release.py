@@ -1,0 +1,140 @@
+"""What version 0.1.0 wrote still resumes, replays and loads. make.sh made the files."""
+
+import json
+import shutil
+from pathlib import Path
+from pkgutil import resolve_name
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ddtree import Engine, SamplingParams
+from ddtree.experiments.harness.resume import with_earlier_defaults
+from ddtree.experiments.harness.store import RUN_FILE, open_run, read_record
+from tests.cli import read_jsonl, run, settings
+
+STORED = Path(__file__).parent / "v0.1.0"
+COMMANDS = json.loads((STORED / "commands.json").read_text())
+PRESETS = {row["choice"]: row["settings"] for row in read_jsonl(STORED / "presets.jsonl")}
+NEVER_RESUMED = {f"+experiment={name}" for name in ("gpu_bench", "server_depth", "paper_figures")}
+ROW_KEYS = ("arm", "index", "turn", "prompt_token_ids", "token_ids", "accept_lengths")
+POINT_KEYS = ("tree", "nodes", "tokens", "rounds")
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The working folder is a copy of the files."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: open(file, "w").close())
+
+
+@pytest.fixture
+def no_models():
+    with mock.patch("ddtree.experiments.harness.setup.load_target", side_effect=AssertionError("loaded")):
+        yield
+
+
+def pick(rows, keys):
+    return [[row[key] for key in keys] for row in rows]
+
+
+def points(folder):
+    return pick(json.loads(Path(folder, "sweep.json").read_text())["points"], POINT_KEYS)
+
+
+def remove(*patterns):
+    for pattern in patterns:
+        files = list(Path().glob(pattern))
+        assert files, pattern
+        for file in files:
+            file.unlink()
+
+
+@pytest.mark.parametrize("name", ["run", "preset"])
+def test_a_run_resumes_to_the_rows_that_it_had(stored, name):
+    remove(f"{name}/results/*/000001.json", f"{name}/summary.json", f"{name}/generations.jsonl")
+    kept = {file: file.read_bytes() for file in Path(name).rglob("*.json")}
+    assert run(*COMMANDS[name]) == 0
+    rows, expected = (read_jsonl(folder / name / "generations.jsonl") for folder in (Path(), STORED))
+    assert pick(rows, ROW_KEYS) == pick(expected, ROW_KEYS)
+    assert kept == {file: file.read_bytes() for file in kept}
+
+
+def test_a_changed_default_is_kept_and_named_but_never_overrules_the_user(stored, capsys):
+    assert settings(*COMMANDS["preset"]).tree.budget == 63
+    assert "tree.budget was 64, is 63" in run(*COMMANDS["preset"], "tree.budget=63")
+    assert "sampling.min_tokens was 0, is 2" in run(*COMMANDS["preset"], "sampling.min_tokens=2")
+    assert "keeping the defaults that this run began with (" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("choice", sorted(PRESETS.keys() - NEVER_RESUMED))
+def test_every_preset_resumes_with_the_settings_that_it_had(choice, tmp_path):
+    """If this fails, give the new key the old behaviour as its default, or add to CHANGED_DEFAULTS."""
+    (tmp_path / RUN_FILE).write_text(json.dumps({"format": 1, "settings": PRESETS[choice]}))
+    today = settings(choice)
+    open_run(tmp_path, with_earlier_defaults(today, read_record(tmp_path), is_given=lambda key: False))
+
+
+def test_a_sweep_resumes_from_its_recordings_with_no_model(stored, no_models):
+    remove("sweep/prompts/00000[13].json", "sweep/sweep.json")
+    assert run(*COMMANDS["sweep"]) == 0
+    assert points("sweep") == points(STORED / "sweep")
+
+
+def test_a_new_sweep_reuses_the_recordings(stored, no_models):
+    assert run(*COMMANDS["sweep"], "cost.concurrency=[]", "hydra.run.dir=new") == 0
+    assert points("new") == points(STORED / "sweep")
+
+
+def test_a_shard_that_had_not_begun_joins_the_one_that_had_ended(stored, no_models):
+    (merged,) = Path("shards").glob("merged-*")
+    shutil.rmtree("shards/1")
+    remove(f"{merged}/prompts/000001.json", f"{merged}/sweep.json", f"{merged}/run.json")
+    assert run(*COMMANDS["shards"]) == 0
+    assert list(Path("shards").glob("merged-*")) == [merged]
+    assert points(merged) == points(STORED / merged)
+
+
+def test_training_resumes_to_the_drafter_that_it_had(stored):
+    shutil.rmtree("train/drafter")
+    assert run(*COMMANDS["train"]) == 0
+    ours, theirs = (load_file(folder / "train/drafter/model.safetensors") for folder in (Path(), STORED))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_fitting_resumes_from_its_answers(stored):
+    with mock.patch("ddtree.experiments.harness.answers.answer", side_effect=AssertionError("generated")):
+        assert run(*COMMANDS["fit"]) == 0
+    assert Path("fit/adaptive.head").exists()
+
+
+def test_the_drafter_and_its_head_give_the_rounds_that_they_gave():
+    rows = read_jsonl(STORED / "adaptive/generations.jsonl")
+    engine = Engine.from_pretrained(STORED / "target", STORED / "train/drafter", "adaptive", 7, device="cpu")
+    outputs = engine.generate([row["prompt_token_ids"] for row in rows], SamplingParams(12, temperature=0))
+    assert [output.accept_lengths for output in outputs] == [row["accept_lengths"] for row in rows]
+    assert max(length for output in outputs for length in output.accept_lengths) > 2
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ddtree:Engine.from_pretrained",
+        "ddtree:Output",
+        "ddtree:SamplingParams",
+        "ddtree:DDTreeError",
+        "ddtree.tree:Lattice",
+        "ddtree.tree:Tree",
+        "ddtree.tree:History",
+        "ddtree.builders:Builder",
+        "ddtree.drafters.base:Drafter",
+        "ddtree.drafters.base:DraftState",
+        "ddtree.kernels.backend:load_kernels",
+        "ddtree.experiments.data.benchmark",
+        "ddtree.serving:register",
+    ],
+)
+def test_what_the_docs_named_still_imports(name):
+    assert resolve_name(name) is not None
