@@ -16,9 +16,11 @@ from . import (
     commit_ref,
     conv_ref,
     delta_ref,
+    draw_ref,
     gate_ref,
     move_ref,
     norm_ref,
+    product_ref,
     rotary_ref,
     top_ref,
 )
@@ -47,6 +49,9 @@ class Kernels:
     ancestor_mask: Callable[..., Tensor]
     accept_walk: Callable[..., tuple[Tensor, Tensor]]
     move_kv: Callable[..., None]
+    draw_tokens: Callable[..., tuple[Tensor, Tensor]]
+    # Not a kernel itself: it makes the function that multiplies by one weight.
+    linear: Callable[[Tensor, Tensor | None], product_ref.Linear] = product_ref.linear
 
     def commit_conv(self, x: Tensor, tail: Tensor, slots: Tensor, path: Tensor, count: Tensor) -> None:
         """One layer's `commit_tails`, until the plugin commits all layers at once."""
@@ -60,7 +65,7 @@ class Kernels:
         self.commit_states(replay, state[None], slots[None], path, count)
 
     def by_name(self) -> dict[str, Callable[..., Any]]:
-        return {name: kernel for name, kernel in vars(self).items() if name != "name"}
+        return {name: kernel for name, kernel in vars(self).items() if name not in ("name", "linear")}
 
 
 TORCH = Kernels(
@@ -81,6 +86,7 @@ TORCH = Kernels(
     ancestor_mask=build_ref.ancestor_mask,
     accept_walk=accept_ref.accept_walk,
     move_kv=move_ref.move_kv,
+    draw_tokens=draw_ref.draw_tokens,
 )
 
 
@@ -88,7 +94,21 @@ def triton_kernels() -> Kernels:
     """The Triton kernels, unchecked. Nothing imports Triton before this is called."""
     if find_spec("triton") is None:
         raise KernelError(f"The Triton kernels need the `triton` package, which is not installed. {WAY_OUT}")
-    from . import accept, attention, build, commit, conv, delta, delta_chain, gate, move, norm, rotary, top
+    from . import (
+        accept,
+        attention,
+        build,
+        commit,
+        conv,
+        delta,
+        delta_chain,
+        draw,
+        gate,
+        move,
+        norm,
+        rotary,
+        top,
+    )
 
     return Kernels(
         name="triton",
@@ -108,6 +128,7 @@ def triton_kernels() -> Kernels:
         ancestor_mask=build.ancestor_mask,
         accept_walk=accept.accept_walk,
         move_kv=move.move_kv,
+        draw_tokens=draw.draw_tokens,
     )
 
 
@@ -144,13 +165,14 @@ def checked(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Kerne
 
 def numba_kernels() -> Kernels:
     """The references, with the slowest replaced by loops for float32 on a CPU."""
-    from . import fused_cpu  # slow to import
+    from . import fused_cpu, product_cpu  # slow to import
 
     return replace(
         TORCH,
         name="numba",
         add_norm=fused_cpu.add_norm,
         rotate_and_store=fused_cpu.rotate_and_store,
+        linear=product_cpu.linear,
     )
 
 

@@ -179,7 +179,7 @@ def tree_delta(
         _solve_tree,
         (blocks(value_dim, values), heads, batch),
         **shared,
-        visible_ptr=nodes.visible.expand(batch, size, size).contiguous(),
+        visible_ptr=nodes.mask.expand(batch, size, size).contiguous(),
         size=size,
         VALUES=values,
         LEVELS=padded(size).bit_length() - 1,

@@ -228,7 +228,7 @@ def tree_delta(
     terms = out.new_empty(batch, heads, count, 5, BLOCK, dtype=torch.float32)
     shared = dict(
         **key_arguments(x),
-        visible_ptr=nodes.visible.expand(batch, size, size).contiguous(),
+        visible_ptr=nodes.mask.expand(batch, size, size).contiguous(),
         terms_ptr=terms,
         inverses_ptr=terms.new_empty(batch, heads, count, BLOCK, BLOCK),
         overlaps_ptr=terms.new_empty(batch, x.k.shape[2], count * (count + 1) // 2, 2, BLOCK, BLOCK),

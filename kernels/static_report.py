@@ -14,7 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass, fields, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +25,7 @@ import torch
 
 from . import launch as launching
 from .backend import triton_kernels
-from .cases import CASES, QWEN36_27B, Shape
+from .cases import CASES, QWEN36_27B, Case, Shape, search
 from .errors import KernelError
 
 SHARED_LIMIT = {86: 99 * 1024, 90: 227 * 1024, 121: 99 * 1024}  # bytes a block
@@ -57,6 +57,14 @@ def measure(*options: str) -> list[Launch]:
     return [Launch(**row) for row in json.loads(done.stdout)]
 
 
+def _launchers() -> dict[str, tuple[Callable[..., Any], list[Case]]]:
+    """The fields of `Kernels`, and the adaptive builder's search, which is not one."""
+    from . import grow
+
+    launchers = {name: (kernel, CASES[name]) for name, kernel in triton_kernels().by_name().items()}
+    return launchers | {"grow_tree": (grow.grow_tree, [Case(search.grow_tree, ())])}
+
+
 def _compile(
     names: Sequence[str], arch: int, shape: Shape, dtype: torch.dtype, every_case: bool
 ) -> Iterator[Launch]:
@@ -83,8 +91,9 @@ def _compile(
             patch.object(triton.JITFunction, "run", compile_only),
             patch.object(launching, "H100_SHARED_MEMORY", SHARED_LIMIT[arch]),  # what meta tensors plan for
         ):
-            for case in CASES[name] if every_case else CASES[name][:1]:
-                getattr(triton_kernels(), name)(*case.arguments(shape, torch.device("meta"), dtype))
+            launcher, cases = _launchers()[name]
+            for case in cases if every_case else cases[:1]:
+                launcher(*case.arguments(shape, torch.device("meta"), dtype))
         for programs, binary in launched:
             usage = _usage(triton.knobs.nvidia.cuobjdump.path, binary.asm["cubin"])
             yield Launch(
@@ -114,7 +123,7 @@ def _usage(cuobjdump: str, cubin: bytes) -> dict[str, int]:
 
 def main() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
-    names = list(triton_kernels().by_name())
+    names = list(_launchers())
     parser = argparse.ArgumentParser(description="Compile the kernels at Qwen3.6-27B's shapes, batch 1.")
     parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_LIMIT, default=list(SHARED_LIMIT))
     parser.add_argument("--nodes", type=int, nargs="+", default=[QWEN36_27B.size])

@@ -33,10 +33,12 @@ def norm_weight(norm: Any, hybrid: bool) -> Tensor:
 
 
 class Attention:
-    def __init__(self, module: Any, index: int, hybrid: bool, sliding: bool, eps: float) -> None:
+    def __init__(
+        self, module: Any, index: int, hybrid: bool, sliding: bool, eps: float, kernels: Kernels
+    ) -> None:
         self.index, self.gated, self.sliding, self.head_dim = index, hybrid, sliding, module.head_dim
-        self.qkv = Projection(module.q_proj, module.k_proj, module.v_proj)
-        self.out = Projection(module.o_proj)
+        self.qkv = Projection(module.q_proj, module.k_proj, module.v_proj, kernels=kernels)
+        self.out = Projection(module.o_proj, kernels=kernels)
         self.norms = None
         if hasattr(module, "q_norm"):
             self.norms = norm_weight(module.q_norm, hybrid), norm_weight(module.k_norm, hybrid), eps
@@ -55,10 +57,12 @@ class Attention:
 
 
 class DeltaNet:
-    def __init__(self, module: Any, index: int, eps: float) -> None:
+    def __init__(self, module: Any, index: int, eps: float, kernels: Kernels) -> None:
         self.module, self.index, self.eps = module, index, eps
-        self.inputs = Projection(module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b)
-        self.out = Projection(module.out_proj)
+        self.inputs = Projection(
+            module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b, kernels=kernels
+        )
+        self.out = Projection(module.out_proj, kernels=kernels)
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         m, kernels, nodes, slots = self.module, step.kernels, step.nodes, step.nodes.requests[:, 0]
@@ -77,7 +81,10 @@ class DeltaNet:
 
 class MLP:
     def __init__(self, module: Any, kernels: Kernels) -> None:
-        self.inputs, self.out = Projection(module.up_proj, module.gate_proj), Projection(module.down_proj)
+        self.inputs, self.out = (
+            Projection(module.up_proj, module.gate_proj, kernels=kernels),
+            Projection(module.down_proj, kernels=kernels),
+        )
         self.kernels = kernels
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -31,7 +31,8 @@ class Target:
         model.requires_grad_(False)
         self.kernels, self.config = kernels, model.config.get_text_config()
         decoder, config = model.get_decoder(), self.config
-        self.embed, self.head = decoder.embed_tokens, Projection(model.lm_head)
+        self.embed, self.head = decoder.embed_tokens, Projection(model.lm_head, kernels=kernels)
+        self.lm_head = self.head
         self.device: torch.device = self.embed.weight.device
         self.dtype: torch.dtype = self.embed.weight.dtype
         self.hidden_size: int = config.hidden_size
@@ -51,10 +52,10 @@ class Target:
         for layer in decoder.layers:
             mixer: Attention | DeltaNet
             if hasattr(layer, "linear_attn"):
-                mixer = DeltaNet(layer.linear_attn, self.counts[DeltaNet], self.eps)
+                mixer = DeltaNet(layer.linear_attn, self.counts[DeltaNet], self.eps, kernels)
             else:
                 sliding = bool(getattr(layer.self_attn, "sliding_window", None))
-                mixer = Attention(layer.self_attn, self.counts[Attention], hybrid, sliding, self.eps)
+                mixer = Attention(layer.self_attn, self.counts[Attention], hybrid, sliding, self.eps, kernels)
             self.counts[type(mixer)] += 1
             mlp = layer.mlp if hasattr(layer.mlp, "experts") else MLP(layer.mlp, kernels)
             before, after = layer.input_layernorm, layer.post_attention_layernorm

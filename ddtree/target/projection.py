@@ -1,69 +1,80 @@
 """Several linear layers with one input, run as one matrix product."""
 
-from importlib.util import find_spec
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
-import psutil
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import DDTreeError
-
-# Packing keeps a second copy of the weight, which only small models can afford.
-PACKED_UP_TO_INPUTS = 2560
-SPARE_BYTES = 2**30  # of free memory, which packing leaves alone
-
-
-def _cpu_kernel(weight: Tensor) -> Any:
-    """The module `product_cpu`, if it suits this weight and this machine."""
-    small = weight.is_cpu and weight.dtype == torch.float32 and weight.shape[1] <= PACKED_UP_TO_INPUTS
-    if not (small and torch.backends.cpu.get_cpu_capability().startswith("AVX") and find_spec("numba")):
-        return None
-    from ..kernels import product_cpu  # slow to import
-
-    return product_cpu if len(weight) % product_cpu.LANES == 0 and product_cpu.launcher() else None
+from ..kernels.backend import TORCH, Kernels
 
 
 class Projection:
-    def __init__(self, *modules: nn.Linear) -> None:
-        self.modules, self.sizes = modules, [module.out_features for module in modules]
-        self.weight: Tensor | None = None
-        self.packed: Tensor | None = None
-        self.kernel = None
-        # Quantised layers and layers with a bias run through their own forward.
-        if all(type(m) is nn.Linear and m.bias is None and "forward" not in vars(m) for m in modules):
-            self.weight = self._fuse()
-            self.kernel = _cpu_kernel(self.weight)
+    """The modules' parameters become views of the fused ones, so the modules still work."""
 
-    def _fuse(self) -> Tensor:
-        if len(self.modules) == 1:
-            return self.modules[0].weight
-        weight = torch.cat([module.weight for module in self.modules])
-        for module, rows in zip(self.modules, weight.split(self.sizes), strict=True):
-            module.weight = nn.Parameter(rows, requires_grad=False)  # frees the separate copies
-        return weight
+    kernel = None  # read by the drafter until it stops patching `forward`
+
+    def __init__(self, *modules: nn.Linear, kernels: Kernels = TORCH) -> None:
+        self.modules = modules
+        self.kernels = kernels
+        self.sizes = [module.out_features for module in modules]
+        self.weight: Tensor | None = None
+        self.bias: Tensor | None = None
+        self.product: Callable[[Tensor], Tensor] = self._each_module
+        # Quantised layers run through their own forward.
+        is_plain = all(type(module) is nn.Linear and "forward" not in vars(module) for module in modules)
+        has_bias = {module.bias is not None for module in modules}
+        if is_plain and len(has_bias) == 1:
+            self._use(self._fuse("weight"), self._fuse("bias") if has_bias.pop() else None)
+
+    @classmethod
+    def of(
+        cls, weight: Tensor, kernels: Kernels, bias: Tensor | None = None, sizes: Sequence[int] = ()
+    ) -> "Projection":
+        """Of a bare matrix [outputs, inputs], whose outputs `split` cuts into `sizes`."""
+        projection = cls(kernels=kernels)
+        projection.sizes = list(sizes) or [len(weight)]
+        projection._use(weight, bias)
+        return projection
 
     def __call__(self, x: Tensor) -> Tensor:
         """[..., inputs] to all outputs side by side."""
-        if self.weight is None:
-            return torch.cat([module(x) for module in self.modules], -1)
-        if self.kernel and self.packed is None:
-            room = psutil.virtual_memory().available - SPARE_BYTES
-            self.kernel = self.kernel if room > 2 * self.weight.nbytes else None
-        if self.kernel is None or x.requires_grad:
-            return F.linear(x, self.weight)
-        if self.packed is None:
-            self.packed = self.kernel.pack(self.weight)
-        return self.kernel.product(x, self.packed)
+        return self.product(x)
 
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
         """Each layer's output, as views."""
-        return self(x).split_with_sizes(self.sizes, -1)
+        return self.product(x).split_with_sizes(self.sizes, -1)
+
+    def part(self, first: int, stop: int) -> "Projection":
+        """The layers from `first` up to `stop` alone, on the same storage."""
+        if self.weight is None:
+            return Projection(*self.modules[first:stop], kernels=self.kernels)
+        starts = [0, *accumulate(self.sizes)]
+        rows = slice(starts[first], starts[stop])
+        bias = None if self.bias is None else self.bias[rows]
+        return Projection.of(self.weight[rows], self.kernels, bias, self.sizes[first:stop])
 
     @property
     def matrix(self) -> Tensor:
         """[outputs, inputs]"""
         if self.weight is None:
-            raise DDTreeError("this needs the target's output head as plain weights, but it is quantised")
+            raise DDTreeError("this needs the target's lm_head as plain weights, but it is quantised")
         return self.weight
+
+    def _use(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight = weight
+        self.bias = bias
+        self.product = self.kernels.linear(weight, bias)
+
+    def _fuse(self, name: str) -> Tensor:
+        parts = [getattr(module, name) for module in self.modules]
+        if len(parts) == 1:
+            return parts[0]
+        fused = torch.cat([part.detach() for part in parts])
+        for module, part, rows in zip(self.modules, parts, fused.split(self.sizes), strict=True):
+            setattr(module, name, nn.Parameter(rows, part.requires_grad))  # frees the separate copies
+        return fused
+
+    def _each_module(self, x: Tensor) -> Tensor:
+        return torch.cat([module(x) for module in self.modules], -1)
