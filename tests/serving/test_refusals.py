@@ -90,7 +90,7 @@ def test_checkpoints_that_are_not_drafters_for_a_tree(models, tmp_path):
         ("parallel_config.prefill_context_parallel_size", 2, "--prefill-context-parallel-size"),
         ("parallel_config.enable_dbo", True, "--enable-dbo"),
         ("parallel_config.enable_batch_sharded_sampling", True, "--no-enable-batch-sharded-sampling"),
-        ("cache_config.cache_dtype", "fp8", "--kv-cache-dtype"),
+        ("cache_config.cache_dtype", "nvfp4", "--kv-cache-dtype"),
         ("cache_config.use_replayssm", True, "--use-replayssm"),
         ("cache_config.kv_sharing_fast_prefill", True, "--kv-sharing-fast-prefill"),
         ("aux_output_config.enable_return_routed_experts", True, "--enable-return-routed-experts"),
@@ -128,7 +128,6 @@ def test_kv_connectors(config):
         ("hybrid", dict(rejection_sample_method="fly"), {}, "rejection_sample_method"),
         ("hybrid", dict(num_speculative_tokens=20), {}, "--no-enable-prefix-caching"),
         ("dense", {}, dict(attention_backend="flex_attention"), "--attention-backend"),
-        ("sliding", {}, {}, "a sliding window in the target"),
     ],
 )
 def test_a_real_start_is_refused(models, target, speculation, settings, message):

@@ -22,26 +22,45 @@ from . import graphs
 from .graphs import kernel
 
 
+def dequantise(x, descale):
+    """x is [tokens, heads, D], and a descale [requests, G] is the same for every request."""
+    if x.dtype != torch.float8_e4m3fn:
+        return x
+    return x.float() * descale[0].repeat_interleave(x.shape[1] // descale.shape[1])[:, None]
+
+
 @kernel
-def attend(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, window_size, block_table, **unused):
+def attend(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, window_size, block_table, **options):
     """k and v are [pages, page size, G, D]. A request's queries are its last positions."""
     for (start, end), length, pages in zip(pairwise(cu_seqlens_q.tolist()), seqused_k.tolist(), block_table):  # noqa: B905
         if start == end:
             continue
         keys, values = (x[pages[: -(-length // k.shape[1])]].flatten(0, 1)[:length] for x in (k, v))
+        group = q.shape[1] // k.shape[2]
+        keys = dequantise(keys, options["k_descale"]).repeat_interleave(group, 1)
+        values = dequantise(values, options["v_descale"]).repeat_interleave(group, 1)
+        scores = torch.einsum("qhd,khd->hqk", dequantise(q[start:end], options["q_descale"]), keys)
+        scores *= softmax_scale
+        if cap := options["softcap"]:
+            scores = cap * torch.tanh(scores / cap)
+
         back = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
         left, right = (reach if reach >= 0 else length for reach in window_size or (-1, -1))
-        seen = (back <= left) & (back >= (0 if causal else -right))
-        heads = (x.transpose(0, 1) for x in (q[start:end], keys, values))
-        result = F.scaled_dot_product_attention(*heads, seen, scale=softmax_scale, enable_gqa=True)
-        out[start:end] = result.transpose(0, 1)
+        scores.masked_fill_((back > left) | (back < (0 if causal else -right)), -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if options["s_aux"] is not None:
+            total = total.logaddexp(options["s_aux"][:, None, None])
+        out[start:end] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), values)
 
 
 @kernel
-def store_kv(key, value, key_cache, value_cache, slots, *unused):
+def store_kv(key, value, key_cache, value_cache, slots, cache_dtype, k_scale, v_scale):
     rows = (slots >= 0).nonzero()[:, 0]
     page, offset = slots[rows] // key_cache.shape[1], slots[rows] % key_cache.shape[1]
-    key_cache[page, offset], value_cache[page, offset] = key[rows], value[rows]
+    for new, cache, scale in ((key[rows], key_cache, k_scale), (value[rows], value_cache, v_scale)):
+        if cache_dtype.startswith("fp8"):
+            new = (new / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(cache.dtype)
+        cache[page, offset] = new
 
 
 def rms_norm(out, x, weight, eps):
@@ -127,6 +146,8 @@ def install():
 
     flash_attn._FA4_DENSE_ATTENTION_KERNEL, flash_attn.reshape_and_cache_flash = attend, store_kv
     flash_attn.get_flash_attn_version = lambda *args, **kwargs: 2
+    flash_attn.flash_attn_supports_kv_cache_dtype = lambda *args, **kwargs: True
+    flash_attn.flash_attn_supports_sinks = lambda: True
     _custom_ops.rms_norm, _custom_ops.rotary_embedding = rms_norm, rotary_embedding
     _custom_ops.topk_softmax, UnquantizedFusedMoEMethod.forward_native = route, run_experts
     UnquantizedFusedMoEMethod.is_monolithic = False
