@@ -15,6 +15,14 @@ WINDOW = 2048  # tokens of that text that are searched
 LONGEST_MATCH = 16
 LONGEST_VOTE = 8  # a match's vote grows fourfold with each token, up to this length
 
+# In a longer text, passages from further back take the place of the window's oldest tokens.
+PASSAGES = 8
+PASSAGE = 64  # tokens
+LEAD_IN = 24  # of them, those up to the end of the passage's match
+RECENT = WINDOW - PASSAGES * PASSAGE
+STRETCH = 256  # the text before the recent tokens is cut into stretches, each with one best match
+POSITION_BITS = 26  # a match is its length and the position of its end, in one int32
+
 KEY_MASK = 2**31 - 1
 KEY_FACTOR = 1_000_003
 TOKEN_FACTOR = 2_654_435_761

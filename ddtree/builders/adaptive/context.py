@@ -7,19 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ddtree.kernels.grow_inputs import COPIED, LONGEST_MATCH, LONGEST_VOTE, WINDOW
+from ddtree.kernels.passages_ref import searched_text
 from ddtree.tree import History
-
-
-def searched_text(history: History, vocab_size: int) -> Tensor:
-    """The text to find matches in [B, S]: the last WINDOW tokens, which bounds a round's cost.
-
-    It runs backwards from the anchor, so that padding can't change any result. `vocab_size` pads, and
-    equals no token.
-    """
-    span = min(history.max_position + 1, WINDOW)
-    positions = history.position[:, None] - torch.arange(span, device=history.tokens.device)
-    tokens = history.tokens.gather(1, positions.clamp(min=0))
-    return torch.where(positions >= 0, tokens, vocab_size).long()
 
 
 class Votes(NamedTuple):
@@ -37,7 +26,7 @@ class Context:
     """
 
     def __init__(self, history: History, vocab_size: int) -> None:
-        followers = searched_text(history, vocab_size)
+        followers = searched_text(history.tokens, history.position, history.max_position, vocab_size)
         batch, span = followers.shape
         places = torch.arange(span, device=followers.device)
         self.text = F.pad(followers, (0, LONGEST_MATCH), value=vocab_size)

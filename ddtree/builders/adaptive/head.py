@@ -57,7 +57,7 @@ class AdaptiveHead:
         save_file(tensors, file, metadata={"format": str(HEAD_FORMAT), "settings": json.dumps(settings)})
 
     @classmethod
-    def load(cls, file: Path, vocab_size: int) -> "AdaptiveHead":
+    def load(cls, file: Path, vocab_size: int | None = None) -> "AdaptiveHead":
         try:
             with safe_open(file, "pt") as opened:
                 metadata = opened.metadata() or {}
@@ -71,6 +71,7 @@ class AdaptiveHead:
         if "settings" not in metadata:
             raise DDTreeError(f"{file} is not a head; +experiment=fit makes one")
         settings = json.loads(metadata["settings"])
+        vocab_size = vocab_size or settings["vocab_size"]
         if settings["vocab_size"] != vocab_size:
             raise DDTreeError(f"{file} is for a vocabulary of {settings['vocab_size']}, not {vocab_size}")
         weights, packed = (

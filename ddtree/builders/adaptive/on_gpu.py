@@ -7,10 +7,10 @@ import torch
 
 from ddtree.kernels.grow import grow_tree
 from ddtree.kernels.grow_inputs import Edges, Limits, Requests
+from ddtree.kernels.passages import searched_text
 from ddtree.tree import History, Lattice, Tree
 
 from .beam import beam_search
-from .context import searched_text
 from .head import AdaptiveHead
 
 # The check's lattice has 2 states of 40 edges at 3 depths, and its tree goes past them.
@@ -22,7 +22,7 @@ def grow(lattice: Lattice, history: History, head: AdaptiveHead, limits: Limits)
     sources = head.sources
     edges = Edges(lattice.tokens.contiguous(), lattice.logq.contiguous(), lattice.next.contiguous())
     requests = Requests(
-        text=searched_text(history, sources.vocab_size),
+        text=searched_text(history.tokens, history.position, history.max_position, sources.vocab_size),
         position=history.position.contiguous(),
         seed=history.seed.contiguous(),
         temperature=history.temperature.contiguous(),
@@ -66,12 +66,12 @@ def _checked_round(vocab_size: int, device: torch.device) -> tuple[Lattice, Hist
     with torch.device("cpu"):
         logits = 3 * torch.randn(2, 3, 2, min(vocab_size, 60), generator=generator, dtype=torch.float32)
         logq, tokens = logits.log_softmax(-1).topk(min(vocab_size, 40))
-        text = torch.randint(min(vocab_size, 5), (2, 300), generator=generator)
+        text = torch.randint(min(vocab_size, 5), (2, 3000), generator=generator)
     lattice = Lattice(tokens.to(device), logq.to(device), tokens.to(device) % 2)
     history = History(
         tokens=text.to(device),
-        position=torch.tensor([299, 40], device=device),
-        max_position=299,
+        position=torch.tensor([2999, 40], device=device),
+        max_position=2999,
         seed=torch.tensor([3, -(2**50)], device=device),
         temperature=torch.tensor([0.0, 0.8], device=device, dtype=torch.float32),
     )

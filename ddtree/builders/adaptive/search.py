@@ -28,6 +28,7 @@ from ddtree.kernels.grow_inputs import (
     WINDOW,
     Limits,
 )
+from ddtree.kernels.passages_cpu import searched_text
 from ddtree.tree import History, Lattice, Tree
 
 from .head import AdaptiveHead
@@ -98,7 +99,7 @@ def search(lattice: Lattice, history: History, head: HeadArrays, limits: Limits)
             tokens=edge_tokens[request],
             q=edge_q[request],
             next=edge_next[request],
-            text=history.tokens[request].numpy()[position::-1][:WINDOW].astype(np.int64),
+            text=searched_text(np.ascontiguousarray(history.tokens[request].numpy()[: position + 1])),
             position=position,
             seed=seeds[request],
             temperature=temperatures[request],
