@@ -1,9 +1,13 @@
-"""From the `data` config to examples."""
+"""From the `data` settings to examples."""
 
+import heapq
+import random
 import re
+import warnings
 import zlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,8 +16,8 @@ from ddtree.errors import DDTreeError
 from ddtree.hub import SHIPPED
 
 from . import limits
-from .example import Example, parse_row
-from .fault import Fault
+from .example import Example, RowReader
+from .fault import Doubts, Fault
 from .rows import read_rows
 from .sets import SETS, set_rows
 from .settings import DataSettings
@@ -21,54 +25,86 @@ from .settings import DataSettings
 SPLIT_NAME = re.compile(r"(test|train|val|valid|validation|dev|eval|data|questions?)(-\d+-of-\d+.*)?", re.I)
 
 
+@dataclass(frozen=True)
+class Source:
+    """One file or set."""
+
+    name: str  # results are split by it
+    location: str  # errors name it
+    data: DataSettings
+    rows: Callable[[Doubts], Iterator[tuple[str, Any]]]
+
+
 def load_examples(data: DataSettings) -> list[Example]:
-    """The prompts that the `data` config names. `limit` applies to each file or set."""
-    data = DataSettings.model_validate(data, from_attributes=True)
-    files = data.files
-    sets = data.set_names
-    examples: list[Example] = []
-    if files or not sets:
-        named = zip(files, _source_names(files), strict=True)
-        for file, source in named if files else [(SHIPPED / "prompts.jsonl", "builtin")]:
-            rows = read_rows(file, data.field, data.encoding)
-            examples += _examples(rows, str(file), source, data.field, data.chat, data.limit)
-    elif unknown := [name for name in sets if name not in SETS]:
-        raise DDTreeError(f"unknown data set {unknown[0]!r}; choose from {', '.join(SETS)}, or set data.path")
-    else:
-        for name in sets:
-            examples += _examples(set_rows(name), name, name, SETS[name].field, data.chat, data.limit)
-    if data.turns is not None:
-        examples = [replace(e, later_turns=e.later_turns[: data.turns - 1]) for e in examples]
-    if not data.chat and (example := next((e for e in examples if e.later_turns), None)):
-        raise DDTreeError(f"{example.origin}: later turns need a chat template; set data.turns=1")
+    """The prompts that the settings name. `limit` and `shuffle` apply to each file or set."""
+    examples = []
+    unused_settings: set[str] = set()
+    for source in _sources(data):
+        reader = RowReader(source.name, source.data, Doubts(source.location))
+        examples += _sample(_examples(source, reader), data)
+        reader.doubts.warn()
+        unused_settings |= reader.unused_settings
+    if unused_settings:
+        remedy = (
+            "ddtree has no such settings" if data.row_settings else "data.row_settings=true uses a row's own"
+        )
+        warnings.warn(f"the rows' {', '.join(sorted(unused_settings))} are not used; {remedy}", stacklevel=1)
     return examples
 
 
 def read_examples(file: Path, field: str | None = None, chat: bool = True) -> list[Example]:
     """Every prompt of one file."""
-    return _examples(read_rows(file, field, None), str(file), _source_names([file])[0], field, chat, None)
+    return load_examples(DataSettings(path=str(file), field=field, chat=chat))
 
 
-def _examples(
-    rows: Iterator[tuple[str, Any]], name: str, source: str, field: str | None, chat: bool, limit: int | None
-) -> list[Example]:
-    examples: list[Example] = []
+def _sources(data: DataSettings) -> list[Source]:
+    if data.files or not data.set_names:
+        files = data.files or [SHIPPED / "prompts.jsonl"]
+        names = _source_names(files) if data.files else ["builtin"]
+        return [
+            Source(name, str(file), data, partial(read_rows, file, data))
+            for name, file in zip(names, files, strict=True)
+        ]
+    if unknown := [name for name in data.set_names if name not in SETS]:
+        raise DDTreeError(f"unknown data set {unknown[0]!r}; choose from {', '.join(SETS)}, or set data.path")
+    if data.answers == "logged":
+        raise DDTreeError("data.sets hold no answers of the target's; data.answers=logged needs data.path")
+    return [_set_source(name, data) for name in data.set_names]
+
+
+def _set_source(name: str, data: DataSettings) -> Source:
+    with_field = data.model_copy(update={"field": SETS[name].field})
+    return Source(name, name, with_field, lambda _: set_rows(name))
+
+
+def _examples(source: Source, reader: RowReader) -> Iterator[Example]:
+    """Faults get their file and place here."""
+    data = source.data
+    count = 0
     try:
-        for place, row in islice(rows, limit):
-            origin = f"{name}, {place}"
+        for place, row in source.rows(reader.doubts):
+            count += 1
             try:
-                if len(examples) == limits.MAX_ROWS:
+                if count > limits.MAX_ROWS and (data.limit is None or data.limit > limits.MAX_ROWS):
                     raise Fault(f"this is past the limit of {limits.MAX_ROWS:,} rows; set data.limit")
-                examples.append(parse_row(row, field, chat, source, origin))
-            except Fault as fault:
-                raise DDTreeError(f"{origin}: {fault}") from None
+                yield from reader.read(place, row)
+            except DDTreeError as error:
+                raise DDTreeError(f"{source.location}, {place}: {error}") from None
     except Fault as fault:
-        raise DDTreeError(f"{name}{f', line {fault.line}' if fault.line else ''}: {fault}") from None
+        line = f", line {fault.line}" if fault.line else ""
+        raise DDTreeError(f"{source.location}{line}: {fault}") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise DDTreeError(f"{name}: can't read it: {error}") from None
-    if not examples:
-        raise DDTreeError(f"{name} holds no prompts")
-    return examples
+        raise DDTreeError(f"{source.location}: can't read it: {error}") from None
+    if not count:
+        raise DDTreeError(f"{source.location} holds no prompts")
+
+
+def _sample(examples: Iterator[Example], data: DataSettings) -> list[Example]:
+    """With a seed, each example draws a lot and the lowest win, so a higher limit only adds to a sample."""
+    if data.shuffle is None:
+        return list(islice(examples, data.limit))
+    draw = random.Random(data.shuffle).random  # Python keeps this sequence the same in every version.
+    return heapq.nsmallest(data.limit or limits.MAX_ROWS + 1, examples, key=lambda _: draw())
 
 
 def _source_names(files: list[Path]) -> list[str]:

@@ -1,76 +1,97 @@
-"""OpenAI and ShareGPT conversations, in the form that chat templates take."""
+"""From the conversations of logs and fine-tuning sets to OpenAI's messages."""
 
-import json
-from contextlib import suppress
 from typing import Any
 
+from ddtree.errors import DDTreeError
+from ddtree.prompts import content_parts
+
 from .fault import Fault
+from .row import is_blank, read_cell, read_list
 
 ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "chatbot", "function_call"), "assistant"),
+    "observation": "tool",
 }
-KEPT = ("name", "tool_call_id", "reasoning_content")
+ROLE_KEYS = ("role", "from")
+CONTENT_KEYS = ("content", "value", "text", "parts")
+# A message that has none of these and no content holds its text under a name that isn't known.
+INSTEAD_OF_CONTENT = ("tool_calls", "function_call", "refusal", "reasoning", "reasoning_content")
 
 
 def is_message(value: Any) -> bool:
     keys = {key.lower() for key in value} if isinstance(value, dict) else set()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
+    if keys >= {"role", "content"} or keys >= {"from", "value"}:
+        return True
+    # A row may have a `role` and a `text` too, such as a part to play and what is said to it.
+    return keys in ({"role", "text"}, {"role", "parts"}) and str(value.get("role")).lower() in ROLES
 
 
-def conversation(raw: list[Any]) -> list[dict[str, Any]]:
-    """The messages up to the one that the model should answer."""
+def read_messages(items: list[Any]) -> list[dict[str, Any]]:
     messages = []
-    for number, message in enumerate(raw, 1):
+    for number, item in enumerate(items, 1):
         try:
-            messages.append(_message(message))
-        except Fault as error:
+            messages.append(read_message(item))
+        except DDTreeError as error:
             raise Fault(f"message {number}: {error}") from None
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if all(message["role"] in ("system", "assistant") for message in messages):
-        raise Fault("the conversation has no user message to answer")
-    if messages[-1]["role"] == "user" and not messages[-1]["content"].strip():
-        raise Fault("the prompt is empty")
     return messages
 
 
-def _message(raw: Any) -> dict[str, Any]:
-    if not isinstance(raw, dict):
+def read_message(item: Any) -> dict[str, Any]:
+    """The message with OpenAI's keys. `ddtree.prompts` does to it whatever a server would do."""
+    if not isinstance(item, dict):
         raise Fault("it must be an object with a `role` and a `content`")
-    raw = {key.lower(): value for key, value in raw.items() if value is not None}  # Parquet pads with nulls
-    role = str(raw.get("role", raw.get("from"))).strip().lower()
-    if role not in ROLES:
-        raise Fault(f"its role must be system, user, assistant or tool, not {role[:40]!r}")
-    message: dict[str, Any] = {
-        "role": ROLES[role],
-        "content": _text(raw.get("content", raw.get("value", ""))),
-    }
-    if calls := raw.get("tool_calls"):
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message | {key: raw[key] for key in KEPT if key in raw}
+    keys = {key.lower() for key in item}
+    # Tables give each message the keys of all the others, as nulls.
+    given = {key.lower(): value for key, value in item.items() if value is not None}
+    speaker = str(given.get("role", given.get("from"))).strip().lower()
+    if speaker not in ROLES:
+        raise Fault(f"its role must be system, developer, user, assistant or tool, not {speaker[:40]!r}")
+    # ShareGPT's `function` is the result of a call. OpenAI's is left to the template, as vLLM leaves it.
+    role = "tool" if speaker == "function" and "role" not in given else ROLES[speaker]
+    others = {key: value for key, value in given.items() if key not in (*ROLE_KEYS, *CONTENT_KEYS)}
+    if keys.isdisjoint(CONTENT_KEYS) and others and others.keys().isdisjoint(INSTEAD_OF_CONTENT):
+        raise Fault(f"it has no `content`, only {', '.join(f'`{key[:40]}`' for key in others)}")
+
+    contents = [given[key] for key in CONTENT_KEYS if key in given]
+    content = next(
+        (content for content in contents if not is_blank(content)), contents[0] if contents else ""
+    )
+    content_parts(content)  # Images and the like are refused here, where the row is known.
+    if not is_blank(calls := others.pop("tool_calls", None)):
+        calls = read_cell(calls)
+        others["tool_calls"] = calls if isinstance(calls, list) else [calls]
+        if not all(isinstance(call, dict) for call in others["tool_calls"]):
+            raise Fault("`tool_calls` must be a list of objects")
+    return {"role": role, "content": content, **others}
 
 
-def _text(content: Any) -> str:
-    """Parts are joined by line breaks, as vLLM joins them."""
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        text = part.get("text") if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            kind = part.get("type", "an object") if isinstance(part, dict) else type(part).__name__
-            raise Fault(f"its content must be text, not {kind}")
-        texts.append(text)
-    return "\n".join(texts)
+def history_messages(history: Any) -> list[dict[str, Any]]:
+    """Alpaca's `history`, which is a list of [question, answer] pairs or of messages."""
+    items = read_list("history", history)
+    if all(isinstance(item, dict) for item in items):
+        return read_messages(items)
+    messages = []
+    for pair in items:
+        if not (isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
+            raise Fault("`history` must be a list of [question, answer] pairs")
+        messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+    return messages
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    if not isinstance(call, dict):
-        raise Fault("`tool_calls` must be a list of objects")
-    function = call.get("function")
-    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-        # OpenAI sends the arguments as JSON text, and templates iterate over them.
-        with suppress(ValueError, RecursionError):
-            return call | {"function": function | {"arguments": json.loads(function["arguments"] or "{}")}}
-    return call
+def read_tools(cell: Any) -> list[dict[str, Any]] | None:
+    tools = read_list("tools", cell)
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise Fault("`tools` must be a list of objects")
+    return [_without_padding(tool) for tool in tools] or None
+
+
+def _without_padding(schema: Any) -> Any:
+    """`datasets` gives each tool the parameters of all the others, as nulls, which no real schema has."""
+    if not isinstance(schema, dict):
+        return schema
+    cleaned = {key: _without_padding(value) for key, value in schema.items()}
+    if isinstance(properties := cleaned.get("properties"), dict):
+        cleaned["properties"] = {name: value for name, value in properties.items() if value is not None}
+    return cleaned

@@ -41,10 +41,25 @@ def set_rows(name: str) -> Iterator[tuple[str, Any]]:
     chosen = SETS[name]
     try:
         rows = load_dataset(chosen.hub_id, chosen.config, split=chosen.split)
-    except Exception as error:  # the clients' errors share no base class
-        cause = hub_fault(error)
-        raise DDTreeError(f"can't load {chosen.hub_id}: {cause}; data.path reads a local file") from error
+    except Exception as error:  # The clients' errors share no base class.
+        raise DDTreeError(f"can't load {chosen.hub_id}: {_remedy(error, chosen)}") from error
     for number, row in enumerate(rows, 1):
         if chosen.wording and row.get(chosen.field):
             row[chosen.field] = chosen.wording.format(row[chosen.field])
         yield f"row {number}", row
+
+
+def _remedy(error: Exception, chosen: DataSet) -> str:
+    """Why a download failed, and the ways on."""
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    # `datasets` reports a refusal as a missing file, and keeps the hub's error only as its context.
+    link: BaseException | None = error
+    while link is not None and not isinstance(link, HfHubHTTPError | LocalEntryNotFoundError):
+        link = link.__context__
+    arguments = ", ".join(repr(name) for name in (chosen.hub_id, chosen.config) if name)
+    export = f"datasets.load_dataset({arguments}, split={chosen.split!r}).to_json('prompts.jsonl')"
+    return (
+        f"{hub_fault(link or error)}. To go on without the hub, set data.path to your own prompts, "
+        f"or to the file that this writes on another machine: {export}"
+    )

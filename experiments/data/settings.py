@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr, field_validator
 
@@ -18,11 +18,18 @@ class DataSettings(BaseModel):
     path: str | list[str] | None = None
     sets: str | list[str] | None = []
     limit: Count | None = None  # rows per file or set
+    shuffle: Annotated[int, Field(strict=True, ge=0)] | None = None  # a seed
     turns: Count | None = 1  # user turns per row; None is all of them
     field: StrictStr | None = None
     encoding: StrictStr | None = None
     chat: StrictBool = True
     chat_template_kwargs: dict[str, Any] = {"enable_thinking": None}
+    row_settings: StrictBool = False
+    answers: Literal["generated", "logged"] = "generated"
+
+    def for_file(self, path: str) -> "DataSettings":
+        """The settings that read the first turn of every row of one file, in order."""
+        return self.model_copy(update={"path": path, "limit": None, "shuffle": None, "turns": 1})
 
     @property
     def files(self) -> list[Path]:

@@ -1,18 +1,18 @@
 """Rows from CSV and TSV, as spreadsheets save them."""
 
 import csv
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
 from . import limits
-from .example import plain_key
-from .fault import Fault
-from .text import too_long
+from .fault import Doubts, Fault
+from .row import plain_key
 
-HEADER_WITHIN = 20  # lines
+HEADER_WITHIN_LINES = 20
+HEADER_CHARS = 10_000
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\x1f"
+NO_DELIMITER = "\x1f"  # for a single column, where commas and semicolons are text
 
 
 @dataclass(frozen=True)
@@ -21,69 +21,134 @@ class Header:
     cells: list[str]
     delimiter: str
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether a space follows each delimiter, as in a table that was typed."""
+        return any(cell.startswith(" ") for cell in self.cells[1:])
 
-def table_rows(lines: Iterator[str], fields: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row, after the number of the line where it starts. The header is the line that has a field."""
-    head = list(islice(lines, HEADER_WITHIN))
-    if not any(line.strip() for line in head):
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    cells: list[str]
+    source: list[str]  # its lines as they are in the file
+
+
+def table_rows(
+    lines: Iterator[str], columns: Sequence[str], doubts: Doubts
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row, after the line where it starts. The header is the first line that has one of `columns`."""
+    top = list(islice(lines, HEADER_WITHIN_LINES))
+    if not any(line.strip() for line in top):
         return
-    header = find_header(head, fields)
+    header = find_header(top, columns)
     if header is None:
-        wanted = f"`{next(iter(fields))}`"
-        raise Fault(f"no header with a column such as {wanted}; add one, or name it with data.field", 1)
+        raise Fault(f"no header with a column such as `{columns[0]}`; add one, or name it with data.field", 1)
     names = [cell.strip() for cell in header.cells]
-    for name in fields:
-        if [plain_key(cell) for cell in names].count(name) > 1:
+    plain_names = [plain_key(name) for name in names]
+    for name in columns:
+        if plain_names.count(name) > 1:
             raise Fault(f"two columns are called `{name}`", header.line)
-    for line, cells in _records(chain(head[header.line :], lines), header):
-        if not _filled(cells) or cells == header.cells:  # joined files repeat the header
+    _doubt_lines_above(header, top, doubts)
+    prompt_columns = [index for index, name in enumerate(plain_names) if name in columns]
+
+    for record in _records(chain(top[header.line :], lines), header):
+        cells = record.cells
+        # Files that were joined repeat the header.
+        if not _filled(cells) or cells == header.cells:
             continue
         if _filled(cells[len(names) :]) or len(cells) == 1 < _filled(names):
             cause = f"the header has {len(names)} cells and this row {len(cells)}"
-            raise Fault(f"{cause}; put quotes around text with {header.delimiter!r} or line breaks", line)
-        yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            raise Fault(
+                f"{cause}; put quotes around text with {header.delimiter!r} or line breaks", record.line
+            )
+        place = f"line {record.line}"
+        if doubt := _doubt_about(record, header, prompt_columns):
+            doubts.add(place, doubt)
+        yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def find_header(head: list[str], fields: Collection[str]) -> Header | None:
-    found = [header for line in range(1, len(head) + 1) if (header := _as_header(head, line, fields))]
-    if len(found) > 1 and _filled(found[0].cells) == 1 < _filled(found[1].cells):
-        between = head[found[0].line : found[1].line - 1]
-        if not "".join(between).strip(f"{DELIMITERS} \n") and found[1].delimiter != NO_DELIMITER:
-            return found[1]  # the first was a title such as "Prompt"
-    return found[0] if found else None
+def find_header(top: list[str], columns: Sequence[str]) -> Header | None:
+    candidates = (_as_header(top, line, columns) for line in range(1, len(top) + 1))
+    headers = [header for header in candidates if header]
+    if len(headers) > 1 and _filled(headers[0].cells) == 1 < _filled(headers[1].cells):
+        between = top[headers[0].line : headers[1].line - 1]
+        if not _has_text(between) and headers[1].delimiter != NO_DELIMITER:
+            return headers[1]  # The first was a title such as "Prompt".
+    return headers[0] if headers else None
 
 
-def _as_header(head: list[str], line: int, fields: Collection[str]) -> Header | None:
-    for delimiter in sorted(DELIMITERS, key=head[line - 1].count, reverse=True):
-        cells = _split(head[line - 1], delimiter)
-        if not any(plain_key(cell) in fields for cell in cells):
+def _as_header(top: list[str], line: int, columns: Sequence[str]) -> Header | None:
+    text = top[line - 1]
+    above = top[line - 2] if line > 1 else ""
+    for delimiter in sorted(DELIMITERS, key=text.count, reverse=True):
+        cells = _split(text, delimiter)
+        if not any(plain_key(cell) in columns for cell in cells):
             continue
         # Right below a row as full as itself, this is data that happens to hold a word such as "text".
-        if line > 1 and _filled(_split(head[line - 2], delimiter)) >= max(_filled(cells), 2):
+        if _filled(_split(above, delimiter)) >= max(_filled(cells), 2):
             continue
-        # In a single column, commas and semicolons are text.
         return Header(line, cells, delimiter if len(cells) > 1 else NO_DELIMITER)
     return None
 
 
+def _doubt_lines_above(header: Header, top: list[str], doubts: Doubts) -> None:
+    """They are a title, unless the file has no header and one of its prompts is a word such as "text"."""
+    for number, line in enumerate(top[: header.line - 1], 1):
+        if _has_text([line]) and not line.lower().startswith(("sep=", '"sep=')):
+            cause = f"left out as a title, since the header is in line {header.line}; if it isn't, add one"
+            doubts.add(f"line {number}", cause)
+
+
+def _doubt_about(record: Record, header: Header, prompt_columns: list[int]) -> str | None:
+    """A sign that a record which parses is not the row that was meant."""
+    delimiter = header.delimiter
+    width = len(header.cells)
+    if len(record.source) > 1 and width > 1:
+        unquoted = [line.split(delimiter) for line in record.source]
+        if all(len(cells) == width and cells[0].strip() for cells in unquoted):
+            return 'a quote makes one cell of lines that look like rows; if they are, write each " as ""'
+    for column in prompt_columns:
+        following = record.cells[column + 1 : column + 2]
+        is_quoted = f'"{delimiter}' in "".join(record.source)
+        if not header.is_padded and not is_quoted and _filled(following) and following[0].startswith(" "):
+            return f"the prompt seems to be cut at a {delimiter!r}; put quotes around it"
+    if _filled(header.cells[len(record.cells) :]):
+        return "the row has fewer cells than the header; put quotes around text with line breaks"
+    return None
+
+
+def _records(lines: Iterable[str], header: Header) -> Iterator[Record]:
+    source: list[str] = []
+
+    def noted_lines() -> Iterator[str]:
+        for text in lines:
+            source.append(text)
+            yield text
+
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_CHARS))
+    reader = csv.reader(
+        noted_lines(), delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True
+    )
+    line = header.line + 1
+    try:
+        for cells in reader:
+            yield Record(line, cells, source.copy())
+            line += len(source)
+            source.clear()
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise limits.too_long(line) from None
+        raise Fault('unbalanced quotes; put the cell in quotes, and write each " in it as ""', line) from None
+
+
 def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:10_000]], delimiter=delimiter), [])
+    return next(csv.reader([line[:HEADER_CHARS]], delimiter=delimiter), [])
 
 
 def _filled(cells: Iterable[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _records(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_CHARS))
-    padded = any(cell.startswith(" ") for cell in header.cells[1:])
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=padded, strict=True)
-    line = header.line + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_long(line) from None
-        raise Fault('unbalanced quotes; put the cell in quotes, and write each " in it as ""', line) from None
+def _has_text(lines: Iterable[str]) -> bool:
+    return bool("".join(lines).strip(f'{DELIMITERS} "\n'))

@@ -3,8 +3,6 @@
 import codecs
 import gzip
 import io
-import json
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +11,11 @@ from typing import IO, cast
 from . import limits
 from .fault import Fault
 
-CHUNK = 1 << 20
-CODE_PAGES = [f"cp{page}" for page in (1250, 1251, 1253, 1254, 1255, 1256, 874, 932, 936, 949, 950)]
-# Read as cp1252, other scripts give runs of accented letters, or signs in the middle of words.
-SIGN = r"[\xa1-\xac\xaf-\xb3\xb6\xb8-\xbf\u0192\u2020\u2021\u2030\u02c6\u02dc]"
-NOT_WESTERN = re.compile(rf"[À-ÿ]{{4}}|[A-Za-zÀ-ÿ]{SIGN}[A-Za-zÀ-ÿ]|[^\0-\x7f]{{6}}|\ufffd")
+CHUNK_BYTES = 1 << 20
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Windows and spreadsheets save in these. Greek's cp1253 is left out, since short Western text passes for it.
+CODE_PAGES = (*(f"cp{page}" for page in (1250, 1251, 1252, 1254, 1255, 1256, 874, 932, 949, 950)), "gb18030")
+BYTE_ORDER_MARK = "\ufeff"
 
 
 def open_bytes(file: Path) -> IO[bytes]:
@@ -26,81 +24,63 @@ def open_bytes(file: Path) -> IO[bytes]:
         raise Fault("it is a folder; name a file in it, or a list of them")
     if not file.is_file():
         raise Fault("it is not a plain file" if file.exists() else "no such file")
-    check_size(file.stat().st_size)
+    limits.check_file_size(file.stat().st_size)
     with file.open("rb") as stream:
         zipped = stream.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(file)) if zipped else file.open("rb")
 
 
-def check_size(size: int) -> None:
-    if size > limits.MAX_FILE_BYTES:
-        raise Fault(f"it holds more than the limit of {limits.MAX_FILE_BYTES:,} bytes; split it")
-
-
-def too_long(line: int | None = None) -> Fault:
-    return Fault(f"the row is longer than the limit of {limits.MAX_ROW_CHARS:,} characters", line)
-
-
 def open_text(stream: IO[bytes], name: str, encoding: str | None) -> IO[str]:
     """The stream as text, with every kind of line end turned into a line feed."""
-    chosen = encoding or json.detect_encoding(stream.read(4))  # by the byte-order mark, or by zero bytes
-    if fault := _first_fault(stream, chosen):
-        line, sample = fault
-        page = _code_page(sample) if chosen == "utf-8" and not encoding else None
-        if page is None or _first_fault(stream, page):
-            raise Fault(f"this is not {chosen} text; save it as UTF-8, or set data.encoding", line)
-        warnings.warn(
-            f"{name} is not UTF-8 and was read as {page}; data.encoding names another", stacklevel=1
-        )
-        chosen = page
+    chosen = encoding or _detect_encoding(stream.read(CHUNK_BYTES))
+    _check_text(stream, chosen)
+    if not encoding and chosen not in UNICODE:
+        cause = f"{name} is not UTF-8 and was read as {chosen}; data.encoding names another"
+        warnings.warn(cause, stacklevel=1)
     stream.seek(0)
-    return io.TextIOWrapper(stream, "utf-8-sig" if codecs.lookup(chosen).name == "utf-8" else chosen)
+    return io.TextIOWrapper(stream, chosen)
 
 
 def lines(text: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(limits.MAX_ROW_CHARS + 1), ""), 1):
         if len(line) > limits.MAX_ROW_CHARS:
-            raise too_long(number)
-        yield line.removeprefix("\ufeff")  # files joined with `cat` keep their marks
+            raise limits.too_long(number)
+        yield line.removeprefix(BYTE_ORDER_MARK)  # Files that were joined with `cat` keep their marks.
 
 
-def _first_fault(stream: IO[bytes], encoding: str) -> tuple[int, bytes] | None:
-    """The line of the first byte that doesn't decode, and the chunk that holds it."""
+def _detect_encoding(start: bytes) -> str:
+    import chardet  # slow to import
+
+    guess = chardet.detect(
+        start,
+        max_bytes=CHUNK_BYTES,
+        include_encodings=("ascii", *UNICODE, *CODE_PAGES),
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )["encoding"]
+    # An ASCII start says nothing of the rest, and chardet names no encoding for text with control codes.
+    return "utf-8" if guess is None or guess == "ascii" else guess
+
+
+def _check_text(stream: IO[bytes], encoding: str) -> None:
+    """Refuse a file that is too large or doesn't decode, with the line of its first bad byte."""
     stream.seek(0)
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     while True:
-        chunk = stream.read(CHUNK)
-        check_size(stream.tell())
+        chunk = stream.read(CHUNK_BYTES)
+        limits.check_file_size(stream.tell())
         try:
             text = decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            if encoding != "utf-8" or b"\0" not in chunk:
-                return line + error.object.count(b"\n", 0, error.start), chunk
-            text = "\0"
-        except UnicodeError:  # UTF-16 without its mark
-            return line, chunk
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += error.object.count(b"\n", 0, error.start)
+            raise Fault(
+                f"this is not {encoding} text; save it as UTF-8, or set data.encoding", line
+            ) from None
         if "\0" in text:
-            cause = "it has zero bytes, so it isn't text; use JSONL, JSON, CSV, TSV, Parquet or plain text"
+            cause = "it has zero bytes, so it isn't text; save it as UTF-8, or set data.encoding"
             raise Fault(cause, line + text.count("\n", 0, text.index("\0")))
         if not chunk:
-            return None
+            return
         line += text.count("\n")
-
-
-def _code_page(sample: bytes) -> str | None:
-    """The Windows code page of `sample`, if it can be told."""
-    as_utf8 = sample.decode("utf-8", "replace")
-    if len(re.findall(r"[^\0-\x7f]", as_utf8)) >= 2 * as_utf8.count("\ufffd"):
-        return None  # damaged UTF-8
-    # Statistics go wrong on a few accents and curly quotes, which is the usual case.
-    if not NOT_WESTERN.search(sample.decode("cp1252", "replace")):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    foreign = b"\n".join(line for line in sample.split(b"\n")[:2000] if not line.isascii())
-    matches = list(from_bytes(foreign, cp_isolation=["cp1252", *CODE_PAGES]))
-    if not matches or not matches[0].coherence:
-        return None
-    best, *others = matches
-    tied = any(other.chaos <= best.chaos and other.coherence >= best.coherence for other in others)
-    return None if tied else best.encoding

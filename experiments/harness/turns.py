@@ -1,96 +1,150 @@
-"""From examples to requests. A later turn follows answers that are decoded once, so all arms share them."""
+"""A run's requests. A later turn follows answers that are decoded once, so that all arms share them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import json
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
-
 from ddtree.engine import Engine
 from ddtree.engine.preflight import read_target
 from ddtree.errors import DDTreeError
-from ddtree.experiments.data import Example
-from ddtree.files import check_format, write_json
-from ddtree.hub import read_json
-from ddtree.prompts import check_ids, encode, load_tokenizer
+from ddtree.experiments import data as readers
+from ddtree.experiments.data import DataSettings, Example, Request, load_examples
+from ddtree.files import read_stored, sha256_of, write_stored
+from ddtree.prompts import load_tokenizer
 from ddtree.sampling import SamplingParams
 
+from .redact import redact
+
 ANSWER_FORMAT = 1
+SHOWN_PROMPTS = 3
+SHOWN_CHARS = 80
+# A warning names repeated prompts once they are this share of all, since they inflate every count.
+MANY_REPEATS = 0.1
 
 
 @dataclass(frozen=True)
-class Request:
-    source: str  # the data set's name
-    ids: list[int]
-    turn: int = 1
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # the row's own, with data.row_settings
-    answer: list[int] | None = None  # the logged answer's tokens, with data.answers=logged
-    fields: Mapping[str, str] = field(default_factory=dict)  # the row's short values, to split results by
+class SavedAnswer:
+    text: str
 
-    def params(self, run: SamplingParams) -> SamplingParams:
-        """The run's settings, with the row's own in their place."""
-        return replace(run, **self.sampling) if self.sampling else run
+
+def make_encoder(target: str, data: DataSettings) -> readers.Encoder:
+    """It reads the checkpoint's config and tokenizer, and no weights."""
+    _, config = read_target(target)
+    text_config = config.get("text_config") or config
+    if missing := {"vocab_size", "max_position_embeddings"} - text_config.keys():
+        raise DDTreeError(f"the config.json of {target} has no {min(missing)}")
+    return readers.Encoder(
+        tokenizer=load_tokenizer(target),
+        template_kwargs=data.chat_template_kwargs,
+        vocab_size=text_config["vocab_size"],
+        max_length=text_config["max_position_embeddings"],
+    )
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """Makes token ids and checks them against the target, before its weights are fetched."""
-
-    tokenizer: Any
-    template_kwargs: dict[str, Any]
-    vocab_size: int
-    max_length: int
+class Workload:
+    examples: list[Example]
+    first: list[Request]  # each example's first turn
+    encoder: readers.Encoder
 
     @classmethod
-    def load(cls, cfg: DictConfig) -> "Encoder":
-        _, raw = read_target(cfg.target.path)
-        text = raw.get("text_config") or raw
-        if missing := {"vocab_size", "max_position_embeddings"} - text.keys():
-            raise DDTreeError(f"the config.json of {cfg.target.path} has no {min(missing)}")
-        kwargs = dict(cfg.data.chat_template_kwargs)
-        return cls(
-            load_tokenizer(cfg.target.path), kwargs, text["vocab_size"], text["max_position_embeddings"]
+    def read(cls, target: str, data: DataSettings) -> "Workload":
+        """Read the prompts, check them against the checkpoint `target`, and print what was read."""
+        examples = load_examples(data)
+        encoder = make_encoder(target, data)
+        first = [encoder.request(example) for example in examples]
+        encoder.warn_of_rendered_text(examples)
+        announce(first, cut_turns=sum(example.cut_turns for example in examples))
+        return cls(examples, first, encoder)
+
+    @property
+    def digest(self) -> str:
+        """It changes with anything in the rows that changes the results."""
+        content = []
+        for example, request in zip(self.examples, self.first, strict=True):
+            # Stored runs hold this digest, so a request with no settings and no answer adds neither.
+            logged = [dict(request.sampling), request.answer] if request.sampling or request.answer else []
+            content.append([request.ids, example.later_turns, *logged])
+        return sha256_of(content)
+
+    def with_later_turns(
+        self, make_engine: Callable[[], Engine], params: SamplingParams, folder: Path
+    ) -> list[Request]:
+        """Each example's turns in order. The answers between them are kept in `folder`."""
+        examples = list(self.examples)
+        conversations = [[request] for request in self.first]
+        for turn in count(1):
+            going_on = [index for index, example in enumerate(examples) if example.later_turns]
+            if not going_on:
+                break
+            files = {index: folder / f"{index:06d}-{turn}.json" for index in going_on}
+            unanswered = {
+                file: conversations[index][-1] for index, file in files.items() if not file.exists()
+            }
+            if unanswered:
+                print(f"answering turn {turn} of {len(unanswered)} conversations by plain decoding")
+                _answer(unanswered, make_engine(), params)
+            for index, file in files.items():
+                answer = read_stored(file, SavedAnswer, ANSWER_FORMAT)
+                examples[index] = _after(examples[index], answer.text)
+                request = self.encoder.request(examples[index], turn + 1)
+                conversations[index].append(replace(request, key=f"{self.first[index].key}-{turn + 1}"))
+        return [request for conversation in conversations for request in conversation]
+
+
+def announce(requests: Sequence[Request], cut_turns: int = 0) -> None:
+    """Print how many prompts there are and how the first ones start, so that a misread file is seen."""
+    sources = Counter(request.source for request in requests)
+    origin = ", ".join(
+        f"{name} ({number:,})" if len(sources) > 1 else name for name, number in sources.items()
+    )
+    cut = f"; data.turns leaves out {cut_turns:,} later turn{'s' * (cut_turns > 1)}" if cut_turns else ""
+    print(redact(f"prompts: {len(requests):,} from {origin}{cut}"))
+    for request in requests[:SHOWN_PROMPTS]:
+        print(f"         {_quoted(request.start)}")
+
+    copies = Counter((tuple(request.ids), tuple(request.answer or ())) for request in requests)
+    repeats = len(requests) - len(copies)
+    if repeats >= max(2, MANY_REPEATS * len(requests)):
+        (ids, _), most = copies.most_common(1)[0]
+        start = next(request.start for request in requests if tuple(request.ids) == ids)
+        warnings.warn(
+            f"only {len(copies):,} of the {len(requests):,} prompts differ, and each copy is counted; "
+            f"{most:,} are identical and start {_quoted(start)}",
+            stacklevel=1,
         )
 
-    def request(self, example: Example, turn: int = 1) -> Request:
-        tools = {"tools": example.tools} if example.tools else {}
-        try:
-            ids = encode(example.prompt, self.tokenizer, self.max_length, **(self.template_kwargs | tools))
-            check_ids(ids, self.vocab_size, self.max_length)
-        except DDTreeError as error:
-            raise DDTreeError(f"{example.origin}{f', turn {turn}' * (turn > 1)}: {error}") from None
-        return Request(example.source, ids, turn)
+
+def _quoted(start: str) -> str:
+    return json.dumps(redact(start)[:SHOWN_CHARS], ensure_ascii=False)
 
 
-def with_later_turns(
-    examples: Sequence[Example],
-    first: Sequence[Request],
-    encoder: Encoder,
-    make_engine: Callable[[], Engine],
-    params: SamplingParams,
-    folder: Path,
-) -> list[Request]:
-    """Each example's turns in order, from its `first`. The answers between them are kept in `folder`."""
-    examples, requests = list(examples), [[request] for request in first]
-    for turn in count(1):
-        files = {i: folder / f"{i:06d}-{turn}.json" for i, e in enumerate(examples) if e.later_turns}
-        if not files:
-            break
-        if todo := [i for i, file in files.items() if not file.exists()]:
-            print(f"answering turn {turn} of {len(todo)} conversations by plain decoding")
-            for place, output in make_engine().as_completed([requests[i][-1].ids for i in todo], params):
-                write_json(files[todo[place]], {"format": ANSWER_FORMAT, "text": output.text})
-        for i, file in files.items():
-            saved = read_json(file)
-            check_format(file, saved.get("format"), ANSWER_FORMAT)
-            examples[i] = _after(examples[i], saved["text"])
-            requests[i].append(encoder.request(examples[i], turn + 1))
-    return [request for turns in requests for request in turns]
+def _answer(requests: dict[Path, Request], engine: Engine, params: SamplingParams) -> None:
+    files = list(requests)
+    prompts = [request.ids for request in requests.values()]
+    each = [request.params(params) for request in requests.values()]
+    for index, output in engine.as_completed(prompts, each):
+        write_stored(files[index], SavedAnswer(output.text), ANSWER_FORMAT)
 
 
 def _after(example: Example, answer: str) -> Example:
     history: list[Any] = list(example.prompt)
     history += [{"role": "assistant", "content": answer}, {"role": "user", "content": example.later_turns[0]}]
     return replace(example, prompt=history, later_turns=example.later_turns[1:])
+
+
+class Encoder:
+    @staticmethod
+    def load(cfg: Any) -> readers.Encoder:
+        return make_encoder(
+            cfg.target.path, DataSettings(chat_template_kwargs=dict(cfg.data.chat_template_kwargs))
+        )
+
+
+def with_later_turns(examples: Any, first: Any, encoder: Any, *rest: Any) -> list[Request]:
+    return Workload(examples, first, encoder).with_later_turns(*rest)

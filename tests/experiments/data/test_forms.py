@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import json
+import warnings
 
 import pyarrow as pa
 import pytest
@@ -10,7 +11,11 @@ from ddtree.experiments.data import read_examples
 from tests.cli import write_jsonl
 from tests.experiments.data.common import assistant, load, prompts, user
 
+# A file that is read rightly draws no warning, unless its test expects one.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 SYSTEM = {"role": "system", "content": "Be brief"}
+DEVELOPER = SYSTEM | {"role": "developer"}
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
 
@@ -29,21 +34,21 @@ FORMS = {
         name: ({"id": 7, name: "a"}, [user("a")])
         for name in ("prompt", "question", "problem", "text", "Query")
     },
-    "prompt over text": ({"text": "b", "prompt": "a"}, [user("a")]),
+    "prompt over text": ({"text": "a b", "prompt": "a"}, [user("a")]),
     "string": ("a", [user("a")]),
     "messages": ({"messages": [SYSTEM, user("a")]}, [SYSTEM, user("a")]),
     "bare messages": ([SYSTEM, user("a")], [SYSTEM, user("a")]),
     "messages in prompt": ({"prompt": [user("a")]}, [user("a")]),
-    "developer": ({"messages": [SYSTEM | {"role": "Developer"}, user("a")]}, [SYSTEM, user("a")]),
+    "developer": ({"messages": [SYSTEM | {"role": "Developer"}, user("a")]}, [DEVELOPER, user("a")]),
     "system field": ({"system": "Be brief", "prompt": "a"}, [SYSTEM, user("a")]),
     "trailing answer": (
         {"messages": [user("a"), assistant("b"), user("c"), assistant("d")]},
         [user("a"), assistant("b"), user("c")],
     ),
-    "parts": ({"messages": [user(PARTS)]}, [user("a\nb")]),
+    "parts": ({"messages": [user(PARTS)]}, [user(PARTS)]),
     "tool result": (
         {"messages": [user("a"), call('{"x": 1}') | {"content": None}, RESULT]},
-        [user("a"), call({"x": 1}), RESULT],
+        [user("a"), call('{"x": 1}'), RESULT],
     ),
     "batch": ({"custom_id": "1", "body": {"model": "m", "messages": [user("a")]}}, [user("a")]),
     "sharegpt": (
@@ -86,6 +91,7 @@ def test_each_form_in_each_container(tmp_path, row, prompt):
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, text):
+    warnings.filterwarnings("ignore", ".*left out as a title")
     (tmp_path / name).write_text(text, encoding="utf-8")
     assert prompts(tmp_path / name, chat=False) == ["a, b", "c; d"]
 
@@ -101,7 +107,7 @@ def test_cells_hold_lists_as_json(tmp_path):
 @pytest.mark.parametrize(
     ("page", "text"),
     [
-        ("cp1252", "What\u2019s a café \u2013 5 €?"),
+        ("cp1252", "Où est la bibliothèque \u2013 près du café, s\u2019il vous plaît ?"),
         ("cp1251", "Объясни, почему небо голубое, и приведи три примера из повседневной жизни человека."),
     ],
 )
@@ -109,6 +115,18 @@ def test_a_code_page_is_found_and_named(tmp_path, page, text):
     (tmp_path / "a.txt").write_bytes(text.encode(page))
     with pytest.warns(UserWarning, match=f"read as {page}"):
         assert prompts(tmp_path / "a.txt", chat=False) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_unicode_needs_no_mark_and_draws_no_warning(tmp_path, encoding):
+    (tmp_path / "a.csv").write_bytes("id,prompt\n1,Explain 天空 in a café".encode(encoding))
+    assert prompts(tmp_path / "a.csv", chat=False) == ["Explain 天空 in a café"]
+
+
+@pytest.mark.parametrize("text", ["BM25 or embeddings?", "%PDF-1.7 is what?", "Why \x1b[31mé\x1b[0m?"])
+def test_text_that_a_detector_takes_for_a_binary_file_is_read(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    assert prompts(tmp_path / "a.txt", chat=False) == [text]
 
 
 def test_data_encoding_overrides_the_guess(tmp_path):
@@ -119,7 +137,7 @@ def test_data_encoding_overrides_the_guess(tmp_path):
 def test_field_tools_and_turns(tmp_path):
     row = {"Ask": "a", "meta": {"q": "b"}, "turns": ["c", "d", "e"], "tools": TOOLS}
     file = write_jsonl(tmp_path / "a.jsonl", [row])
-    assert [prompts(file, field=field, chat=False) for field in ("ask", "meta.q")] == [["a"], ["b"]]
+    assert [prompts(file, field=field) for field in ("ask", "meta.q")] == [[[user("a")]], [[user("b")]]]
     assert load(file)[0].tools == TOOLS
     assert [load(file, turns=n)[0].later_turns for n in (1, 2, None)] == [(), ("d",), ("d", "e")]
 

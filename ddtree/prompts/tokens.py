@@ -1,14 +1,16 @@
-"""From what a user passes as a prompt to token ids."""
+"""The tokenizer, and the token ids of a prompt in any of its forms."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from .errors import DDTreeError
-from .hub import locate
+from ..errors import DDTreeError
+from ..hub import locate
+from .messages import Message
+from .template import render
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Sequence[Message]
 TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 CUT_TOKENS = 256  # more than cutting a text in the middle of a word can add
 
@@ -26,49 +28,51 @@ def load_tokenizer(name: str | Path) -> Any:
         raise DDTreeError(f"the tokenizer of {name} is damaged or needs remote code: {error}") from error
 
 
-def encode(prompt: Prompt, tokenizer: Any, max_length: int = 0, /, **template_kwargs: Any) -> list[int]:
-    """A string is a raw completion; messages go through the chat template.
+def encode(
+    prompt: Prompt,
+    tokenizer: Any,
+    max_length: int = 0,
+    /,
+    add_special_tokens: bool | None = None,
+    **template_kwargs: Any,
+) -> list[int]:
+    """A string is a raw completion, and messages go through the chat template.
 
-    Text far past `max_length` tokens is refused by its start, since tokenizing it all takes gigabytes.
+    By default only a string gets the tokenizer's special tokens, since a template writes its own.
     """
     if not isinstance(prompt, Sequence):
         raise DDTreeError(f"expected a string, messages or token ids, not {type(prompt).__name__}")
     if len(prompt) == 0:
         raise DDTreeError("the prompt is empty")
-    ids = [] if isinstance(prompt, str) else [int(i) for i in prompt if isinstance(i, Integral)]
+    ids = [] if isinstance(prompt, str) else [int(item) for item in prompt if isinstance(item, Integral)]
     if len(ids) == len(prompt):
         return ids
     if tokenizer is None:
         raise DDTreeError("the target has no tokenizer, so prompts must be token ids")
-    if isinstance(prompt, str):
-        return _tokenize(prompt, tokenizer, max_length, add_special_tokens=True)
-    if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
-        raise DDTreeError("a list must hold only token ids, or only messages with a `role`")
-    if not tokenizer.chat_template:
-        raise DDTreeError("the target has no chat template; pass raw text (data.chat=false)")
-    given = {name: value for name, value in template_kwargs.items() if value is not None}
-    try:
-        text = tokenizer.apply_chat_template(
-            list(prompt), add_generation_prompt=True, tokenize=False, **given
-        )
-    except Exception as error:  # a template can raise anything
-        raise DDTreeError(f"the target's chat template refuses these messages: {error}") from error
-    return _tokenize(text, tokenizer, max_length, add_special_tokens=False)
+    if add_special_tokens is None:
+        add_special_tokens = isinstance(prompt, str)
+    if not isinstance(prompt, str):
+        messages = [item for item in prompt if isinstance(item, Mapping) and "role" in item]
+        if len(messages) < len(prompt):
+            raise DDTreeError("a list must hold only token ids, or only messages with a `role`")
+        prompt = render(messages, tokenizer, **template_kwargs)
+    _check_text(prompt, tokenizer, max_length)
+    return list(tokenizer.encode(prompt, add_special_tokens=add_special_tokens))
 
 
-def _tokenize(text: str, tokenizer: Any, max_length: int, add_special_tokens: bool) -> list[int]:
+def _check_text(text: str, tokenizer: Any, max_length: int) -> None:
+    """Text far past `max_length` tokens is refused by its start, since tokenizing it all takes gigabytes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise DDTreeError(f"the text holds {text[error.start]!r}, which is half of a character") from None
-    size = 8 * max_length  # characters
-    while 0 < size < len(text):
-        if len(tokenizer.encode(text[:size])) > max_length + CUT_TOKENS:
+    characters = 8 * max_length
+    while 0 < characters < len(text):
+        if len(tokenizer.encode(text[:characters])) > max_length + CUT_TOKENS:
             raise DDTreeError(
                 f"{len(text):,} characters leave no room in the target's context of {max_length}"
             )
-        size *= 4
-    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        characters *= 4
 
 
 def check_ids(ids: Sequence[int], vocab_size: int, max_length: int) -> None:

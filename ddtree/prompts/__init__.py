@@ -1,0 +1,16 @@
+"""From what a user passes as a prompt to the token ids that vLLM's endpoints would give it."""
+
+from .messages import Message, content_parts, joined_text
+from .template import render
+from .tokens import Prompt, check_ids, encode, load_tokenizer
+
+__all__ = [
+    "Message",
+    "Prompt",
+    "check_ids",
+    "content_parts",
+    "encode",
+    "joined_text",
+    "load_tokenizer",
+    "render",
+]

@@ -1,0 +1,82 @@
+"""Applying a chat template, and warning of what it leaves out."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import DDTreeError
+from .messages import Message, joined_text, normalise_message, normalise_tool, without_developer_role
+from .syntax import TemplateSyntax, read_syntax
+
+# transformers acts on these arguments itself, whatever the template reads.
+APPLIED_BY_TRANSFORMERS = {"add_generation_prompt", "continue_final_message", "chat_template"}
+THINKING_SWITCHES = {"enable_thinking", "reasoning_effort"}
+# These keys reach the template under another name.
+RENAMED_KEYS = {"refusal"}
+
+
+def render(messages: Sequence[Message], tokenizer: Any, /, **template_kwargs: Any) -> str:
+    """The text of a conversation, up to where the model's answer begins. `tools` is one of the arguments."""
+    if not tokenizer.chat_template:
+        raise DDTreeError("the target has no chat template; pass raw text (data.chat=false)")
+    arguments = {name: value for name, value in template_kwargs.items() if value is not None}
+    arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
+    if tools := arguments.pop("tools", None):
+        if not isinstance(tools, list | tuple):
+            raise DDTreeError(f"tools must be a list, not {type(tools).__name__}")
+        arguments["tools"] = [normalise_tool(tool) for tool in tools]
+
+    try:
+        source = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+        syntax = read_syntax(source)
+        conversation = _conversation(messages, syntax)
+        text: str = tokenizer.apply_chat_template(conversation, tokenize=False, **arguments)
+    except DDTreeError:
+        raise
+    except Exception as error:  # A template can raise anything.
+        raise DDTreeError(f"the target's chat template refuses these messages: {error}") from error
+    for cause in (*_ignored_arguments(arguments, syntax, text), *_ignored_roles(conversation, syntax, text)):
+        warnings.warn(f"the target's chat template ignores {cause}", stacklevel=1)
+    return text
+
+
+def _conversation(messages: Sequence[Message], syntax: TemplateSyntax) -> list[dict[str, Any]]:
+    conversation = []
+    for number, message in enumerate(messages, 1):
+        try:
+            normal = normalise_message(message, syntax.loops_over_content)
+        except DDTreeError as error:
+            raise DDTreeError(f"message {number}: {error}") from None
+        for key in sorted(message.keys() - normal.keys() - RENAMED_KEYS):
+            if message[key] and (key in syntax.message_keys or key == "function_call"):
+                cause = f"`{key}` in a message from the {message['role']} is left out, as vLLM leaves it out"
+                warnings.warn(cause, stacklevel=1)
+        conversation.append(normal)
+    if "developer" not in syntax.strings and any(message["role"] == "developer" for message in messages):
+        return without_developer_role(conversation)
+    return conversation
+
+
+def _ignored_arguments(arguments: Mapping[str, Any], syntax: TemplateSyntax, text: str) -> list[str]:
+    ignored = arguments.keys() - syntax.variables - APPLIED_BY_TRANSFORMERS
+    if arguments.keys() & THINKING_SWITCHES & syntax.variables:
+        ignored -= THINKING_SWITCHES  # A request sets both, and a template needs only one.
+    # Some templates print the tools only beside a system message.
+    functions = [tool.get("function", tool) for tool in arguments.get("tools", ()) if isinstance(tool, dict)]
+    names = [str(function.get("name", "")) for function in functions if isinstance(function, dict)]
+    if names and not any(name in text for name in names):
+        ignored.add("tools")
+    return [f"`{name}`, so the prompts go without it" for name in sorted(ignored)]
+
+
+def _ignored_roles(conversation: Sequence[Message], syntax: TemplateSyntax, text: str) -> list[str]:
+    ignored = set()
+    for message in conversation:
+        if message["role"] in ("user", "assistant"):
+            if message.get("tool_calls") and "tool_calls" not in syntax.message_keys:
+                ignored.add("the `tool_calls` of messages")
+        elif message["role"] not in syntax.strings:
+            first_line = joined_text(message["content"]).strip().partition("\n")[0]
+            if first_line not in text:
+                ignored.add(f"messages with the role `{message['role']}`")
+    return sorted(ignored)

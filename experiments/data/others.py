@@ -1,0 +1,86 @@
+"""A row's other fields: those that seem to belong in its prompt, and those that results can be split by."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ddtree.prompts import Prompt
+
+from .row import PROMPT_FIELDS, TOKEN_IDS, Row, plain_key
+
+SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+# These belong in the prompt even where data.field names another field.
+CONTEXT_FIELDS = (*SYSTEM_FIELDS, "history", "tools", "functions", "image", "images", "audios", "videos")
+# In well-known sets, each of these holds text that the model is meant to read.
+TEXT_FIELDS = (
+    *(name for name in PROMPT_FIELDS if name not in TOKEN_IDS),
+    *(
+        "instructions",
+        "context",
+        "passage",
+        "article",
+        "document",
+        "choices",
+        "options",
+        "prompts",
+        "questions",
+    ),
+)
+MAX_VALUE_CHARS = 80
+SECRET_NAME = re.compile(r"api.?key|authorization|secret|password|cookie|(^|[._-])token$")
+
+
+def left_out_fields(row: Row, name: str, prompt: Prompt, tools: Any, chosen: str | None) -> list[str]:
+    """The fields with text that the prompt, which came from the field `name`, doesn't have."""
+    others = row.filled(CONTEXT_FIELDS if chosen else (*CONTEXT_FIELDS, *TEXT_FIELDS))
+    others = [other for other in others if other != plain_key(name) and not (other == "tools" and tools)]
+    # Token ids were made of the row's text.
+    if not others or isinstance(prompt[0], int):
+        return []
+    read = [*_texts(prompt), *_texts(row.get(name))]
+    own = next(_texts(row.get(name)), "")
+    left_out = []
+    for other in others:
+        texts = list(_texts(row.values[row.keys[other][0]]))
+        if other == "history" and not isinstance(prompt, str) and len(prompt) > 2:
+            continue
+        # A `text` often holds the prompt and its answer, as they were rendered for training.
+        if other == "text" and any(own in text for text in texts):
+            continue
+        if not all(any(text in known for known in read) for text in texts):
+            left_out.append(other)
+    return left_out
+
+
+def split_fields(row: Row, skipped: Sequence[str]) -> dict[str, str]:
+    """The short values of the row and of the objects in it, as text, by names such as `meta.language`."""
+    not_labels = {*map(plain_key, skipped), *PROMPT_FIELDS, *SYSTEM_FIELDS, "headers"}
+    values = {}
+    for key, value in row.values.items():
+        if (name := plain_key(key)) in not_labels:
+            continue
+        if isinstance(value, dict):
+            values |= {f"{name}.{plain_key(inner)}": item for inner, item in value.items()}
+        else:
+            values[name] = value
+    labels = {
+        name: str(value).strip() for name, value in values.items() if isinstance(value, str | int | float)
+    }
+    return {
+        name: label
+        for name, label in labels.items()
+        if 0 < len(label) <= MAX_VALUE_CHARS and label.isprintable() and not SECRET_NAME.search(name)
+    }
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """The strings in a value, other than the roles and types that give messages their form."""
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in ("role", "from", "type"):
+                yield from _texts(item)

@@ -1,0 +1,127 @@
+"""A row's fields, found by name in any letter case, and the names that hold a prompt."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from . import limits
+from .fault import Fault
+
+CONVERSATIONS = ("messages", "conversations", "conversation")
+TOKEN_IDS = ("prompt_token_ids", "input_ids", "token_ids")
+# Without data.field, the first group that a row has gives its prompt. Within a group, none outranks another.
+PROMPT_GROUPS = (
+    CONVERSATIONS,
+    ("turns",),
+    ("prompt",),
+    ("question", "problem", "instruction", "problem_statement", "query"),
+    TOKEN_IDS,
+    ("text",),  # In Alpaca it holds the answer too.
+    ("input",),
+    ("contents",),  # Gemini's conversations
+)
+PROMPT_FIELDS = list(dict.fromkeys(["prompt", *(name for group in PROMPT_GROUPS for name in group)]))
+# `datasets` writes a list into a CSV cell as NumPy prints it, with no commas and with long ones cut short.
+NUMPY_LIST = re.compile(r"""\barray\(|^\[\s*\d+\s+\d|[}'"]\s+[{'"]""")
+
+
+def plain_key(key: str) -> str:
+    """A field's name without its letter case and padding."""
+    return key.strip().strip('"').lower().replace(" ", "_")
+
+
+def is_blank(value: Any) -> bool:
+    """Exports fill the fields that a row lacks with nulls, empty text or empty lists."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or value == {}
+
+
+class Row:
+    def __init__(self, values: dict[str, Any]) -> None:
+        # pandas writes NaN for a missing value.
+        self.values = {key: None if _is_nan(value) else value for key, value in values.items()}
+        self.keys: dict[str, list[str]] = {}  # each plain name's spellings
+        for key in values:
+            self.keys.setdefault(plain_key(key), []).append(key)
+
+    def get(self, name: str) -> Any:
+        """The field `name`, or None. Dots reach into objects."""
+        if name in self.values:
+            return self.values[name]
+        keys = self.keys.get(plain_key(name), [])
+        if len(keys) > 1:
+            raise Fault(f"the row has both `{keys[0]}` and `{keys[1]}`; choose one with data.field")
+        if keys:
+            return self.values[keys[0]]
+        outer, dot, inner = name.partition(".")
+        holder = self.get(outer) if dot else None
+        return Row(holder).get(inner) if isinstance(holder, dict) else None
+
+    def filled(self, names: Iterable[str]) -> list[str]:
+        """Those of the plain `names` that the row has a value for."""
+        return [
+            name
+            for name in names
+            if name in self.keys and not all(is_blank(self.values[key]) for key in self.keys[name])
+        ]
+
+    def has_prompt_field(self) -> bool:
+        return not self.keys.keys().isdisjoint(PROMPT_FIELDS)
+
+    def prompt_field(self) -> str:
+        present = {plain_key(key) for key, value in self.values.items() if value is not None}
+        for group in PROMPT_GROUPS:
+            if names := [name for name in group if name in present]:
+                first = names[0]
+                if rivals := [name for name in names[1:] if self.get(name) != self.get(first)]:
+                    raise Fault(f"the row has both `{first}` and `{rivals[0]}`; choose one with data.field")
+                return first
+        if self.has_prompt_field():
+            raise Fault("the prompt is empty")
+        raise Fault(
+            f"the row has no `prompt`, only {self.listing()}; name the prompt's field with data.field"
+        )
+
+    def listing(self) -> str:
+        return ", ".join(f"`{key[:40]}`" for key in list(self.values)[:12]) or "{}"
+
+
+def read_cell(cell: Any) -> Any:
+    """The value that a table's cell spells in JSON or, as pandas saves it, in Python. Other text is kept."""
+    if not isinstance(cell, str):
+        return cell
+    value: Any = cell
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        with (
+            suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")  # Python warns of odd escapes in the cell.
+            literal = ast.literal_eval(cell.strip())
+            # Python would read NumPy's ['a' 'b'] as ['ab'], so the value must print as the cell does.
+            if repr(literal) == cell.strip():
+                value = json.loads(json.dumps(literal))
+    limits.check_row_size(value)
+    return value
+
+
+def read_list(name: str, cell: Any) -> list[Any]:
+    """A field that must hold a list, which a table spells as text."""
+    value = [] if is_blank(cell) else read_cell(cell)
+    if isinstance(value, list):
+        return value
+    if isinstance(value, str) and NUMPY_LIST.search(value):
+        raise Fault(f"`{name}` is a list as NumPy prints it, which can't be read back; save JSONL or Parquet")
+    raise Fault(f"`{name}` must be a list, or a list written as JSON")
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
