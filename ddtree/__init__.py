@@ -15,15 +15,43 @@ if not (Path(__file__).parent / "kernels").is_dir():
     )
 
 if TYPE_CHECKING:
-    from .engine import Engine, Output
+    from .analysis.recordings import Trace
+    from .builders import Builder
+    from .engine import Delta, Engine, Output
     from .sampling import SamplingParams
+    from .tree import History, Lattice, Tree
 
-__all__ = ["DDTreeError", "Engine", "Output", "SamplingParams"]
+# Imported on first use: every vLLM process imports this package, and `--help` should not wait for torch.
+_MODULES = {
+    "Builder": ".builders",
+    "Delta": ".engine",
+    "Engine": ".engine",
+    "History": ".tree",
+    "Lattice": ".tree",
+    "Output": ".engine",
+    "SamplingParams": ".sampling",
+    "Trace": ".analysis.recordings",
+    "Tree": ".tree",
+}
+__all__ = [
+    "Builder",
+    "DDTreeError",
+    "Delta",
+    "Engine",
+    "History",
+    "Lattice",
+    "Output",
+    "SamplingParams",
+    "Trace",
+    "Tree",
+]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use: every vLLM process imports this package, and `--help` should not wait for torch.
-    homes = {"Engine": ".engine", "Output": ".engine", "SamplingParams": ".sampling"}
-    if name not in homes:
+    if name not in _MODULES:
         raise AttributeError(f"module 'ddtree' has no attribute {name!r}")
-    return getattr(import_module(homes[name], __name__), name)
+    return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,11 +6,15 @@ from collections.abc import Callable
 import torch
 
 
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def capture(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
     """A replay of `step`, which must work in fixed buffers. It runs a few times first.
 
-    If `step` waits for the host, as some expert and quantised layers of transformers do, it is returned
-    as it is, with a warning.
+    If `step` waits for the device, as some quantised layers of transformers and some users' builders do, it
+    is returned as it is, with a warning.
     """
     with torch.cuda.device(device):
         stream = torch.cuda.Stream()
@@ -21,7 +25,8 @@ def capture(step: Callable[[], object], device: torch.device) -> Callable[[], ob
         torch.cuda.current_stream().wait_stream(stream)
         if syncs:
             warnings.warn(
-                "a layer of this model waits for the host, so rounds run without a CUDA graph and are slower",
+                "a layer of this model, or your builder, waits for the device, so rounds run without a CUDA "
+                "graph and are slower",
                 stacklevel=2,
             )
             return step
@@ -34,7 +39,7 @@ def capture(step: Callable[[], object], device: torch.device) -> Callable[[], ob
 def _syncs(step: Callable[[], object]) -> bool:
     """Found by a trial, because a capture that fails can leave the device unusable."""
     previous = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    _set_sync_debug_mode("error")
     try:
         step()
     except RuntimeError as error:
@@ -42,5 +47,12 @@ def _syncs(step: Callable[[], object]) -> bool:
             raise
         return True
     finally:
-        torch.cuda.set_sync_debug_mode(previous)
+        _set_sync_debug_mode(previous)
     return False
+
+
+def _set_sync_debug_mode(mode: int | str) -> None:
+    """torch warns that the mode is a prototype, which a user can do nothing about."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode(mode)

@@ -8,7 +8,7 @@ from inspect import signature
 
 from ..errors import DDTreeError, whole_number
 from ..tree import MAX_BUDGET
-from .adaptive import Adaptive, Head
+from .adaptive import Adaptive, AdaptiveHead
 from .base import DEFAULT_BUDGET, Builder
 from .best_first import BestFirst
 from .chain import make_chain
@@ -60,12 +60,16 @@ class TreeSpec:
     @classmethod
     def of(
         cls,
-        tree: str | Builder,
+        tree: "str | Builder | TreeSpec",
         budget: int | None = None,
         width: int | Sequence[int] | None = None,
         block_size: int | None = None,
     ) -> "TreeSpec":
-        """From the API's `tree` argument, which may also be a builder object."""
+        """From the API's `tree` argument, which may also be a builder object or a whole spec."""
+        if isinstance(tree, TreeSpec):
+            if (budget, width, block_size) != (None, None, None):
+                raise DDTreeError("a TreeSpec holds its own budget, width and block_size")
+            return tree
         if isinstance(tree, type):
             raise DDTreeError(f"tree {tree.__name__} is a class; give an instance of it, or its import path")
         if not callable(tree):
@@ -101,7 +105,7 @@ class TreeSpec:
             ) from error
         return factory
 
-    def builder(self, depth: int, head: Head | None = None, vocab_size: int | None = None) -> Builder:
+    def builder(self, depth: int, head: AdaptiveHead | None = None, vocab_size: int | None = None) -> Builder:
         """The builder for lattices of `depth` positions.
 
         Only `adaptive` uses `head`, and is unfitted without one. `vocab_size` bounds a user's tokens.
@@ -109,7 +113,7 @@ class TreeSpec:
         factory = self.factory()
         budget = DEFAULT_BUDGET if self.budget is None else self.budget
         if self.is_adaptive:
-            return factory(depth=depth, budget=budget, width=self.width, head=head or Head.unfitted())
+            return factory(depth=depth, budget=budget, width=self.width, head=head or AdaptiveHead.unfitted())
         if self.is_built_in:
             return factory(depth=depth, budget=self.budget, width=self.width)
         builder = factory(depth=depth, budget=budget, width=self.width)
@@ -131,6 +135,10 @@ def check_tree(name: str, budget: int | None, width: int | Sequence[int] | None)
 
 
 def make_builder(
-    name: str, depth: int, budget: int | None, width: int | Sequence[int] | None, head: Head | None = None
+    name: str,
+    depth: int,
+    budget: int | None,
+    width: int | Sequence[int] | None,
+    head: AdaptiveHead | None = None,
 ) -> Builder:
     return TreeSpec(name, budget, width).builder(depth, head)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.draw_ref import draw_at
+from ..sampling import ALL_LOGPROBS
 from ..target import Target, Verified
 from ..tree import Tree
 from .sampler import Sampler
@@ -12,50 +14,85 @@ from .sampler import Sampler
 ROWS_AT_ONCE = 48
 
 
+class TopLogprobs(NamedTuple):
+    """The likeliest tokens after each node of a path, best first."""
+
+    tokens: Tensor  # [B, P, k]
+    logprobs: Tensor  # [B, P, k]
+
+
 class Accepted(NamedTuple):
-    """P is at most the tree's depth plus one. Entries past `length` are valid, and mean nothing."""
+    """P is at most the tree's depth plus one. Entries past `length` are valid, and mean nothing.
+
+    Log-probabilities are the target's own, before any sampling setting.
+    """
 
     path: Tensor  # [B, P] nodes, from the root
     length: Tensor  # [B]
     tokens: Tensor  # [B, P]: the draw at each of them
-    logprobs: Tensor  # [B, P]: its raw log-probability
+    logprobs: Tensor  # [B, P]
+    top: TopLogprobs | None  # if a request asked for them
 
 
 def accept(target: Target, verified: Verified, tree: Tree, sampler: Sampler) -> Accepted:
     """Draw at every node at once, with no host sync."""
-    nodes = verified.step.nodes
-    logits = target.head(verified.hidden).float()
-    drawn = sampler.draw(logits, nodes.context[:, None] + tree.depth, tree.tokens, nodes.visible)
-    path, count = target.kernels.accept_walk(tree.tokens, tree.parent, drawn, tree.max_depth)
-    tokens = drawn.gather(1, path)
-    return Accepted(path, count, tokens, _logprobs(logits[nodes.requests, path], tokens))
+    kernels, nodes = target.kernels, verified.step.nodes
+    logits = target.lm_head(verified.hidden)  # [B, N, vocabulary]
+    drawn, logprobs = kernels.draw_tokens(logits, sampler.settings, tree.tokens, nodes)
+    path, length = kernels.accept_walk(tree.tokens, tree.parent, drawn, tree.max_depth)
+    wanted = sampler.stages.top_logprobs
+    top = _top_logprobs(logits[nodes.requests, path], wanted) if wanted else None
+    return Accepted(path, length, drawn.gather(1, path), logprobs.gather(1, path), top)
+
+
+class _Visit(NamedTuple):
+    """One step of every request's walk, each field [B, 1, ...]."""
+
+    node: Tensor
+    logits: Tensor
+    drawn: Tensor
+    logprob: Tensor
 
 
 def accept_lazily(target: Target, verified: Verified, tree: Tree, sampler: Sampler) -> Accepted:
     """The same result, drawing only at visited nodes. It branches on values, which is free on a CPU."""
-    nodes, requests = verified.step.nodes, verified.step.nodes.requests
-    children = [
+    nodes = verified.step.nodes
+    children = [  # For each request, the node under each (parent, token).
         {edge: node for node, edge in enumerate(zip(parents, tokens, strict=True))}
         for parents, tokens in zip(tree.parent.tolist(), tree.tokens.tolist(), strict=True)
     ]
-    # Each visit would read the whole head, so a small tree gets all its logits in one product.
-    all_logits = target.head(verified.hidden) if tree.tokens.numel() <= ROWS_AT_ONCE else None
-    at: list[int | None] = [0] * len(children)  # None once a request has left its tree
-    count, visits = [0] * len(children), list[tuple[Tensor, ...]]()
-    while any(node is not None for node in at):
-        node = torch.tensor([[node or 0] for node in at])
-        logits = (
-            target.head(verified.hidden[requests, node]) if all_logits is None else all_logits[requests, node]
-        )
-        logits, positions = logits.float(), nodes.context[:, None] + len(visits)
-        drawn = sampler.draw(logits, positions, tree.tokens, nodes.visible[requests, node])
-        visits.append((node, drawn, _logprobs(logits, drawn)))
-        for b, (token,) in enumerate(drawn.tolist()):
-            count[b] += at[b] is not None
-            at[b] = children[b].get((at[b], token))
-    path, tokens, logprobs = (torch.cat(column, 1) for column in zip(*visits, strict=True))
-    return Accepted(path, torch.tensor(count), tokens, logprobs)
+    # Each visit would read all of the projection, so a small tree gets its logits in one product.
+    all_logits = target.lm_head(verified.hidden) if tree.tokens.numel() <= ROWS_AT_ONCE else None
+
+    current: list[int | None] = [0] * len(children)  # None once a request has left its tree
+    lengths = [0] * len(children)
+    visits: list[_Visit] = []
+    while any(node is not None for node in current):
+        visited = torch.tensor([[node or 0] for node in current])
+        if all_logits is None:
+            logits = target.lm_head(verified.hidden[nodes.requests, visited])
+        else:
+            logits = all_logits[nodes.requests, visited]
+        positions = nodes.context[:, None] + len(visits)
+        paths = nodes.visible[nodes.requests, visited]
+        drawn, logprob = draw_at(logits, sampler.settings, tree.tokens, positions, paths)
+        visits.append(_Visit(visited, logits, drawn, logprob))
+        for request, (token,) in enumerate(drawn.tolist()):
+            lengths[request] += current[request] is not None
+            current[request] = children[request].get((current[request], token))
+
+    wanted = sampler.stages.top_logprobs
+    return Accepted(
+        path=torch.cat([visit.node for visit in visits], 1),
+        length=torch.tensor(lengths),
+        tokens=torch.cat([visit.drawn for visit in visits], 1),
+        logprobs=torch.cat([visit.logprob for visit in visits], 1),
+        top=_top_logprobs(torch.cat([visit.logits for visit in visits], 1), wanted) if wanted else None,
+    )
 
 
-def _logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
-    return logits.log_softmax(-1).gather(2, tokens[..., None])[..., 0]
+def _top_logprobs(logits: Tensor, count: int) -> TopLogprobs:
+    vocab_size = logits.shape[-1]
+    count = vocab_size if count == ALL_LOGPROBS else min(count, vocab_size)
+    logprobs, tokens = logits.log_softmax(-1, dtype=torch.float32).topk(count)
+    return TopLogprobs(tokens, logprobs)

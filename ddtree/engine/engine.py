@@ -1,45 +1,39 @@
 """The public engine: it feeds requests through a batch's slots and collects what they emit."""
 
-import secrets
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from heapq import nlargest
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
-from ..builders import Builder, TreeSpec, raise_if_refused
-from ..builders.adaptive import Head, find_head
+from ..builders import Builder, TreeSpec
+from ..builders.adaptive import AdaptiveHead, find_head
 from ..drafters import Drafter, load_drafter
 from ..drafters.watch import Watch
-from ..errors import DDTreeError
-from ..graphs import capture
+from ..errors import DDTreeError, whole_number
+from ..hub import pinned
 from ..prompts import Prompt, check_ids, encode, load_tokenizer
 from ..sampling import SamplingParams, Stages
 from ..target import Target, load_target
-from ..tree import MAX_BUDGET
 from .batch import Batch, Speculation
+from .memory import advice_on_memory
 from .preflight import check_pair
-from .sizing import fastest
+from .request import Delta, Output, Request, check_params
+from .sizing import Sizer
 
-LENGTH_STEP = 256  # caches grow in steps, so that similar requests reuse them and their graph
+Prompts = Prompt | Sequence[Prompt]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Tools = Sequence[Mapping[str, Any]] | None
 
-
-@dataclass
-class Output:
-    prompt_token_ids: list[int]
-    token_ids: list[int] = field(default_factory=list)  # with the stop token, if one ended it
-    text: str = ""
-    logprobs: list[float] = field(default_factory=list)  # the target's, before any sampling setting
-    accept_lengths: list[int] = field(default_factory=list)  # tokens emitted by each round
-    finish_reason: str = "length"  # or "stop"
-
-    @property
-    def rounds(self) -> int:
-        return len(self.accept_lengths)
+# Prompt tokens per pass. A GPU would finish a smaller chunk before the host had launched the next.
+CPU_PREFILL_CHUNK = 256
+GPU_PREFILL_CHUNK = 2048
 
 
 class Engine:
@@ -50,37 +44,33 @@ class Engine:
         target: Target,
         tokenizer: Any = None,
         drafter: Drafter | None = None,
-        tree: str | Builder = "adaptive",
+        tree: str | Builder | TreeSpec = "adaptive",
         budget: int | None = None,
         width: int | Sequence[int] | None = None,
         block_size: int | None = None,
         batch_size: int = 8,
-        prefill_chunk: int = 256,
+        prefill_chunk: int | None = None,
         cuda_graphs: bool = True,
-        head: Head | None = None,
+        head: AdaptiveHead | None = None,
     ) -> None:
         spec = TreeSpec.of(tree, budget, width, block_size)
-        check_sizes(batch_size=batch_size, prefill_chunk=prefill_chunk)
-        self.target, self.tokenizer, self.drafter = target, tokenizer, drafter
-        self.batch_size, self.prefill_chunk, self.cuda_graphs = batch_size, prefill_chunk, cuda_graphs
+        if prefill_chunk is None:
+            prefill_chunk = CPU_PREFILL_CHUNK if target.device.type == "cpu" else GPU_PREFILL_CHUNK
+        self.target = target
+        self.tokenizer = tokenizer
+        self.drafter = drafter
+        self.batch_size = whole_number("batch_size", batch_size)
+        self.prefill_chunk = whole_number("prefill_chunk", prefill_chunk)
+        self.cuda_graphs = cuda_graphs
         self.speculation = None
-        if drafter is not None and budget != 0:
-            block_size = block_size or drafter.block_size
-            if (depth := drafter.depth(block_size)) < 1:
-                raise DDTreeError(f"block_size {block_size} leaves this drafter no position to draft")
-            if head and head.sources.vocab_size < target.vocab_size:
-                raise DDTreeError(
-                    f"the head is for a vocabulary of {head.sources.vocab_size}, not {target.vocab_size}"
-                )
-            head = (
-                (head or Head.unfitted(target.vocab_size)).to(target.device) if tree == "adaptive" else None
-            )
-            self.speculation = Speculation(drafter, spec.builder(depth, head, target.vocab_size), block_size)
-        self._unsized = self.speculation if tree == "adaptive" and budget is None else None
-        self._sized: dict[tuple[int, Stages], Speculation | None] = {}
+        if drafter is not None and spec.budget != 0:
+            self.speculation = _speculation(target, drafter, spec, head)
+        self._sizer = None
+        if self.speculation and spec.is_adaptive and spec.budget is None:
+            self._sizer = Sizer(target, self.speculation, cuda_graphs)
         self._watch = Watch(self.speculation.drafter) if self.speculation else None
-        self._batch: Batch | None = None
-        self._replay: Callable[[], object] | None = None
+        self._batch: Batch | None = None  # the last call's, for the next to reuse
+        self._warmed_up = False
 
     @classmethod
     def from_pretrained(
@@ -94,22 +84,41 @@ class Engine:
         block_size: int | None = None,
         min_confidence: float = 0.0,
         head: str | Path | None = None,
+        revision: str | None = None,
+        drafter_revision: str | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         kernels: str = "auto",
         batch_size: int = 8,
-        prefill_chunk: int = 256,
+        prefill_chunk: int | None = None,
         cuda_graphs: bool = True,
     ) -> "Engine":
         """`target` and `drafter` are hub ids or folders. docs/api.md describes the options."""
-        options = tree, budget, width, block_size, batch_size, prefill_chunk
-        TreeSpec.of(tree, budget, width, block_size).factory()
-        check_sizes(batch_size=batch_size, prefill_chunk=prefill_chunk)
+        # Whatever can be refused is refused before the weights are fetched.
+        spec = TreeSpec.of(tree, budget, width, block_size)
+        spec.factory()
+        whole_number("batch_size", batch_size)
+        if prefill_chunk is not None:
+            whole_number("prefill_chunk", prefill_chunk)
+        if drafter_revision is not None and drafter in (None, "ngram"):
+            raise DDTreeError(f"drafter_revision needs a drafter from the hub, not {drafter!r}")
+        target = pinned(target, revision)
+        drafter = None if drafter is None else pinned(drafter, drafter_revision)
         check_pair(target, drafter, device, dtype)
+
         model = load_target(target, device, dtype, kernels)
-        loaded = None if drafter is None else load_drafter(drafter, model, block_size, min_confidence)
-        fitted = find_head(drafter, head, model.vocab_size) if drafter and tree == "adaptive" else None
-        return cls(model, load_tokenizer(target), loaded, *options, cuda_graphs, fitted)
+        return cls(
+            model,
+            tokenizer=load_tokenizer(target),
+            drafter=None
+            if drafter is None
+            else load_drafter(drafter, model, spec.block_size, min_confidence),
+            tree=spec,
+            batch_size=batch_size,
+            prefill_chunk=prefill_chunk,
+            cuda_graphs=cuda_graphs,
+            head=find_head(drafter, head, model.vocab_size) if drafter and spec.is_adaptive else None,
+        )
 
     @property
     def budget(self) -> int:
@@ -118,122 +127,174 @@ class Engine:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        prompts: Prompts,
+        params: Params = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        tools: Tools = None,
+        use_tqdm: bool = False,
     ) -> list[Output]:
         """One output per prompt, in order. `params` is shared, or given per prompt."""
-        finished = dict(self.as_completed(prompts, params, chat_template_kwargs))
+        finished = dict(
+            self.as_completed(prompts, params, chat_template_kwargs, tools=tools, use_tqdm=use_tqdm)
+        )
         return [finished[index] for index in range(len(finished))]
 
     def as_completed(
         self,
-        prompts: Prompt | Sequence[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        prompts: Prompts,
+        params: Params = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        tools: Tools = None,
+        use_tqdm: bool = False,
     ) -> Iterator[tuple[int, Output]]:
-        """Like `generate`, but yields (prompt index, output) as each request ends."""
-        ids = self._encode(prompts, chat_template_kwargs or {})
-        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(ids)
-        if not all(isinstance(p, SamplingParams) for p in each):
-            raise DDTreeError("params must be SamplingParams, or a list with one for each prompt")
-        if len(each) != len(ids):
-            raise DDTreeError(f"got {len(ids)} prompts but {len(each)} SamplingParams")
-        return self._decode(ids, each) if ids else iter(())
+        """Like `generate`, but yields (prompt index, output) as each prompt's last continuation ends."""
+        requests = self._requests(prompts, params, chat_template_kwargs, tools)
+        return _by_prompt(requests, self._decode(requests), use_tqdm)
+
+    def stream(
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        tools: Tools = None,
+    ) -> Iterator[Delta]:
+        """Like `generate`, but yields what each round adds to each continuation."""
+        requests = self._requests(prompts, params, chat_template_kwargs, tools)
+        for request in requests:
+            request.follow_text()
+        return self._decode(requests)
 
     @torch.inference_mode()
     def warm_up(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         """Allocate, compile and capture for requests like these, so that a timed call does none of that."""
-        if not (ids := self._encode(prompts, {})):
+        if not (requests := self._requests(prompts, params, None, None)):
             return
-        self._batch, self._replay = self._take_batch(ids, [params] * len(ids))
-        self.generate(ids[: self.batch_size], replace(params, max_tokens=2))
-
-    def _encode(self, prompts: Any, template_kwargs: Mapping[str, Any]) -> list[list[int]]:
-        if not isinstance(prompts, Sequence):
-            raise DDTreeError(f"expected a prompt or a list of prompts, not {type(prompts).__name__}")
-        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], (Integral, Mapping))):
-            prompts = [prompts]
-        encoded = []
-        for index, prompt in enumerate(prompts):
-            try:
-                encoded.append(encode(prompt, self.tokenizer, self.target.max_length, **template_kwargs))
-                check_ids(encoded[-1], self.target.vocab_size, self.target.max_length)
-            except DDTreeError as error:
-                raise DDTreeError(f"prompt {index}: {error}") from None
-        return encoded
+        self._warmed_up = True
+        self._batch = self._take_batch(requests)
+        brief = replace(params, max_tokens=2, min_tokens=min(params.min_tokens, 2), n=1)
+        self.generate([request.prompt for request in islice(requests, self.batch_size)], brief)
 
     @torch.inference_mode()
-    def _decode(self, prompts: list[list[int]], params: list[SamplingParams]) -> Iterator[tuple[int, Output]]:
-        batch, replay = self._take_batch(prompts, params)
-        waiting, running = deque(range(len(prompts))), dict[int, tuple[int, Output]]()
-        positions = [0] * batch.size
-        while waiting or running:
-            for slot in range(batch.size):
-                if waiting and slot not in running:
-                    index = waiting.popleft()
-                    seed = params[index].seed
-                    seed = secrets.randbits(63) if seed is None else seed
-                    batch.admit(slot, prompts[index], params[index], seed, self.prefill_chunk)
-                    running[slot], positions[slot] = (index, Output(prompts[index])), len(prompts[index]) - 1
-            if replay:
-                replay()
-            else:
-                batch.round(max(positions))
-            emitted, remaining, empty = batch.report.tolist()  # the one wait for the device, between rounds
-            raise_if_refused(batch.speculation and batch.speculation.builder)
-            for slot, (index, output) in list(running.items()):
-                output.accept_lengths.append(emitted[slot])
-                positions[slot] += emitted[slot]
-                if self._watch and batch.speculation and remaining[slot]:
-                    self._watch.round(emitted[slot], empty[slot])
-                if not remaining[slot]:
-                    del running[slot]
-                    yield index, self._finish(batch, slot, index, output)
-        self._batch, self._replay = batch, replay
+    def _decode(self, waiting: deque[Request]) -> Iterator[Delta]:
+        """Fill the free slots, run a round, and hand on what it emitted, until no request is left."""
+        if not waiting:
+            return
+        running: dict[int, Request] = {}  # by slot
+        with advice_on_memory(running, min(self.batch_size, len(waiting))):
+            batch = self._take_batch(waiting)
+            while waiting or running:
+                for slot in range(batch.size):
+                    if waiting and slot not in running:
+                        request = running[slot] = waiting.popleft()
+                        batch.admit(slot, request.prompt, request.params, request.seed, self.prefill_chunk)
+                for slot, report in batch.step().items():
+                    delta = running[slot].take(report)
+                    if delta.finished:
+                        batch.release(slot)
+                        del running[slot]
+                    elif self._watch and batch.speculation:
+                        self._watch.round(len(delta.token_ids), report.drafted_nothing)
+                    yield delta
+        self._batch = batch
 
-    def _take_batch(
-        self, prompts: list[list[int]], params: list[SamplingParams]
-    ) -> tuple[Batch, Callable[[], object] | None]:
-        """The last call's buffers if they fit. A call owns them until it ends; a failed one leaves none."""
-        batch, replay, self._batch, self._replay = self._batch, self._replay, None, None
-        size, stages = min(self.batch_size, len(prompts)), Stages.needed_by(params)
-        longest = max(len(ids) + p.max_tokens for ids, p in zip(prompts, params, strict=True))
-        length = min(-(-longest // LENGTH_STEP) * LENGTH_STEP, self.target.max_length)
-        if batch and batch.size == size and batch.length >= length and batch.sampler.stages == stages:
-            batch.position.zero_()
-            return batch, replay
-        batch = replay = None  # free the old buffers first
-        if self._unsized:
-            if (size, stages) not in self._sized:
-                self._sized[size, stages] = fastest(
-                    self.target, self._unsized, prompts, params[0], size, self.cuda_graphs
-                )
-            self.speculation = self._sized[size, stages]
-        batch = Batch(self.target, self.speculation, size, length, stages)
-        if self.cuda_graphs and self.target.device.type == "cuda":
-            replay = capture(partial(batch.round, length), self.target.device)
-        return batch, replay
+    def _take_batch(self, requests: deque[Request]) -> Batch:
+        """The last call's buffers if they suit. A call owns them until it ends; a failed one leaves none."""
+        batch, self._batch = self._batch, None
+        size = min(self.batch_size, len(requests))
+        stages = Stages.needed_by([request.params for request in requests])
+        # Whichever requests come to run together, they start within the room of the longest ones.
+        lengths = nlargest(size, (request.extent.reservation(self.target.device) for request in requests))
+        limit = max(request.extent.limit for request in requests)
+        if (
+            batch
+            and batch.serves(lengths, limit, stages)
+            and (self._warmed_up or not batch.room.dwarfs(lengths))
+        ):
+            return batch
+        del batch  # The old buffers are freed first.
+        if self._sizer:
+            self.speculation = self._sizer.fastest(requests, size, stages)
+        return Batch(
+            self.target, self.speculation, size, lengths, stages, limit=limit, cuda_graphs=self.cuda_graphs
+        )
 
-    def _finish(self, batch: Batch, slot: int, index: int, output: Output) -> Output:
-        tokens, logprobs = batch.output(slot, len(output.prompt_token_ids), sum(output.accept_lengths))
-        if not logprobs.isfinite().all():
-            at = int(logprobs.isfinite().int().argmin())
-            raise DDTreeError(
-                f"prompt {index}: the target's logits are non-finite ({logprobs[at]}) at output token {at}; "
-                "check its weights for NaN, or use a wider dtype"
-            )
-        output.token_ids, output.logprobs = tokens.tolist(), logprobs.tolist()
-        if batch.is_stop[slot, output.token_ids[-1]]:
-            output.finish_reason = "stop"
-        if self.tokenizer is not None:
-            output.text = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
-        return output
+    def _requests(
+        self, prompts: Any, params: Params, template_kwargs: Mapping[str, Any] | None, tools: Tools
+    ) -> deque[Request]:
+        """Check all of a call's input. Each prompt gets a request for each of its `n` continuations."""
+        template_kwargs = dict(template_kwargs or {})
+        if tools is not None:
+            if "tools" in template_kwargs:
+                raise DDTreeError("tools are given twice: as `tools` and in chat_template_kwargs")
+            template_kwargs["tools"] = tools
+        prompts = _as_list(prompts)
+        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if not all(isinstance(own, SamplingParams) for own in each):
+            raise DDTreeError("params must be SamplingParams, or a list with one for each prompt")
+        if len(each) != len(prompts):
+            raise DDTreeError(f"got {len(prompts)} prompts but {len(each)} SamplingParams")
+
+        target = self.target
+        requests: deque[Request] = deque()
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                ids = encode(prompt, self.tokenizer, target.max_length, **template_kwargs)
+                check_ids(ids, target.vocab_size, target.max_length)
+                check_params(own, target.vocab_size, self.tokenizer is not None)
+                if tools and (isinstance(prompt, str) or not isinstance(prompt[0], Mapping)):
+                    raise DDTreeError("tools go into the chat template, so the prompt must be messages")
+            except DDTreeError as error:
+                raise DDTreeError(f"prompt {index}: {error}") from None
+            requests += [Request(index, sample, ids, own, target, self.tokenizer) for sample in range(own.n)]
+        return requests
+
+
+def _speculation(target: Target, drafter: Drafter, spec: TreeSpec, head: AdaptiveHead | None) -> Speculation:
+    block_size = spec.block_size or drafter.block_size
+    if (depth := drafter.depth(block_size)) < 1:
+        raise DDTreeError(f"block_size {block_size} leaves this drafter no position to draft")
+    if head and head.sources.vocab_size < target.vocab_size:
+        raise DDTreeError(
+            f"the head is for a vocabulary of {head.sources.vocab_size}, not {target.vocab_size}"
+        )
+    if spec.is_adaptive:
+        head = (head or AdaptiveHead.unfitted(target.vocab_size)).to(target.device)
+    return Speculation(drafter, spec.builder(depth, head, target.vocab_size), block_size)
+
+
+def _as_list(prompts: Any) -> Sequence[Prompt]:
+    """A string, a list of token ids and a list of messages are each one prompt."""
+    if not isinstance(prompts, Sequence):
+        raise DDTreeError(f"expected a prompt or a list of prompts, not {type(prompts).__name__}")
+    is_one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], (Integral, Mapping)))
+    return [prompts] if is_one else prompts
+
+
+def _by_prompt(
+    requests: deque[Request], deltas: Iterator[Delta], use_tqdm: bool
+) -> Iterator[tuple[int, Output]]:
+    """Each prompt's output, once all of its continuations have ended."""
+    samples = {request.index: request.params.n for request in requests}
+    finished: dict[int, dict[int, Output]] = defaultdict(dict)
+    tokens = 0
+    with tqdm(total=len(samples), desc="prompts", disable=not use_tqdm, miniters=0) as progress:
+        for delta in deltas:
+            tokens += len(delta.token_ids)
+            if delta.finished:
+                finished[delta.index][delta.sample] = delta.output
+            complete = delta.finished and len(finished[delta.index]) == samples[delta.index]
+            progress.set_postfix_str(f"{tokens} tokens", refresh=False)
+            progress.update(complete)
+            if complete:
+                first, *others = (output for _, output in sorted(finished.pop(delta.index).items()))
+                first.others = others
+                yield delta.index, first
 
 
 def check_sizes(**sizes: int | None) -> None:
     for name, value in sizes.items():
-        if (value is not None or name != "block_size") and not (
-            type(value) is int and 1 <= value <= MAX_BUDGET
-        ):
-            raise DDTreeError(f"{name} must be a whole number from 1 to {MAX_BUDGET}, not {value!r}")
+        if value is not None:
+            whole_number(name, value)

@@ -16,6 +16,7 @@ from ..errors import DDTreeError, Misfit
 from ..hub import CONFIG_FILES, locate, read_json
 from ..target.load import check_architecture, resolve_device, resolve_dtype, text_config
 from ..target.quantised import KEEP_FP8, has_fp8_units, quantisation, stays_fp8
+from .room import Extent
 
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -30,6 +31,22 @@ class Footprint:
 
     def caches(self, requests: int, tokens: int) -> int:
         return requests * (self.per_request + tokens * self.per_token)
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """What a pair needs at the least, and what the device has, in bytes."""
+
+    weights: int
+    caches: int
+    available: int
+    device: torch.device
+    quantisation: str | None = None  # what becomes of quantised weights
+
+    def __str__(self) -> str:
+        needs = f"weights {_size(self.weights)} and caches {_size(self.caches)}"
+        line = f"{needs}, of {_size(self.available)} on {self.device}"
+        return f"{line}; {self.quantisation}" if self.quantisation else line
 
 
 def read_target(name: str | Path) -> tuple[Path, dict[str, Any]]:
@@ -49,43 +66,52 @@ def check_pair(
     dtype: str | torch.dtype | None = None,
     requests: int = 1,
     tokens: int = 0,
-) -> str:
-    """Refuse a pair that can't run with `requests` of `tokens` at once. Returns a line on memory."""
+) -> Preflight:
+    """Refuse a pair that can't start `requests` at once, each with up to `tokens` to generate."""
     device = resolve_device(device)
     dtype = resolve_dtype(dtype, device)
     folder, raw = read_target(target)
     config = text_config(folder)
-    small = Footprint() if drafter in (None, NGRAM) else _drafter(str(drafter), folder, config, device, dtype)
-    large = model_footprint(config, dtype, stays_fp8(raw, device))
+    footprints = [model_footprint(config, dtype, stays_fp8(raw, device))]
+    if drafter not in (None, NGRAM):
+        footprints.append(_drafter(str(drafter), folder, config, device, dtype))
 
-    tokens, have = min(tokens, config.max_position_embeddings), memory(device)
-    weights, caches = large.weights + small.weights, sum(f.caches(requests, tokens) for f in (large, small))
-    line = f"weights {_size(weights)} and caches {_size(caches)}, of {_size(have)} on {device}"
-    if settings := quantisation(raw):
-        kept = stays_fp8(raw, device)
-        line += f"; the {settings['quant_method']} weights " + (
-            "stay in FP8" if kept else f"are dequantised to {dtype}"
-        )
-    if weights + caches > have:
-        raise Misfit(f"{target} won't fit: {line}{_advice(raw, device, dtype, weights, have)}")
+    # The cache grows with the output, so only its first reservation is certain to be needed.
+    limit = min(tokens, config.max_position_embeddings)
+    reserved = Extent(prompt=0, limit=limit, current=0).reservation(device)
+    found = Preflight(
+        weights=sum(footprint.weights for footprint in footprints),
+        caches=sum(footprint.caches(requests, reserved) for footprint in footprints),
+        available=memory(device),
+        device=device,
+        quantisation=_describe_quantisation(raw, device, dtype),
+    )
+    if found.weights + found.caches > found.available:
+        raise Misfit(f"{target} won't fit: {found}{_advice(found, raw, dtype, requests)}")
     _check_disk(folder)
-    return line
+    return found
+
+
+def _describe_quantisation(raw: dict[str, Any], device: torch.device, dtype: torch.dtype) -> str | None:
+    if not (settings := quantisation(raw)):
+        return None
+    fate = "stay in FP8" if stays_fp8(raw, device) else f"are dequantised to {dtype}"
+    return f"the {settings['quant_method']} weights {fate}"
 
 
 def _size(count: int) -> str:
     return f"{count / (1 << 30):.1f} GiB"
 
 
-def _advice(raw: dict[str, Any], device: torch.device, dtype: torch.dtype, weights: int, have: int) -> str:
-    if weights < have:
-        return "; lower the batch size or max_tokens"
-    if (
-        quantisation(raw).get("quant_method") == "fp8"
-        and has_fp8_units(device)
-        and not stays_fp8(raw, device)
-    ):
+def _advice(found: Preflight, raw: dict[str, Any], dtype: torch.dtype, requests: int) -> str:
+    if found.weights < found.available and requests > 1:
+        return f"; lower the batch size, which is batch_size={requests}"
+    is_fp8 = quantisation(raw).get("quant_method") == "fp8"
+    if is_fp8 and has_fp8_units(found.device) and not stays_fp8(raw, found.device):
         return f"; {KEEP_FP8}=1 keeps them in FP8, with a kernel that transformers downloads and runs"
-    return "; dtype bfloat16 halves that" if dtype == torch.float32 and weights / 2 < have else ""
+    if dtype == torch.float32 and found.weights / 2 < found.available:
+        return "; dtype bfloat16 halves that"
+    return ""
 
 
 def memory(device: torch.device) -> int:

@@ -1,81 +1,82 @@
-"""The target's draw at each node. Noise is keyed by (seed, position, token id), so no tree changes it."""
+"""Each slot's sampling settings and token counts, in the fixed buffers that the draw reads."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..kernels.noise_ref import gumbel_noise
-from ..sampling import GREEDY_BELOW, SamplingParams, Stages
+from ..kernels.draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
+from ..sampling import SamplingParams, Stages
 
 
 class Sampler:
-    """Each slot's settings and token counts, in fixed buffers."""
+    """The noise is keyed by seed, position and token id, so no tree changes what a request draws."""
 
     def __init__(self, batch: int, vocab_size: int, stages: Stages, device: torch.device) -> None:
         self.stages = stages
-        self.vocabulary = torch.arange(vocab_size, device=device)
-        self.seed = torch.zeros(batch, dtype=torch.int64, device=device)
-        self.settings = torch.ones(7, batch, 1, 1, device=device)
-        self.temperature, self.top_p, self.top_k, self.min_p, *self.penalties = self.settings.unbind()
-        counted = vocab_size if stages.penalties else 0
-        self.in_prompt = torch.zeros(batch, counted, dtype=torch.bool, device=device)
-        self.in_output = torch.zeros(batch, counted, device=device)
+        self.vocab_size = vocab_size
 
-    def admit(self, slot: int, params: SamplingParams, seed: int, prompt: Tensor) -> None:
-        p = params
-        temperature = p.temperature if p.temperature >= GREEDY_BELOW else 0.0
-        top_k = p.top_k if p.top_k > 0 else len(self.vocabulary)
-        penalties = p.presence_penalty, p.frequency_penalty, p.repetition_penalty
-        self.settings[:, slot, 0, 0] = torch.tensor([temperature, p.top_p, top_k, p.min_p, *penalties])
+        def per_slot(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.full((batch,), value, dtype=dtype, device=device)
+
+        def per_token(dtype: torch.dtype) -> Tensor:
+            return torch.zeros(batch, vocab_size, dtype=dtype, device=device)
+
+        # Builders read these two even when every request is greedy.
+        self.seed = per_slot(0, torch.int64)
+        self.temperature = per_slot(0)
+
+        randomness = filters = penalties = biases = None
+        if stages.random:
+            randomness = Randomness(self.seed, self.temperature)
+        if stages.filters:
+            filters = Filters(top_k=per_slot(vocab_size, torch.int64), top_p=per_slot(1), min_p=per_slot(0))
+        if stages.penalties:
+            penalties = Penalties(
+                presence=per_slot(0),
+                frequency=per_slot(0),
+                repetition=per_slot(1),
+                in_prompt=per_token(torch.bool),
+                output_counts=per_token(torch.float32),
+            )
+        if stages.logit_bias or stages.min_tokens:
+            biases = Biases(
+                logit_bias=per_token(torch.float32),
+                is_stop=per_token(torch.bool),
+                may_stop_from=per_slot(0, torch.int64),
+            )
+        self.settings = DrawSettings(randomness, filters, penalties, biases)
+
+    def admit(
+        self, slot: int, params: SamplingParams, seed: int, prompt: Tensor, stop_ids: Sequence[int] = ()
+    ) -> None:
+        """`prompt` is [tokens]. `stop_ids` are those that `min_tokens` holds back."""
         self.seed[slot] = seed
-        if self.stages.penalties:
-            self.in_output[slot] = 0
-            self.in_prompt[slot] = False
-            self.in_prompt[slot, prompt] = True
+        self.temperature[slot] = 0.0 if params.greedy else params.temperature
+
+        if (filters := self.settings.filters) is not None:
+            filters.top_k[slot] = params.top_k if 0 < params.top_k < self.vocab_size else self.vocab_size
+            filters.top_p[slot] = params.top_p
+            filters.min_p[slot] = params.min_p
+
+        if (penalties := self.settings.penalties) is not None:
+            penalties.presence[slot] = params.presence_penalty
+            penalties.frequency[slot] = params.frequency_penalty
+            penalties.repetition[slot] = params.repetition_penalty
+            penalties.output_counts[slot] = 0
+            penalties.in_prompt[slot] = False
+            penalties.in_prompt[slot, prompt] = True
+
+        if (biases := self.settings.biases) is not None:
+            biased = params.logit_bias or {}
+            biases.logit_bias[slot] = 0
+            biases.logit_bias[slot, list(biased)] = biases.logit_bias.new_tensor(list(biased.values()))
+            biases.is_stop[slot] = False
+            biases.is_stop[slot, list(stop_ids)] = True
+            # The first output token is drawn at the prompt's last position.
+            biases.may_stop_from[slot] = len(prompt) - 1 + params.min_tokens
 
     def record(self, tokens: Tensor, kept: Tensor) -> None:
         """Count the emitted tokens [B, P] where `kept` is set."""
-        if self.stages.penalties:
-            self.in_output.scatter_add_(1, tokens, kept.float())
-
-    def draw(self, logits: Tensor, positions: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
-        """The token after each of n nodes: [B, n].
-
-        logits: [B, n, vocabulary] float32; positions: [B, n], the nodes' own; tokens: [B, N], the whole
-        tree's; visible: [B, n, N], each node's path.
-        """
-        if self.stages.penalties:
-            logits = self._penalise(logits, tokens, visible)
-        if not self.stages.random:
-            return _argmax(logits)
-        random = self.temperature > 0
-        logits = logits / torch.where(random, self.temperature, 1.0)
-        if self.stages.filters:
-            logits = self._filter(logits)
-        noise = gumbel_noise(self.seed[:, None, None], positions[..., None], self.vocabulary)
-        return _argmax(logits + noise * random)
-
-    def _penalise(self, logits: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
-        presence, frequency, repetition = self.penalties
-        drafted = visible[..., 1:].float()  # the root is counted already
-        counts = self.in_output[:, None].expand_as(logits)
-        counts = counts.scatter_add(2, tokens[:, None, 1:].expand_as(drafted), drafted)
-        repeated = self.in_prompt[:, None] | (counts > 0)
-        logits = torch.where(
-            repeated, torch.where(logits > 0, logits / repetition, logits * repetition), logits
-        )
-        return logits - frequency * counts - presence * (counts > 0)
-
-    def _filter(self, logits: Tensor) -> Tensor:
-        """min-p, then top-k, then top-p of what is left, as in vLLM. Each comes down to a lowest logit."""
-        ranked = logits.sort(descending=True).values
-        kth = ranked.take_along_dim((self.top_k - 1).clamp(max=logits.shape[-1] - 1).long(), 2)
-        floor = torch.maximum(kth, ranked[..., :1] + self.min_p.log())
-        probs = ranked.masked_fill(ranked < floor, -torch.inf).softmax(-1)
-        inside = (probs.cumsum(-1) - probs < self.top_p) | (self.top_p >= 1)
-        last = ranked.gather(2, (inside.sum(-1, keepdim=True) - 1).clamp(min=0))
-        return logits.masked_fill(logits < torch.maximum(floor, last), -torch.inf)
-
-
-def _argmax(x: Tensor) -> Tensor:
-    """NumPy's is vectorised, and torch's on a CPU is not."""
-    return torch.from_numpy(x.numpy().argmax(-1)) if x.is_cpu else x.argmax(-1)
+        if self.settings.penalties is not None:
+            self.settings.penalties.output_counts.scatter_add_(1, tokens, kept.float())

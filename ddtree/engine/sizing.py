@@ -1,75 +1,129 @@
 """Choosing the adaptive tree's budget: expected tokens per round over the measured time of a round."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import mean, median
 
 import torch
 from torch import Tensor
 
+from ..builders import Builder
 from ..builders.adaptive import Adaptive
 from ..sampling import SamplingParams, Stages
 from ..target import Target
 from .batch import Batch, Speculation
-from .cost import round_seconds
+from .cost import PREFILL_CHUNK, round_seconds
+from .request import Request
 
 # With the root, these fill the tiles of a matrix product.
-CPU_BUDGETS, GPU_BUDGETS = (1, 3, 7, 11, 15, 23, 31), (1, 3, 7, 15, 31, 63, 127)
-MAX_ROWS = 2048  # a pass this large is bound by arithmetic on any device, and its logits take gigabytes
-PROBE_PROMPTS, PROBE_ROUNDS = 2, 10
+CPU_BUDGETS = (1, 3, 7, 11, 15, 23, 31)
+GPU_BUDGETS = (1, 3, 7, 15, 31, 63, 127)
+GPU_TILE_ROWS = (64, 128, 256)  # A batch of any size gets the budgets that come closest to filling these.
+MAX_ROWS = 2048  # A pass this large is bound by arithmetic on any device, and its logits take gigabytes.
+
+PROBE_PROMPTS = 2
+PROBE_ROUNDS = 10
+# Only the ends of texts are prefilled, so that sizing costs little however long the prompts are.
+PROBE_TOKENS = 512
+TIMED_TOKENS = 128
 
 
-@torch.inference_mode()
-def fastest(
-    target: Target,
-    speculation: Speculation,
-    prompts: Sequence[list[int]],
-    params: SamplingParams,
-    batch_size: int,
-    cuda_graphs: bool,
-) -> Speculation | None:
-    """The fastest size of an adaptive tree for requests like these; None if plain decoding beats them all."""
-    template, depth = speculation.builder, speculation.drafter.depth(speculation.block_size)
-    assert isinstance(template, Adaptive)
-    sizes = CPU_BUDGETS if target.device.type == "cpu" else GPU_BUDGETS
-    budgets = [n for n in sizes if n == 1 or (n + 1) * batch_size <= MAX_ROWS]
-    builders = [Adaptive.make(depth, budget, template.width, template.head) for budget in budgets]
-    tokens, texts = _probe(
-        target, replace(speculation, builder=builders[-1]), prompts[:PROBE_PROMPTS], params
-    )
-    seconds = round_seconds(
-        target,
-        speculation.drafter,
-        [None, *builders],
-        batch_size,
-        min(max(map(len, texts)), target.max_length - 1),
-        block_size=speculation.block_size,
-        texts=texts,
-        params=params,
-        repeats=3,
-        cuda_graphs=cuda_graphs,
-    )
-    speeds = [
-        float(tokens[n]) / statistics.median(times) for n, times in zip((0, *budgets), seconds, strict=True)
-    ]
-    best = speeds.index(max(speeds))
-    return replace(speculation, builder=builders[best - 1]) if best else None
+class Sizer:
+    """Measures once for each kind of load, and remembers."""
+
+    def __init__(self, target: Target, speculation: Speculation, cuda_graphs: bool) -> None:
+        """`speculation` has the adaptive tree at any budget."""
+        self.target = target
+        self.speculation = speculation
+        self.cuda_graphs = cuda_graphs
+        self._chosen: dict[tuple[int, Stages, int], Speculation | None] = {}
+
+    def fastest(self, requests: Sequence[Request], batch_size: int, stages: Stages) -> Speculation | None:
+        """The fastest size of tree for requests like these; None if plain decoding beats them all."""
+        context = round(mean(len(request.prompt) for request in requests))
+        load = (batch_size, stages, (context // PROBE_TOKENS).bit_length())
+        if load not in self._chosen:
+            self._chosen[load] = self._measure(requests, batch_size, context)
+        return self._chosen[load]
+
+    def _measure(self, requests: Sequence[Request], batch_size: int, context: int) -> Speculation | None:
+        template = self.speculation.builder
+        assert isinstance(template, Adaptive)
+        depth = self.speculation.drafter.depth(self.speculation.block_size)
+        budgets = candidate_budgets(self.target.device, batch_size)
+        builders = [Adaptive.make(depth, budget, template.width, template.head) for budget in budgets]
+        params = requests[0].params
+        prompts = [request.prompt for request in requests if request.sample == 0][:PROBE_PROMPTS]
+
+        expected_tokens, texts = self._probe(builders[-1], prompts, params)
+        seconds = self._seconds([None, *builders], batch_size, context, texts, params)
+        speeds = expected_tokens[[0, *budgets]] / seconds
+        best = int(speeds.argmax())
+        return replace(self.speculation, builder=builders[best - 1]) if best else None
+
+    def _probe(
+        self, builder: Builder, prompts: Sequence[list[int]], params: SamplingParams
+    ) -> tuple[Tensor, list[list[int]]]:
+        """Decode a little. Returns the expected tokens per round at each budget, and the texts.
+
+        A node's score is its chance of acceptance, and the start of a tree is the best smaller tree.
+        """
+        most_tokens = PROBE_ROUNDS * (builder.max_depth + 1)
+        params = replace(params, max_tokens=most_tokens, min_tokens=0)
+        speculation = replace(self.speculation, builder=builder)
+        length = min(max(map(len, prompts)), PROBE_TOKENS) + most_tokens
+        batch = Batch(self.target, speculation, 1, length, Stages.needed_by([params]))
+        chances, texts = [], []
+        for prompt in prompts:
+            text = prompt[-PROBE_TOKENS:]
+            batch.admit(0, text, params, params.seed or 0, PREFILL_CHUNK)
+            for _ in range(PROBE_ROUNDS):
+                text += batch.step()[0].token_ids
+                assert batch.last_round is not None
+                chances.append(batch.last_round.tree.score[0].exp())
+                if len(text) >= self.target.max_length:
+                    break
+            texts.append(text)
+        return torch.stack(chances).mean(0).cumsum(0).cpu(), texts
+
+    def _seconds(
+        self,
+        builders: Sequence[Builder | None],
+        batch_size: int,
+        context: int,
+        texts: Sequence[list[int]],
+        params: SamplingParams,
+    ) -> Tensor:
+        """[builders]: the median time of a round at `context` tokens."""
+
+        def timed(length: int, texts: Sequence[list[int]] = ()) -> Tensor:
+            seconds = round_seconds(
+                self.target,
+                self.speculation.drafter,
+                builders,
+                batch_size,
+                length,
+                block_size=self.speculation.block_size,
+                texts=texts,
+                params=params,
+                repeats=3,
+                cuda_graphs=self.cuda_graphs,
+            )
+            return torch.tensor([median(times) for times in seconds])
+
+        short = min(max(map(len, texts)), TIMED_TOKENS, self.target.max_length - 1)
+        seconds = timed(short, texts)
+        if context >= PROBE_TOKENS:
+            # Attention costs the same whatever the cache holds, so an empty one shows what the context adds.
+            seconds = seconds + (timed(context) - timed(short)).clamp(min=0)
+        return seconds
 
 
-def _probe(
-    target: Target, speculation: Speculation, prompts: Sequence[list[int]], params: SamplingParams
-) -> tuple[Tensor, list[list[int]]]:
-    """Decode a little. Returns the expected tokens per round at each budget, and the texts.
-
-    A node's score is its chance of acceptance, and the start of a tree is the best smaller tree.
-    """
-    params = replace(params, max_tokens=PROBE_ROUNDS * (speculation.builder.max_depth + 1), ignore_eos=True)
-    batch = Batch(
-        target, speculation, 1, max(map(len, prompts)) + params.max_tokens, Stages.needed_by([params])
-    )
-    chances, texts = [], []
-    for prompt in prompts:
-        batch.admit(0, prompt, params, params.seed or 0, 256)
-        chances += [batch.round(int(batch.position)).score[0].exp() for _ in range(PROBE_ROUNDS)]
-        texts.append(batch.tokens[0, : int(batch.position) + 1].tolist())
-    return torch.stack(chances).mean(0).cumsum(0), texts
+def candidate_budgets(device: torch.device, batch_size: int) -> list[int]:
+    """In rising order."""
+    if device.type == "cpu":
+        budgets = set(CPU_BUDGETS)
+    else:
+        filling = (rows // batch_size - 1 for rows in GPU_TILE_ROWS)
+        budgets = {*GPU_BUDGETS, *(budget for budget in filling if 1 <= budget <= GPU_BUDGETS[-1])}
+    return sorted(budget for budget in budgets if budget == 1 or (budget + 1) * batch_size <= MAX_ROWS)

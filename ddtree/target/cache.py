@@ -49,6 +49,11 @@ class Cache:
         table = self.pages.table
         return table if table is None or self.slots is None else table[self.slots]
 
+    @property
+    def nbytes(self) -> int:
+        """With the keys and values of every model that shares the pages."""
+        return self.pages.nbytes + self.conv.nbytes + self.state.nbytes
+
     def slot(self, index: int) -> "Cache":
         """A view of one request of a whole cache."""
         return self._view(slice(index, index + 1))

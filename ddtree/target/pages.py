@@ -39,6 +39,7 @@ class Pages:
         self.device = device
         self.stacks: list[Stack] = []
         self.held: list[list[int]] = [[] for _ in lengths]  # each slot's pages, in order
+        self.layout = 0  # counts the calls of `lay_out`
         self._always_dense = dense
         self.lay_out(lengths)
 
@@ -113,6 +114,7 @@ class Pages:
             destinations += range(first, first + len(kept))
             self.held[slot] = list(range(first, first + (count if dense else len(kept))))
             first += count
+        self.layout += 1
         self._count = sum(counts)
         self._widest = max(counts)
         self._free = [] if dense else sorted(set(range(self._count)) - set(destinations))

@@ -25,7 +25,10 @@ class Timed:
     def __init__(
         self, inner: Callable[..., Any], seconds: dict[str, float], phase: str, wait: Callable[[], Any]
     ) -> None:
-        self.inner, self.seconds, self.phase, self.wait = inner, seconds, phase, wait
+        self.inner = inner
+        self.seconds = seconds
+        self.phase = phase
+        self.wait = wait
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
@@ -50,7 +53,8 @@ def _release_free_memory() -> None:
 def profile(engine: Engine, prompt: list[int], params: SamplingParams) -> dict[str, float]:
     """Milliseconds per round by phase, eagerly; and the MiB that the request added, beside its caches'."""
     assert engine.speculation is not None
-    seconds, process = dict.fromkeys((*PHASES, "round"), 0.0), psutil.Process()
+    seconds = dict.fromkeys((*PHASES, "round"), 0.0)
+    process = psutil.Process()
     wait = torch.cuda.synchronize if engine.target.device.type == "cuda" else lambda: None
 
     def timed(inner: Any, phase: str) -> Any:
@@ -64,20 +68,20 @@ def profile(engine: Engine, prompt: list[int], params: SamplingParams) -> dict[s
     batch.admit(0, prompt, params, 0, engine.prefill_chunk)
     state: Any = batch.draft_state
     # The drafter's commit computes its next context, which is drafting.
-    state.draft, state.commit = timed(state.draft, "draft"), timed(state.commit, "draft")
+    state.draft = timed(state.draft, "draft")
+    state.commit = timed(state.commit, "draft")
     target.kernels = replace(target.kernels, tree_attention=timed(target.kernels.tree_attention, "attention"))
-    for name in ("verify", "head", "commit"):
-        setattr(target, name, timed(getattr(target, name), name))
+    for name, phase in {"verify": "verify", "lm_head": "head", "commit": "commit"}.items():
+        setattr(target, name, timed(getattr(target, name), phase))
 
     rounds = 0
-    while batch.remaining[0]:
-        timed(batch.round, "round")(int(batch.position))
+    remaining = min(params.max_tokens, target.max_length - len(prompt))
+    while remaining > 0:
+        remaining -= len(timed(batch.step, "round")()[0].token_ids)
         rounds += 1
         peak = max(peak, process.memory_info().rss)
     seconds["verify"] -= seconds["attention"]
     seconds["accept"] = seconds["round"] - sum(seconds[phase] for phase in PHASES)
-    caches = sum(
-        t.nbytes for holder in (batch.cache, state) for t in vars(holder).values() if torch.is_tensor(t)
-    )
+    caches = batch.cache.nbytes
     sizes = {"added MiB": (peak - before) / 2**20, "caches MiB": caches / 2**20}
     return {phase: 1000 * total / rounds for phase, total in seconds.items()} | sizes

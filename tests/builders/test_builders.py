@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddtree import DDTreeError
-from ddtree.builders import make_builder
+from ddtree.builders import TreeSpec
 from ddtree.kernels.backend import TORCH
 from ddtree.tree import History, Lattice
 
@@ -15,7 +15,7 @@ HISTORY = History(torch.tensor([[5]]), torch.tensor([0]), 0, torch.tensor([0]), 
 
 def build(name, logits, budget=None, width=None):
     """The token paths of the tree's real nodes."""
-    builder = make_builder(name, len(logits), budget, width)
+    builder = TreeSpec(name, budget, width).builder(len(logits))
     tree = builder(Lattice.from_logits(logits[None], builder.width), HISTORY, TORCH)
     assert tree.tokens.shape == (1, builder.budget + 1)
     paths = {0: ()}
@@ -71,4 +71,4 @@ def test_the_largest_budget():
 )
 def test_bad_settings_are_refused(name, budget, width, message):
     with pytest.raises(DDTreeError, match=message):
-        make_builder(name, 4, budget, width)
+        TreeSpec(name, budget, width).builder(4)

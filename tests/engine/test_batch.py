@@ -1,10 +1,14 @@
 """A round on the meta device, which rejects every host sync and data-dependent shape."""
 
+import warnings
+
 import pytest
 import torch
 import transformers as tf
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ddtree.builders import TREES, make_builder
+from ddtree import graphs
+from ddtree.builders import TREES, TreeSpec
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
 from ddtree.drafters.config import parse_config
@@ -46,8 +50,8 @@ def meta_round(config, raw_drafter, tree):
         backbone = (
             Backbone(parse_config(raw_drafter, {}, len(target.layers))).bfloat16().requires_grad_(False)
         )
-    drafter = BlockDrafter(backbone, target.embed, target.head, TORCH)
-    speculation = tree and Speculation(drafter, make_builder(tree, 15, 64, None), 16)
+    drafter = BlockDrafter(backbone, target.embed, target.lm_head, TORCH)
+    speculation = tree and Speculation(drafter, TreeSpec(tree, 64).builder(15), 16)
     batch = Batch(target, speculation, 2, 4096, Stages(random=True, filters=True, penalties=True))
     buffers = {name: value for name, value in vars(batch).items() if torch.is_tensor(value)}
     batch.round(4096)
@@ -58,9 +62,43 @@ def meta_round(config, raw_drafter, tree):
 def test_a_round_at_the_shapes_of_qwen36_27b():
     batch = meta_round(tf.Qwen3_5TextConfig(**QWEN36_27B), QWEN36_27B_DRAFTER, "ddtree")
     assert batch.cache.state.shape == (48, 2, 48, 128, 128)  # one state a request, whatever the budget
-    assert batch.cache.kv.shape == (16, 2, 2, 4, 4096 + 65, 256)
+    assert batch.cache.kv[0].shape == (16, 2, 2 * 131, 4, 32, 256)  # 131 pages hold the text and a tree
 
 
 @pytest.mark.parametrize("tree", [None, *TREES])
 def test_no_builder_syncs(tree):
-    assert meta_round(target_config("qwen3_5_moe"), drafter_config(), tree).report.is_meta
+    assert meta_round(target_config("qwen3_5_moe"), drafter_config(), tree).last_round.accepted.tokens.is_meta
+
+
+def test_the_bookkeeping_of_a_round_is_a_few_launches(monkeypatch):
+    batch = meta_round(target_config("qwen3_5"), drafter_config(), "ddtree")
+    last, launches = batch.last_round, []
+    verified = batch.target.verify(last.tree, batch.cache, batch.position, 4096, batch.taps)
+    monkeypatch.setattr(batch.draft_state, "draft", lambda *_: last.lattice)
+    monkeypatch.setattr(type(batch.speculation.builder), "__call__", lambda *_: last.tree)
+    monkeypatch.setattr(batch.target, "verify", lambda *_: verified)
+    monkeypatch.setattr(batch, "_accept", lambda *_: last.accepted)
+    for model in (batch.target, batch.draft_state):
+        monkeypatch.setattr(model, "commit", lambda *_, **__: None)
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            launches.extend([] if op.is_view else [op])
+            return op(*args, **(kwargs or {}))
+
+    with Count():
+        batch.round(4096)
+    assert 0 < len(launches) <= 12
+
+
+def test_the_trial_before_a_capture_hides_torchs_warning(monkeypatch, recwarn):
+    modes = []
+
+    def set_mode(mode):
+        modes.append(mode)
+        warnings.warn("Synchronization debug mode is a prototype feature and does not yet", stacklevel=1)
+
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", set_mode)
+    assert not graphs._syncs(lambda: None)
+    assert modes == ["error", 0] and not recwarn

@@ -1,7 +1,7 @@
 import pytest
 
 from ddtree import DDTreeError
-from ddtree.builders import make_builder
+from ddtree.builders import TreeSpec
 from ddtree.drafters import load_drafter
 from ddtree.engine.cost import round_seconds
 from ddtree.target import load_target
@@ -19,7 +19,7 @@ def test_each_builder_is_timed_at_its_size_batch_and_context(checkpoint, tmp_pat
 
     monkeypatch.setattr(target, "verify", charged)
     monkeypatch.setattr("ddtree.engine.cost.perf_counter", lambda: clock[0])
-    builders = [make_builder("ddtree", 4, 9, None), None, make_builder("chain", 4, 3, None)]
+    builders = [TreeSpec("ddtree", 9).builder(4), None, TreeSpec("chain", 3).builder(4)]
     found = round_seconds(target, drafter, builders, 2, 40, texts=texts, repeats=2)
     assert found == [[20036, 20033], [2036, 2033], [8036, 8033]]
     with pytest.raises(DDTreeError, match="context must be from 1 to 1023"):

@@ -5,32 +5,13 @@ import torch
 from scipy.stats import chisquare
 
 from ddtree import DDTreeError, Engine, SamplingParams
-from ddtree.builders.adaptive import Head
+from ddtree.builders import TREES
+from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.drafters import load_drafter
 from ddtree.engine.accept import accept
 from ddtree.target import load_target
-from ddtree.tree import History
+from tests.engine.common import GREEDY, PROMPTS, Hinted, tokens_of, with_oracle
 from tests.tiny import EOS, FAMILIES, MASK, VOCAB, Oracle, save_drafter, save_target
-
-PROMPTS = [[11, 12, 13, 14, 15, 16, 17, 18, 19], [20], [30, 31, 32]]
-GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
-
-
-@pytest.fixture(scope="module")
-def target(checkpoint):
-    return load_target(checkpoint("qwen3_5")[0], "cpu")
-
-
-def tokens_of(outputs):
-    return [output.token_ids for output in outputs]
-
-
-def with_oracle(target, params, prompts=PROMPTS, **options):
-    """Plain outputs, and those of a tree in which the true token is often not the first candidate."""
-    plain = Engine(target).generate(prompts, params)
-    oracle = Oracle([output.prompt_token_ids + output.token_ids for output in plain])
-    options = {"tree": "ddtree", "budget": 60, "batch_size": 2, "prefill_chunk": 4} | options
-    return plain, Engine(target, drafter=oracle, **options).generate(prompts, params)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -105,35 +86,42 @@ def test_each_request_keeps_its_own_settings(target):
     assert tokens_of(with_oracle(target, each)[1]) == tokens_of(alone)
 
 
+@pytest.fixture(scope="module")
+def hinted(checkpoint, target, tmp_path_factory):
+    """Makes engines with a loaded drafter, whose random candidates give way to the oracle's."""
+    folder = save_drafter(tmp_path_factory.mktemp("drafter"))
+
+    def make(plain, tree, budget, kernels="torch", **options):
+        model = load_target(checkpoint("qwen3_5")[0], "cpu", "float32", kernels)
+        return Engine(model, None, Hinted(load_drafter(folder, model), plain), tree, budget, **options)
+
+    return make
+
+
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
-@pytest.mark.parametrize("tree", ["chain", "fixed", "ddtree", "adaptive"])
-def test_every_builder_with_a_loaded_drafter(checkpoint, target, tmp_path, tree, kernels):
+@pytest.mark.parametrize("tree", TREES)
+def test_every_builder_accepts_drafts_and_keeps_the_targets_logprobs(target, hinted, tree, kernels):
     if kernels == "triton":
         pytest.importorskip("triton")
     params = replace(GREEDY, max_tokens=4)
-    engine = Engine.from_pretrained(
-        checkpoint("qwen3_5")[0], save_drafter(tmp_path), tree, 8, dtype="float32", kernels=kernels
-    )
-    assert tokens_of(engine.generate(PROMPTS[2:], params)) == tokens_of(
-        Engine(target).generate(PROMPTS[2:], params)
-    )
+    (plain,) = Engine(target).generate(PROMPTS[2:], params)
+    engine = hinted([plain], tree, 8, kernels)
+    (output,) = engine.generate(PROMPTS[2:], params)
+    assert output.token_ids == plain.token_ids
+    assert output.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+    # The true token ranks first and then second, so only a tree that branches gets past both.
+    assert output.accept_lengths[0] == 2 if tree == "chain" else output.accept_lengths[0] > 2
 
 
-def test_the_drafter_sees_the_taps_of_the_accepted_path(target, tmp_path):
-    drafter = load_drafter(save_drafter(tmp_path), target)
-    engine = Engine(target, drafter=drafter, tree="ddtree", budget=400, width=VOCAB, prefill_chunk=4)
+def test_the_drafter_sees_the_taps_of_the_accepted_path(target, hinted):
+    (plain,) = Engine(target).generate(PROMPTS[:1], GREEDY)
+    engine = hinted([plain], "ddtree", 60, prefill_chunk=4)
     (output,) = engine.generate(PROMPTS[:1], GREEDY)
-    assert output.rounds < 20
-    batch, text = engine._batch, torch.tensor(PROMPTS[0] + output.token_ids)
-    with torch.inference_mode():
-        live = batch.draft_state.hidden(History(batch.tokens, batch.position, len(text), None, None))
-    taps = target.read(text, drafter.taps)[1]
-    torch.testing.assert_close(
-        live, drafter.hidden_at(text, taps, batch.position.clone(), 5), atol=1e-4, rtol=0
-    )
+    assert output.rounds <= 8
+    engine.drafter.check_drafts(target)
 
 
-def test_fault_19_tokens_past_a_stop_are_not_counted(target):
+def test_tokens_past_a_stop_are_not_counted(target):
     (free,) = Engine(target).generate(PROMPTS[:1], GREEDY)
     oracle = Oracle([PROMPTS[0] + free.token_ids], rank=lambda _: 0)
     stop = free.token_ids[6]
@@ -154,10 +142,10 @@ def test_stop_ids_come_from_the_generation_config(tmp_path):
     assert output.token_ids == free.token_ids[: free.token_ids.index(stop) + 1]
 
 
-def test_fault_20_the_mask_id_is_an_ordinary_token(checkpoint, tmp_path):
-    target = load_target(checkpoint("llama")[0], "cpu")
+def test_the_mask_id_is_an_ordinary_token(checkpoint, tmp_path):
+    target = load_target(checkpoint("llama")[0], "cpu", kernels="torch")
     favourite = Engine(target).generate([[MASK, 9, MASK]], GREEDY)[0].token_ids[2]
-    target.head.weight[MASK], target.head.packed = 1.5 * target.head.weight[favourite], None
+    target.lm_head.weight[MASK] = 1.5 * target.lm_head.weight[favourite]
     (plain,) = Engine(target).generate([[MASK, 9, MASK]], GREEDY)
     assert MASK in plain.token_ids
     engine = Engine(target, drafter=load_drafter(save_drafter(tmp_path), target), budget=200)
@@ -165,7 +153,7 @@ def test_fault_20_the_mask_id_is_an_ordinary_token(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-def test_fault_21_a_nan_in_a_rejected_branch_is_an_error_not_wrong_text(checkpoint, family):
+def test_a_nan_in_a_rejected_branch_is_an_error_not_wrong_text(checkpoint, family):
     target = load_target(checkpoint(family)[0], "cpu")
     params = replace(GREEDY, max_tokens=4)
     (plain,) = Engine(target).generate(PROMPTS[:1], params)
@@ -210,7 +198,7 @@ def test_graph_replay_equals_eager(checkpoint, tmp_path, tree):
         for on in (False, True)
     )
     assert tokens_of(graph.generate(PROMPTS, GREEDY)) == tokens_of(eager.generate(PROMPTS, GREEDY))
-    assert isinstance(graph._replay.__self__, torch.cuda.CUDAGraph)
+    assert isinstance(graph._batch._replay.__self__, torch.cuda.CUDAGraph)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +207,10 @@ def test_graph_replay_equals_eager(checkpoint, tmp_path, tree):
         (lambda target: Engine(target, batch_size=None), "batch_size must be"),
         (lambda target: Engine(target).generate({"role": "user"}), "expected a prompt"),
         (lambda target: Engine(target).generate([[5]], {"max_tokens": 3}), "must be SamplingParams"),
-        (lambda target: Engine(target, drafter=Oracle([[5]]), head=Head.unfitted(9)), "vocabulary of 9"),
+        (
+            lambda target: Engine(target, drafter=Oracle([[5]]), head=AdaptiveHead.unfitted(9)),
+            "vocabulary of 9",
+        ),
     ],
 )
 def test_a_misused_engine_names_the_cause(target, call, message):

@@ -41,7 +41,7 @@ def test_requests_keep_their_values_as_others_come_go_and_grow():
             )
             for other, length in enumerate(lengths):
                 page, offset = places(cache, other, length)
-                assert (kv[:, :, page, :, offset].flatten(1).T == 1 + other + 3 * torch.arange(length)).all()
+                assert (1 + other + 3 * torch.arange(length) == kv[:, :, page, :, offset].flatten(1).T).all()
     assert layouts == {True, False}
 
 

@@ -5,6 +5,7 @@ from scipy.stats import chisquare
 
 from ddtree import SamplingParams
 from ddtree.engine.sampler import Sampler
+from ddtree.kernels.draw_ref import draw_at
 from ddtree.sampling import Stages
 
 
@@ -17,7 +18,8 @@ def sampler_for(params, vocab, prompt=(0,)):
 def frequencies(logits, params, draws=20_000):
     root, positions = torch.zeros(1, 1).long(), torch.arange(draws)[None]
     sampler = sampler_for(params, len(logits))
-    drawn = sampler.draw(logits.expand(1, draws, -1), positions, root, torch.ones(1, draws, 1).bool())
+    paths = torch.ones(1, draws, 1).bool()
+    drawn, _ = draw_at(logits.expand(1, draws, -1), sampler.settings, root, positions, paths)
     return drawn[0].bincount(minlength=len(logits))
 
 
@@ -44,7 +46,7 @@ def test_draws_follow_the_filtered_distribution(settings):
     assert_follows(frequencies(logits, SamplingParams(temperature=0.8, **settings)), expected[0].softmax(-1))
 
 
-def test_fault_9_min_p_removes_unlikely_tokens():
+def test_min_p_removes_unlikely_tokens():
     counts = frequencies(torch.tensor([0.6, 0.3, 0.06, 0.04]).log(), SamplingParams(min_p=0.2))
     assert_follows(counts, torch.tensor([2.0, 1, 0, 0]))
 
@@ -52,9 +54,10 @@ def test_fault_9_min_p_removes_unlikely_tokens():
 @pytest.mark.parametrize(
     "penalty", [{"presence_penalty": 1}, {"frequency_penalty": 1}, {"repetition_penalty": 2}]
 )
-def test_fault_10_penalties_follow_each_nodes_own_path(penalty):
+def test_penalties_follow_each_nodes_own_path(penalty):
     root, a, b, other = range(4)
     tokens, visible = torch.tensor([[root, a, b]]), torch.tensor([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]]).bool()
     logits = torch.tensor([0.0, 1.0, 0.0, 0.7]).expand(1, 3, 4)
     sampler = sampler_for(SamplingParams(temperature=0, **penalty), 4)
-    assert sampler.draw(logits, torch.tensor([[0, 1, 1]]), tokens, visible).tolist() == [[a, other, a]]
+    drawn, _ = draw_at(logits, sampler.settings, tokens, torch.tensor([[0, 1, 1]]), visible)
+    assert drawn.tolist() == [[a, other, a]]

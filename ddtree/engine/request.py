@@ -1,0 +1,143 @@
+"""One continuation on the host: what it has emitted, and where it ends."""
+
+import math
+import secrets
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from ..errors import DDTreeError
+from ..sampling import ALL_LOGPROBS, SEED_LIMIT, SamplingParams
+from ..target import Target
+from .batch import RoundReport, extent_of
+from .text import TextStream
+
+
+@dataclass
+class Output:
+    prompt_token_ids: list[int]
+    token_ids: list[int] = field(default_factory=list)  # with the token that stopped it, if one did
+    text: str = ""
+    logprobs: list[float] = field(default_factory=list)  # the target's, before any sampling setting
+    accept_lengths: list[int] = field(default_factory=list)  # tokens emitted by each round
+    finish_reason: str = "length"  # or "stop"
+    stop_reason: str | int | None = None  # which of `stop` or `stop_token_ids` ended it
+    top_logprobs: list[dict[int, float]] | None = None  # per token, if `logprobs` was set
+    others: list["Output"] = field(default_factory=list)  # the rest of a prompt's `n` continuations
+
+    @property
+    def rounds(self) -> int:
+        return len(self.accept_lengths)
+
+    @property
+    def outputs(self) -> list["Output"]:
+        """All of the prompt's `n` continuations, this one first."""
+        return [self, *self.others]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one round added to one continuation."""
+
+    index: int  # of the prompt
+    sample: int  # which of its `n` continuations
+    token_ids: list[int]
+    text: str
+    finished: bool
+    output: Output  # the continuation so far, which later rounds go on filling
+
+
+class Request:
+    def __init__(
+        self,
+        index: int,
+        sample: int,
+        prompt: list[int],
+        params: SamplingParams,
+        target: Target,
+        tokenizer: Any,
+    ) -> None:
+        """Continuation `sample` of prompt `index`."""
+        self.index = index
+        self.sample = sample
+        self.prompt = prompt
+        self.params = params
+        self.seed = _seed(params, sample)
+        self.extent = extent_of(prompt, params, target)
+        self.output = Output(prompt, top_logprobs=None if params.logprobs is None else [])
+        self.finished = False
+        self._tokenizer = tokenizer
+        self._model_stop_ids = () if params.ignore_eos else target.stop_ids
+        self._text: TextStream | None = None
+        if params.stop:
+            self.follow_text()
+
+    def follow_text(self) -> None:
+        """Decode each token as it comes. Otherwise the text is decoded once, at the end."""
+        if self._tokenizer is not None:
+            self._text = TextStream(self._tokenizer, self.params.stop or ())
+
+    def take(self, report: RoundReport) -> Delta:
+        """Emit a round's tokens, up to the one that ends the request."""
+        output = self.output
+        tokens_before = len(output.token_ids)
+        text_before = len(output.text)
+        for step in range(len(report.token_ids)):
+            self._emit(report, step)
+            if self.finished:
+                break
+        emitted = output.token_ids[tokens_before:]
+        output.accept_lengths.append(len(emitted))
+        output.text = self._text_so_far()
+        return Delta(self.index, self.sample, emitted, output.text[text_before:], self.finished, output)
+
+    def _emit(self, report: RoundReport, step: int) -> None:
+        output, params = self.output, self.params
+        token = report.token_ids[step]
+        logprob = report.logprobs[step]
+        if not math.isfinite(logprob):
+            raise DDTreeError(
+                f"prompt {self.index}: the target's logits are non-finite ({logprob}) at output token "
+                f"{len(output.token_ids)}; check its weights for NaN, or use a wider dtype"
+            )
+        output.token_ids.append(token)
+        output.logprobs.append(logprob)
+        if output.top_logprobs is not None:
+            likeliest = report.top_logprobs[step].items() if params.logprobs else ()
+            wanted = None if params.logprobs == ALL_LOGPROBS else params.logprobs
+            output.top_logprobs.append(dict(islice(likeliest, wanted)) | {token: logprob})
+
+        if self._text:
+            output.stop_reason = self._text.append(token, may_stop=len(output.token_ids) > params.min_tokens)
+        if output.stop_reason is None and token in (params.stop_token_ids or ()):
+            output.stop_reason = token
+        stopped = output.stop_reason is not None or token in self._model_stop_ids
+        if stopped:
+            output.finish_reason = "stop"
+        self.finished = stopped or len(self.prompt) + len(output.token_ids) == self.extent.limit
+
+    def _text_so_far(self) -> str:
+        if self._text and not self.finished:
+            return self._text.settled
+        if self._text and isinstance(self.output.stop_reason, str):
+            return self._text.text
+        if self.finished and self._tokenizer is not None:
+            return str(self._tokenizer.decode(self.output.token_ids, skip_special_tokens=True))
+        return ""
+
+
+def _seed(params: SamplingParams, sample: int) -> int:
+    """As in vLLM, continuation i of a seeded request has the seed plus i, which wraps at 64 bits."""
+    if params.seed is None:
+        return secrets.randbits(63)
+    return (params.seed + sample + SEED_LIMIT) % (2 * SEED_LIMIT) - SEED_LIMIT
+
+
+def check_params(params: SamplingParams, vocab_size: int, has_tokenizer: bool) -> None:
+    """What a request's settings ask of the target."""
+    if params.stop and not has_tokenizer:
+        raise DDTreeError("stop strings need a tokenizer, and this engine has none; use stop_token_ids")
+    if (largest := max(params.logit_bias or [0])) >= vocab_size:
+        raise DDTreeError(f"logit_bias names token {largest}, and token ids end at {vocab_size - 1}")
+    if (params.logprobs or 0) > vocab_size:
+        raise DDTreeError(f"logprobs is {params.logprobs}, more than the vocabulary of {vocab_size}")
