@@ -17,6 +17,7 @@ from . import (
     conv_ref,
     delta_ref,
     draw_ref,
+    experts_ref,
     gate_ref,
     move_ref,
     norm_ref,
@@ -26,6 +27,11 @@ from . import (
 )
 from .errors import KernelError
 from .selfcheck import TOLERANCE, WAY_OUT, Kernel, first_that_works
+
+DELTANET_KERNELS = frozenset(
+    {"tree_conv", "tree_delta", "chain_delta", "commit_tails", "commit_states", "gated_norm"}
+)
+EXPERT_KERNELS = frozenset({"route", "mix_experts"})
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Kernels:
     chain_delta: Callable[..., Tensor]
     commit_tails: Callable[..., None]
     commit_states: Callable[..., None]
+    route: Callable[..., tuple[Tensor, Tensor]]
+    mix_experts: Callable[..., Tensor]
     top_tokens: Callable[..., tuple[Tensor, Tensor]]
     best_prefixes: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]
     ancestor_mask: Callable[..., Tensor]
@@ -81,6 +89,8 @@ TORCH = Kernels(
     chain_delta=delta_ref.chain_delta,
     commit_tails=commit_ref.commit_tails,
     commit_states=commit_ref.commit_states,
+    route=experts_ref.route,
+    mix_experts=experts_ref.mix_experts,
     top_tokens=top_ref.top_tokens,
     best_prefixes=build_ref.best_prefixes,
     ancestor_mask=build_ref.ancestor_mask,
@@ -103,6 +113,7 @@ def triton_kernels() -> Kernels:
         delta,
         delta_chain,
         draw,
+        experts,
         gate,
         move,
         norm,
@@ -123,6 +134,8 @@ def triton_kernels() -> Kernels:
         chain_delta=delta_chain.chain_delta,
         commit_tails=commit.commit_tails,
         commit_states=commit.commit_states,
+        route=experts.route,
+        mix_experts=experts.mix_experts,
         top_tokens=top.top_tokens,
         best_prefixes=build.best_prefixes,
         ancestor_mask=build.ancestor_mask,
@@ -146,7 +159,9 @@ def simpler_kernels() -> dict[str, Kernel]:
     }
 
 
-def checked(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Kernels:
+def checked(
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, unused: frozenset[str] = frozenset()
+) -> Kernels:
     """`kernels`, with each one that fails the self-check replaced by one that works.
 
     Where vLLM has FlashAttention for the device, attention tries that first.
@@ -156,6 +171,9 @@ def checked(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Kerne
     simpler = simpler_kernels()
     working: dict[str, Any] = {}
     for name, kernel in kernels.by_name().items():
+        if name in unused:
+            working[name] = getattr(TORCH, name)
+            continue
         candidates = [kernel, simpler[name]] if name in simpler else [kernel]
         if name == "tree_attention" and (with_flash := flash.find(device)):
             candidates.insert(0, with_flash)
@@ -177,10 +195,13 @@ def numba_kernels() -> Kernels:
 
 
 @cache
-def load_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+def load_kernels(
+    name: str, device: torch.device, dtype: torch.dtype, unused: frozenset[str] = frozenset()
+) -> Kernels:
     """`name` is "torch", "triton", "numba", or "auto" for the fastest that can run.
 
     On a GPU the Triton kernels are first compared with the references, so call this outside graph capture.
+    Kernels named in `unused` are left as references there, which saves compiling them.
     """
     if name not in ("auto", "torch", "triton", "numba"):
         raise KernelError(f'Unknown kernels {name!r}: choose "auto", "torch", "triton" or "numba".')
@@ -198,7 +219,7 @@ def load_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels
     if INTERPRETED and dtype == torch.bfloat16:
         raise KernelError(f"Triton's interpreter multiplies bfloat16 wrongly: use float32. {WAY_OUT}")
     if device.type == "cuda":
-        return checked(kernels, device, dtype)
+        return checked(kernels, device, dtype, unused)
     if device.type != "cpu" or not INTERPRETED:
         raise KernelError(
             f"The Triton kernels can't run on {device}: they need a CUDA device, or a CPU with "

@@ -26,6 +26,7 @@ import torch
 from . import launch as launching
 from .backend import triton_kernels
 from .cases import CASES, QWEN36_27B, Case, Shape, search
+from .cases.maker import Arguments, Maker
 from .errors import KernelError
 
 SHARED_LIMIT = {86: 99 * 1024, 90: 227 * 1024, 121: 99 * 1024}  # bytes a block
@@ -58,11 +59,20 @@ def measure(*options: str) -> list[Launch]:
 
 
 def _launchers() -> dict[str, tuple[Callable[..., Any], list[Case]]]:
-    """The fields of `Kernels`, and the adaptive builder's search, which is not one."""
-    from . import grow
+    """The fields of `Kernels`, and the adaptive builder's kernels, which it checks for itself."""
+    from . import grow, passages
 
     launchers = {name: (kernel, CASES[name]) for name, kernel in triton_kernels().by_name().items()}
-    return launchers | {"grow_tree": (grow.grow_tree, [Case(search.grow_tree, ())])}
+    return launchers | {
+        "grow_tree": (grow.grow_tree, [Case(search.grow_tree, ())]),
+        "searched_text": (passages.searched_text, [Case(_long_text, ())]),
+    }
+
+
+def _long_text(make: Maker) -> Arguments:
+    length = 32768
+    tokens = make.integers(make.shape.vocab, 1, length).to(make.device)
+    return tokens, make.indices([length - 1]), length - 1, make.shape.vocab
 
 
 def _compile(

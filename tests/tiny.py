@@ -14,6 +14,9 @@ from ddtree.tree import Lattice
 VOCAB, HIDDEN, LAYERS = 96, 32, 3
 EOS, MASK = 1, 2
 FAMILIES = ["llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"]
+OTHER_FAMILIES = ["qwen3_next", "gpt_oss", "gemma4"]
+WINDOW = 3  # of gpt_oss and gemma4
+GEMMA4_EXPERTS = dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=16)
 TEMPLATE = "{% for m in messages %}{{ 't3' if m.role == 'user' else 't4' }} {{ m.content }} {% endfor %}t5"
 
 
@@ -33,20 +36,40 @@ def target_config(family, **changes):
     )
     if family != "qwen3_5_moe":
         keys |= dict(intermediate_size=48)
-    if family.endswith("moe"):
+    if family.endswith(("moe", "next")):
         keys |= dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
-    if family == "qwen3_5_moe":
+    if family in ("qwen3_5_moe", "qwen3_next"):
         keys |= dict(shared_expert_intermediate_size=16)
-    if family.startswith("qwen3_5"):
-        rope = dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mrope_section=[2, 1, 1])
+    if family.startswith(("qwen3_5", "qwen3_next")):
         keys |= dict(
             layer_types=["linear_attention", "full_attention", "linear_attention"],
             linear_num_key_heads=1,
             linear_num_value_heads=2,
             linear_key_head_dim=16,
             linear_value_head_dim=16,
-            rope_parameters=rope,
+            rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5),
         )
+    if family.startswith("qwen3_5"):
+        keys["rope_parameters"] |= dict(mrope_section=[2, 1, 1])
+    if family == "qwen3_next":  # one key head would hide the order of the projection's rows
+        keys |= dict(linear_num_key_heads=2, linear_num_value_heads=4)
+    if family == "gpt_oss":
+        keys |= dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=WINDOW, swiglu_limit=1.0)
+        keys["rope_parameters"] = dict(
+            rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=256, truncate=False
+        )
+    if family.startswith("gemma4"):
+        keys |= dict(
+            layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+            sliding_window=WINDOW,
+            global_head_dim=32,
+            num_global_key_value_heads=1,
+            attention_k_eq_v=True,
+            final_logit_softcapping=5.0,
+        )
+    if family == "gemma4":
+        keys |= dict(hidden_size_per_layer_input=0, vocab_size_per_layer_input=VOCAB)
+    if family.startswith(("qwen3_5", "gemma4")):
         family += "_text"
     return tf.AutoConfig.for_model(family, **(keys | changes))
 
@@ -57,6 +80,10 @@ def save_target(folder, family, wrapped=False, seed=0, **changes):
     config = target_config(family, **changes)
     if wrapped:
         vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=HIDDEN)
+        if family == "gemma4":
+            vision = dict(
+                num_hidden_layers=1, hidden_size=16, intermediate_size=16, position_embedding_size=4
+            )
         config = tf.AutoConfig.for_model(family, text_config=config.to_dict(), vision_config=vision)
     model = (tf.AutoModelForImageTextToText if wrapped else tf.AutoModelForCausalLM).from_config(config)
     for name, parameter in model.named_parameters():
@@ -64,6 +91,11 @@ def save_target(folder, family, wrapped=False, seed=0, **changes):
             parameter.data += 0.3 * torch.randn_like(parameter)
         elif name.endswith("A_log"):  # a slow decay keeps a wrong state visible
             parameter.data.uniform_(-4, -2)
+        elif name.endswith((".bias", "proj_bias", "scale")) and ".visual." not in name:  # all zeros or ones
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder)
     words = Tokenizer(
         models.WordLevel({f"t{i}": i for i in range(config.get_text_config().vocab_size)}, "t0")

@@ -1,7 +1,8 @@
-"""One forward pass for Llama, Qwen3, Qwen3-MoE and the Qwen3.5 hybrids: verify a tree, then commit a path."""
+"""One forward pass for every family: verify a tree, then commit a path."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,11 +10,17 @@ from torch import Tensor
 
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
+from ..kernels.replay import Replay
 from ..tree import Tree
+from .attention import Attention
 from .cache import Cache
-from .layers import MLP, Attention, DeltaNet, Layer, Pass, norm_weight
+from .config import max_length
+from .deltanet import commit_deltanet
+from .families import families
+from .layers import DeltaNet
 from .pages import Pages
-from .projection import Projection
+from .projection import LMHead
+from .step import Pass
 
 
 @dataclass(frozen=True)
@@ -27,53 +34,51 @@ class Target:
     """Holds weights only. Each engine brings its own cache."""
 
     def __init__(self, model: Any, kernels: Kernels) -> None:
-        """`model` is a transformers causal LM. Its projections are fused in place, and it still works."""
+        """`model` is a transformers causal LM. It may no longer run once the target has its weights."""
         model.requires_grad_(False)
-        self.kernels, self.config = kernels, model.config.get_text_config()
-        decoder, config = model.get_decoder(), self.config
-        self.embed, self.head = decoder.embed_tokens, Projection(model.lm_head, kernels=kernels)
-        self.lm_head = self.head
+        self.kernels = kernels
+        self.config = model.config.get_text_config()
+        family = families()[self.config.model_type]
+        decoder = family.describe(model.get_decoder(), self.config, kernels)
+        self.layers = decoder.layers
+        self.norm = decoder.norm
+        self.embed = model.get_input_embeddings()
         self.device: torch.device = self.embed.weight.device
         self.dtype: torch.dtype = self.embed.weight.dtype
-        self.hidden_size: int = config.hidden_size
-        self.vocab_size: int = config.vocab_size
-        self.max_length: int = config.max_position_embeddings
-        self.eps: float = config.rms_norm_eps
-        self.window: int = getattr(config, "sliding_window", None) or 0
-        self.frequencies = decoder.rotary_emb.inv_freq.float()
-        self.rope_gain = decoder.rotary_emb.attention_scaling
-        stop = model.generation_config.eos_token_id
+        self.hidden_size: int = self.config.hidden_size
+        self.vocab_size: int = self.config.vocab_size
+        self.max_length = max_length(self.config.to_dict())
+        self.eps: float = self.config.rms_norm_eps
+
+        generation = model.generation_config
+        suppressed = (generation.suppress_tokens or ()) if family.suppresses_tokens else ()
+        self.lm_head = LMHead(model.lm_head, kernels, decoder.logit_softcap, suppressed)
+        self.head = self.lm_head
+        stop = generation.eos_token_id
         self.stop_ids: tuple[int, ...] = (stop,) if isinstance(stop, int) else tuple(stop or ())
 
-        hybrid = config.model_type.startswith("qwen3_5")
-        self.norm = norm_weight(decoder.norm, hybrid)
-        self.layers: list[Layer] = []
-        self.counts: Counter[type] = Counter()
-        for layer in decoder.layers:
-            mixer: Attention | DeltaNet
-            if hasattr(layer, "linear_attn"):
-                mixer = DeltaNet(layer.linear_attn, self.counts[DeltaNet], self.eps, kernels)
-            else:
-                sliding = bool(getattr(layer.self_attn, "sliding_window", None))
-                mixer = Attention(layer.self_attn, self.counts[Attention], hybrid, sliding, self.eps, kernels)
-            self.counts[type(mixer)] += 1
-            mlp = layer.mlp if hasattr(layer.mlp, "experts") else MLP(layer.mlp, kernels)
-            before, after = layer.input_layernorm, layer.post_attention_layernorm
-            self.layers.append(Layer(norm_weight(before, hybrid), mixer, norm_weight(after, hybrid), mlp))
+        mixers = [layer.mixer for layer in self.layers]
+        self.kv_shapes = _place([mixer for mixer in mixers if isinstance(mixer, Attention)])
+        self.deltanets = [mixer for mixer in mixers if isinstance(mixer, DeltaNet)]
+        for index, deltanet in enumerate(self.deltanets):
+            deltanet.index = index
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of keys and values."""
+        return sum(2 * math.prod(shape) for shape in self.kv_shapes) * self.dtype.itemsize
+
+    @property
+    def bytes_per_request(self) -> int:
+        """Of recurrent state."""
+        return 4 * math.prod(self._recurrent_shapes()[1])
 
     def new_cache(self, batch: int, capacity: int) -> Cache:
         """`capacity` counts the context and the nodes of the largest tree after it."""
         return self.new_paged_cache(Pages.dense(batch, capacity, self.device))
 
     def new_paged_cache(self, pages: Pages) -> Cache:
-        c = self.config
-        kv_shapes = [(self.counts[Attention], c.num_key_value_heads, c.head_dim)]
-        if not (layers := self.counts[DeltaNet]):
-            return Cache.allocate(pages, self.dtype, kv_shapes)
-        heads, key_dim, value_dim = c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
-        channels = 2 * c.linear_num_key_heads * key_dim + heads * value_dim
-        conv_shape = (layers, channels, c.linear_conv_kernel_dim - 1)
-        return Cache.allocate(pages, self.dtype, kv_shapes, conv_shape, (layers, heads, key_dim, value_dim))
+        return Cache.allocate(pages, self.dtype, self.kv_shapes, *self._recurrent_shapes())
 
     def verify(
         self, tree: Tree, cache: Cache, context: Tensor, max_context: int, taps: tuple[int, ...] = ()
@@ -82,49 +87,81 @@ class Target:
 
         Tap i is the residual stream leaving layer i, with no norm; -1 is the embedding.
         """
-        kernels = self.kernels
-        visible = kernels.ancestor_mask(tree.parent, tree.max_depth)
-        windowed = nodes = Nodes(tree.parent, tree.depth, visible, context, max_context, cache.table)
-        if self.window:
-            near = tree.depth[:, :, None] - tree.depth[:, None] < self.window
-            windowed = replace(nodes, visible=visible & near, window=self.window)
-        angle = (context[:, None] + tree.depth)[..., None] * self.frequencies
-        step = Pass(
-            kernels, cache, nodes, windowed, angle.cos() * self.rope_gain, angle.sin() * self.rope_gain
+        visible = self.kernels.ancestor_mask(tree.parent, tree.max_depth)
+        nodes = Nodes(tree.parent, tree.depth, visible, context, max_context, cache.table)
+        replay = self._new_replay(*tree.tokens.shape) if self.deltanets else None
+        return self._forward(
+            Pass(self.kernels, cache, nodes, tree.tokens, self.embed(tree.tokens), replay), taps
         )
-
-        x, update, tapped = self.embed(tree.tokens), None, {}
-        for index, layer in enumerate(self.layers):
-            x, normed = kernels.add_norm(x, update, layer.mixer_norm, self.eps)
-            if index - 1 in taps:
-                tapped[index - 1] = x
-            x, normed = kernels.add_norm(x, layer.mixer(normed, step), layer.mlp_norm, self.eps)
-            update = layer.mlp(normed)
-        tapped[len(self.layers) - 1], hidden = kernels.add_norm(x, update, self.norm, self.eps)
-        return Verified(hidden, torch.cat([tapped[i] for i in taps], -1) if taps else x[..., :0], step)
 
     def commit(self, verified: Verified, path: Tensor, count: Tensor, in_place: bool = False) -> None:
         """Keep the first count[b] nodes of path [B, P]. `in_place` promises that path[b, j] is j."""
-        step, cache = verified.step, verified.step.cache
-        if not in_place and self.counts[Attention]:
-            self.kernels.move_kv(cache.kv[0].flatten(0, 1), step.nodes, path, count)
-        slots = step.nodes.requests[:, 0]
-        for index, (raw, inputs) in enumerate(step.replay):
-            self.kernels.commit_conv(raw, cache.conv[index], slots, path, count)
-            self.kernels.commit_delta(inputs, cache.state[index], slots, path, count)
+        step = verified.step
+        if not in_place:
+            for stack in step.cache.kv:
+                self.kernels.move_kv(stack.flatten(0, 1), step.nodes, path, count)
+        if step.replay is not None:
+            slots = step.slots.expand(len(self.deltanets), -1)
+            commit_deltanet(self.kernels, step.replay, step.cache.conv, step.cache.state, slots, path, count)
 
     def prefill(self, tokens: Tensor, cache: Cache, start: int, taps: tuple[int, ...] = ()) -> Verified:
-        """Consume one chunk of text [B, n] from position `start`: a chain that is accepted whole."""
-        chain, context = Tree.chain(tokens), torch.full_like(tokens[:, 0], start)
-        verified = self.verify(chain, cache, context, start, taps)
-        self.commit(verified, chain.depth, torch.full_like(context, tokens.shape[1]), in_place=True)
-        return verified
+        """Consume one chunk of text [B, n] from position `start`. It needs no commit."""
+        chain = Nodes.chain(torch.full_like(tokens[:, 0], start), tokens.shape[1], start, cache.table)
+        return self._forward(Pass(self.kernels, cache, chain, tokens, self.embed(tokens)), taps)
 
     def read(self, tokens: Tensor, taps: tuple[int, ...] = (), chunk: int = 256) -> tuple[Tensor, Tensor]:
         """The final hidden states [S, hidden] and the taps [S, taps x hidden] of a whole text [S]."""
-        cache, hidden, tapped = self.new_cache(1, len(tokens)), [], []
+        cache = self.new_cache(1, len(tokens))
+        hidden, tapped = [], []
         for start in range(0, len(tokens), chunk):
             verified = self.prefill(tokens[None, start : start + chunk], cache, start, taps)
             hidden.append(verified.hidden[0])
             tapped.append(verified.taps[0])
         return torch.cat(hidden), torch.cat(tapped)
+
+    def _forward(self, step: Pass, taps: tuple[int, ...]) -> Verified:
+        x = step.embedded
+        update = None  # the last branch's output, which the next norm's launch adds to x
+        tapped = {}
+        for index, layer in enumerate(self.layers):
+            x, normed = self.kernels.add_norm(x, update, layer.mixer_norm, self.eps)
+            if index - 1 in taps:
+                tapped[index - 1] = x
+            x, update = layer(x, normed, step)
+        tapped[len(self.layers) - 1], hidden = self.kernels.add_norm(x, update, self.norm, self.eps)
+        return Verified(hidden, torch.cat([tapped[i] for i in taps], -1) if taps else x[..., :0], step)
+
+    def _recurrent_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """One request's tails [L, C, W - 1] and states [L, Hv, K, V]."""
+        if not self.deltanets:
+            return (0,), (0,)
+        layers = len(self.deltanets)
+        first = self.deltanets[0]
+        channels, taps = first.weights.conv.shape
+        state = (len(first.weights.a_log), first.weights.key_dim, len(first.norm))
+        return (layers, channels, taps - 1), (layers, *state)
+
+    def _new_replay(self, requests: int, nodes: int) -> Replay:
+        weights = self.deltanets[0].weights
+        return Replay.empty(
+            layers=len(self.deltanets),
+            requests=requests,
+            nodes=nodes,
+            channels=len(weights.conv),
+            value_heads=len(weights.a_log),
+            key_heads=weights.key_heads,
+            key_dim=weights.key_dim,
+            dtype=self.dtype,
+            device=self.device,
+        )
+
+
+def _place(attentions: list[Attention]) -> list[tuple[int, int, int]]:
+    """Put layers with the same heads in one stack of the cache. Returns each stack's (layers, G, D)."""
+    stacks: Counter[tuple[int, int]] = Counter()
+    for attention in attentions:
+        if attention.source is None:
+            heads = (attention.kv_heads, attention.head_dim)
+            stacks[heads] += 1
+            attention.place = (list(stacks).index(heads), stacks[heads] - 1)
+    return [(layers, *heads) for heads, layers in stacks.items()]

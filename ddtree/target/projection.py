@@ -55,6 +55,18 @@ class Projection:
         bias = None if self.bias is None else self.bias[rows]
         return Projection.of(self.weight[rows], self.kernels, bias, self.sizes[first:stop])
 
+    def reordered(self, parts: Sequence[Tensor]) -> "Projection":
+        """A projection with an output for each of `parts`, which lists this one's columns that it takes."""
+        order = torch.cat(list(parts))
+        sizes = [len(part) for part in parts]
+        if self.weight is not None:
+            bias = None if self.bias is None else self.bias[order]
+            return Projection.of(self.weight[order], self.kernels, bias, sizes)
+        projection = Projection(kernels=self.kernels)
+        projection.sizes = sizes
+        projection.product = lambda x: self.product(x)[..., order]
+        return projection
+
     @property
     def matrix(self) -> Tensor:
         """[outputs, inputs]"""
@@ -78,3 +90,20 @@ class Projection:
 
     def _each_module(self, x: Tensor) -> Tensor:
         return torch.cat([module(x) for module in self.modules], -1)
+
+
+class LMHead(Projection):
+    """Calling it gives the target's own logits. A drafter that borrows the weights calls `product`."""
+
+    def __init__(
+        self, module: nn.Linear, kernels: Kernels, softcap: float = 0.0, suppressed: Sequence[int] = ()
+    ) -> None:
+        super().__init__(module, kernels=kernels)
+        self.softcap = softcap
+        self.suppressed = torch.tensor(suppressed, device=module.weight.device) if suppressed else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = self.product(x)
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits if self.suppressed is None else logits.index_fill_(-1, self.suppressed, -torch.inf)

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 from ..errors import DDTreeError
+from ..hub import weight_files
 
 KEEP_FP8 = "DDTREE_KEEP_FP8"  # an environment variable
 
@@ -22,12 +23,14 @@ def quantisation(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_quantisation(name: str, raw: Mapping[str, Any]) -> None:
     settings = quantisation(raw)
-    if not settings or (method := settings.get("quant_method")) == "fp8":
+    method = settings.get("quant_method")
+    if not settings or method == "fp8" or (method == "mxfp4" and raw.get("model_type") == "gpt_oss"):
         return
     if method != "compressed-tensors" or settings.get("format") != "pack-quantized":
         found = f"{method} {settings.get('format') or ''}".strip()
         raise DDTreeError(
-            f"{name} is quantised with {found}; supported: fp8, and compressed-tensors pack-quantized"
+            f"{name} is quantised with {found}; supported: fp8, compressed-tensors pack-quantized, "
+            "and gpt-oss's mxfp4"
         )
     schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
     if not schemes or any(scheme != schemes[0] for scheme in schemes):
@@ -45,6 +48,8 @@ def stays_fp8(raw: Mapping[str, Any], device: torch.device) -> bool:
     is_fp8 = quantisation(raw).get("quant_method") == "fp8"
     if not (is_fp8 and os.environ.get(KEEP_FP8) == "1" and has_fp8_units(device)):
         return False
+    if raw.get("model_type") == "gpt_oss" or (raw.get("text_config") or raw).get("enable_moe_block"):
+        raise DDTreeError(f"the experts of a {raw['model_type']} model can't stay in FP8; unset {KEEP_FP8}")
     from transformers.utils import is_kernels_available  # slow to import
 
     if not is_kernels_available():
@@ -54,7 +59,8 @@ def stays_fp8(raw: Mapping[str, Any], device: torch.device) -> bool:
 
 def loading_config(folder: Path, raw: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """The `quantization_config` to load with, once the tensors' names and shapes have been checked."""
-    settings, shapes = quantisation(raw), _shapes(folder)
+    settings = quantisation(raw)
+    shapes = _shapes(folder)
     if any(name.endswith(".weight_g_idx") for name in shapes):
         raise DDTreeError(f"{folder} has weight_g_idx tensors (reordered groups), which transformers ignores")
     if any(".experts." in name and name.endswith(".weight_zero_point") for name in shapes):
@@ -79,7 +85,7 @@ def _module(tensor: str) -> str:
 
 def _shapes(folder: Path) -> dict[str, list[int]]:
     shapes = {}
-    for file in sorted(folder.glob("*.safetensors")):
+    for file in weight_files(folder):
         with safe_open(file, "pt") as opened:
             for name in opened.keys():  # noqa: SIM118
                 if not name.startswith(("model.visual.", "mtp.")):

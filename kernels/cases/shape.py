@@ -29,6 +29,10 @@ class Shape:
     key_dim: int = 32
     value_dim: int = 32
     transposed: bool = False  # store the recurrent state as [V, K] and the tail as [W - 1, C]
+    experts: int = 7
+    top_k: int = 3  # experts a row
+    expert_hidden: int = 144  # the hidden size of the model that has them
+    expert_width: int = 48
     states: int = 3  # of the lattice
     width: int = 5
     index: torch.dtype = torch.int64  # of contexts, tables, slots and counts
@@ -58,6 +62,11 @@ QWEN36_27B = Shape(
     value_heads=48,
     key_dim=128,
     value_dim=128,
+    # The dense model has no experts, so these are Qwen3.6-35B-A3B's.
+    experts=256,
+    top_k=8,
+    expert_hidden=2048,
+    expert_width=512,
     states=1,
     width=64,
 )

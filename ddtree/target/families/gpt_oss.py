@@ -1,0 +1,56 @@
+"""gpt-oss: attention with sinks, every other layer in a window, and experts with biases and clamps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.backend import Kernels
+from ...kernels.experts_ref import Activation, ExpertWeights
+from ..attention import Attention
+from ..experts import Experts
+from ..family import Decoder, Family
+from ..layers import Layer
+from ..projection import Projection
+from ..step import Rope
+
+
+def describe(decoder: Any, config: Any, kernels: Kernels) -> Decoder:
+    rope = Rope.of(decoder.rotary_emb)
+
+    def attention(module: Any) -> Attention:
+        return Attention.of(module, kernels, rope, window=module.sliding_window or 0, sinks=module.sinks)
+
+    layers = [
+        Layer(
+            mixer_norm=layer.input_layernorm.weight,
+            mixer=attention(layer.self_attn),
+            mlp_norm=layer.post_attention_layernorm.weight,
+            mlp=_experts(layer.mlp, config, kernels),
+            eps=config.rms_norm_eps,
+        )
+        for layer in decoder.layers
+    ]
+    return Decoder(layers, decoder.norm.weight)
+
+
+def _experts(module: Any, config: Any, kernels: Kernels) -> Experts:
+    stored = module.experts  # [E, inputs, outputs], with gate and up columns by turns
+    del module.experts  # so that the weights are not held twice
+    router = Projection.of(module.router.weight, kernels, module.router.bias)
+    dtype = router.matrix.dtype  # MXFP4 weights are always unpacked to bfloat16
+    weights = ExpertWeights(
+        gate_up=_gate_first(stored.gate_up_proj.mT).to(dtype),
+        down=stored.down_proj.mT.contiguous().to(dtype),
+        activation=Activation("clamped", slope=stored.alpha, limit=float(stored.limit)),
+        gate_up_bias=_gate_first(stored.gate_up_proj_bias).to(dtype),
+        down_bias=stored.down_proj_bias.to(dtype),
+    )
+    return Experts(router, weights, config.num_experts_per_tok)
+
+
+def _gate_first(interleaved: Tensor) -> Tensor:
+    return torch.cat([interleaved[:, 0::2], interleaved[:, 1::2]], 1).contiguous()
+
+
+FAMILY = Family(model_types=("gpt_oss",), describe=describe, assumes={"hidden_act": ("silu", "swish")})

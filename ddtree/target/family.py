@@ -1,0 +1,28 @@
+"""What a file in `families/` says about its models."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..kernels.backend import Kernels
+from .layers import Layer
+
+
+class Decoder(NamedTuple):
+    layers: Sequence[Layer]
+    norm: Tensor  # the final norm's weight
+    logit_softcap: float = 0.0
+
+
+@dataclass(frozen=True)
+class Family:
+    model_types: tuple[str, ...]  # as config.json gives them, at its top or in `text_config`
+    # From transformers' decoder module and text config. It may take over the modules' weights.
+    describe: Callable[[Any, Any, Kernels], Decoder]
+    # Config keys that `describe` doesn't follow, with the values that it assumes. Any other is refused.
+    assumes: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    skips: tuple[str, ...] = ()  # modules of a checkpoint that text doesn't need, such as a vision tower
+    text_prefix: str = ""  # of the decoder's tensors in a multimodal checkpoint, unless transformers knows it
+    suppresses_tokens: bool = False  # vLLM applies generation_config.json's `suppress_tokens`
