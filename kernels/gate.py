@@ -34,7 +34,7 @@ def _gate(
     middle,
     inner,
     WIDTH: tl.constexpr,
-    SILU: tl.constexpr,
+    KIND: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -42,13 +42,17 @@ def _gate(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
     gate = load_rows(gate_ptr, gate_strides, row, column, mask, middle, inner)
-    gated = load_rows(x_ptr, x_strides, row, column, mask, middle, inner) * tl.sigmoid(gate)
-    if SILU:
-        gated *= gate
+    if KIND == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2 y), and the first constant is 2 sqrt(2 / pi).
+        factor = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    elif KIND == "silu":
+        factor = gate * tl.sigmoid(gate)
+    else:
+        factor = tl.sigmoid(gate)
+    gated = load_rows(x_ptr, x_strides, row, column, mask, middle, inner) * factor
     tl.store(out_ptr + row.to(tl.int64)[:, None] * WIDTH + column[None, :], gated, mask)
 
 
-def _apply(x: Tensor, gate: Tensor, silu: bool) -> Tensor:
+def _apply(x: Tensor, gate: Tensor, kind: str) -> Tensor:
     out = x.new_empty(x.shape)
     outer, middle, inner, width = four_dims(x).shape
     rows = outer * middle * inner
@@ -65,7 +69,7 @@ def _apply(x: Tensor, gate: Tensor, silu: bool) -> Tensor:
         middle=middle,
         inner=inner,
         WIDTH=width,
-        SILU=silu,
+        KIND=kind,
         ROWS=TILE // columns,
         COLUMNS=columns,
     )
@@ -74,9 +78,14 @@ def _apply(x: Tensor, gate: Tensor, silu: bool) -> Tensor:
 
 def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
     """x * gate * sigmoid(gate), both [B, N, width]."""
-    return _apply(x, gate, silu=True)
+    return _apply(x, gate, kind="silu")
+
+
+def gelu_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x * gelu(gate) in its tanh form, both [B, N, width]."""
+    return _apply(x, gate, kind="gelu")
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     """x * sigmoid(gate), both [B, N, H, D]."""
-    return _apply(x, gate, silu=False)
+    return _apply(x, gate, kind="sigmoid")

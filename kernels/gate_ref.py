@@ -9,6 +9,11 @@ def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
     return x * F.silu(gate)
 
 
+def gelu_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x * gelu(gate) in its tanh form, both [B, N, width]."""
+    return x * F.gelu(gate, approximate="tanh")
+
+
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     """x * sigmoid(gate), both [B, N, H, D]."""
     return x * gate.sigmoid()

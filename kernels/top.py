@@ -52,13 +52,17 @@ def _sum_groups(
     best_ptr,
     peak_ptr,
     mass_ptr,
+    moment_ptr,
     groups,
     VOCAB: tl.constexpr,
     MULTIPLIER: tl.constexpr,
     SOFTCAP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Each group's best offer, its peak of scaled logits z, and its sum of exp(z - peak): [rows, groups]."""
+    """Four numbers for each group, all [rows, groups]: its best offer, and three of its scaled logits z.
+
+    The peak is the highest z, the mass sums exp(z - peak), and the moment sums (z - peak) exp(z - peak).
+    """
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1)
     column = group * COLUMNS + tl.arange(0, COLUMNS)
@@ -68,7 +72,9 @@ def _sum_groups(
     peak = tl.maximum(tl.max(scaled), LOWEST)
     tl.store(best_ptr + row * groups + group, tl.max(_offers(logit, column, real)))
     tl.store(peak_ptr + row * groups + group, peak)
-    tl.store(mass_ptr + row * groups + group, tl.sum(tl.exp(scaled - peak)))
+    weight = tl.exp(scaled - peak)
+    tl.store(mass_ptr + row * groups + group, tl.sum(weight))
+    tl.store(moment_ptr + row * groups + group, tl.sum(weight * tl.where(weight > 0, scaled - peak, 0.0)))
 
 
 @triton.jit(do_not_specialize=["groups", "width"])
@@ -78,9 +84,11 @@ def _pick(
     best_ptr,
     peak_ptr,
     mass_ptr,
+    moment_ptr,
     offsets_ptr,
     logq_ptr,
     tokens_ptr,
+    entropy_ptr,
     groups,
     width,
     VOCAB: tl.constexpr,
@@ -93,8 +101,14 @@ def _pick(
     group = tl.arange(0, GROUPS)
     peaks = tl.load(peak_ptr + row * groups + group, group < groups, LOWEST)
     masses = tl.load(mass_ptr + row * groups + group, group < groups, 0.0)
+    moments = tl.load(moment_ptr + row * groups + group, group < groups, 0.0)
     peak = tl.max(peaks)
-    log_sum = tl.log(tl.sum(masses * tl.exp(peaks - peak)))
+    shrink = tl.exp(peaks - peak)
+    mass = tl.sum(shrink * masses)
+    moment = tl.sum(shrink * moments + shrink * masses * (peaks - peak))
+    log_sum = tl.log(mass)
+    entropy = log_sum - moment / mass
+    tl.store(entropy_ptr + row, tl.where(entropy > 0, entropy, 0.0))
 
     offers = tl.load(best_ptr + row * groups + group, group < groups, NO_OFFER)
     for rank in range(width):
@@ -116,8 +130,8 @@ def _pick(
 
 def top_tokens(
     logits: Tensor, width: int, multiplier: float = 1.0, softcap: float = 0.0, offsets: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The reference's log-probabilities and tokens [..., width]. Ties go to the lower column."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The reference's log-probabilities, tokens and entropy. Ties go to the lower column."""
     vocab_size = logits.shape[-1]
     rows = logits.reshape(-1, vocab_size)
     if rows.stride(1) != 1:
@@ -129,6 +143,7 @@ def top_tokens(
         "best_ptr": rows.new_empty(len(rows), groups, dtype=torch.int64),
         "peak_ptr": rows.new_empty(len(rows), groups, dtype=torch.float32),
         "mass_ptr": rows.new_empty(len(rows), groups, dtype=torch.float32),
+        "moment_ptr": rows.new_empty(len(rows), groups, dtype=torch.float32),
         "groups": groups,
         "VOCAB": vocab_size,
         "MULTIPLIER": float(multiplier),
@@ -138,6 +153,7 @@ def top_tokens(
     }
     logq = rows.new_empty(*logits.shape[:-1], width, dtype=torch.float32)
     tokens = rows.new_empty(logq.shape, dtype=torch.int64)
+    entropy = rows.new_empty(logits.shape[:-1], dtype=torch.float32)
     launch(_sum_groups, (len(rows), groups), **shared)
     launch(
         _pick,
@@ -145,8 +161,9 @@ def top_tokens(
         offsets_ptr=None if offsets is None else offsets.contiguous(),
         logq_ptr=logq,
         tokens_ptr=tokens,
+        entropy_ptr=entropy,
         width=width,
         GROUPS=padded(groups, 32),
         **shared,
     )
-    return logq, tokens
+    return logq, tokens, entropy

@@ -1,8 +1,12 @@
-"""The DFlash network, under z-lab's tensor names. Attention is supplied by the caller, so that the
-cached pass and the pass over many anchors share everything else."""
+"""The DFlash network under z-lab's tensor names, and its pass over many anchors of one text.
 
-import math
+That pass serves training and recording, so it is plain torch, with gradients. `fused.py` runs the same
+weights through the kernels for live decoding.
+"""
+
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,63 +15,106 @@ from torch import Tensor, nn
 from ..kernels.norm_ref import rms_norm
 from ..kernels.rotary_ref import rotate
 from .config import DraftConfig
+from .rope import rope_frequencies
 
-# (layer, q [B, rows, H, D], k, v [B, rows, G, D]) -> [B, rows, H, D]; q and k are not yet normed or rotated
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+Sublayer = Callable[[Tensor], Tensor]
+Angles = tuple[Tensor, Tensor]  # cos and sin, [..., D/2] float32
+
+# Anchors attend in groups, so that memory doesn't grow with their number times the context.
+CPU_SCORES = 1 << 22
+GPU_SCORES = 1 << 26
 
 
-def rope_frequencies(config: DraftConfig) -> tuple[Tensor, float]:
-    """The angle per position [D/2], and the factor on cos and sin."""
-    dim, yarn = config.head_dim, config.yarn
-    pair = torch.arange(dim // 2, dtype=torch.float32, device="cpu")
-    frequencies = 1.0 / config.rope_theta ** (2 * pair / dim)
-    if yarn is None:
-        return frequencies, 1.0
-    low, high = (
-        dim * math.log(yarn.original_length / (2 * math.pi * turns)) / (2 * math.log(config.rope_theta))
-        for turns in (yarn.beta_fast, yarn.beta_slow)
-    )
-    if yarn.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, dim - 1)
-    ramp = ((pair - low) / max(high - low, 1e-3)).clamp(0, 1)
-    gain = yarn.attention_factor or 1 + 0.1 * math.log(max(yarn.factor, 1))
-    return frequencies * (1 - ramp + ramp / yarn.factor), gain
+@dataclass(frozen=True)
+class Context:
+    """One layer's K and V [S, G, D] for the S positions from `start`."""
+
+    k: Tensor
+    v: Tensor
+    start: int
+
+    def between(self, start: int, end: int) -> "Context":
+        start = max(start, self.start)
+        rows = slice(start - self.start, end - self.start)
+        return Context(self.k[rows], self.v[rows], start)
+
+    def then(self, later: "Context") -> "Context":
+        return Context(torch.cat([self.k, later.k]), torch.cat([self.v, later.v]), self.start)
 
 
 class Norm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
 
 
 class Attention(nn.Module):
-    def __init__(self, c: DraftConfig) -> None:
+    def __init__(self, config: DraftConfig, index: int) -> None:
         super().__init__()
-        self.head_dim = c.head_dim
-        self.q_proj = nn.Linear(c.hidden_size, c.heads * c.head_dim, c.attention_bias)
-        self.k_proj = nn.Linear(c.hidden_size, c.kv_heads * c.head_dim, c.attention_bias)
-        self.v_proj = nn.Linear(c.hidden_size, c.kv_heads * c.head_dim, c.attention_bias)
-        self.o_proj = nn.Linear(c.heads * c.head_dim, c.hidden_size, c.attention_bias)
-        self.q_norm, self.k_norm = Norm(c.head_dim, c.eps), Norm(c.head_dim, c.eps)
+        self.head_dim = config.head_dim
+        self.window = config.windows[index]
+        self.causal = config.causal[index]
+        self.q_proj = nn.Linear(config.hidden_size, config.heads * config.head_dim, config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, config.kv_heads * config.head_dim, config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, config.kv_heads * config.head_dim, config.attention_bias)
+        self.o_proj = nn.Linear(config.heads * config.head_dim, config.hidden_size, config.attention_bias)
+        self.q_norm = Norm(config.head_dim, config.eps)
+        self.k_norm = Norm(config.head_dim, config.eps)
 
-    def heads(self, projection: nn.Linear, x: Tensor) -> Tensor:
-        return projection(x).unflatten(-1, (-1, self.head_dim))
+    def first_seen(self, anchor: int) -> int:
+        """The first position that the block at `anchor` sees."""
+        return max(anchor - self.window + 1, 0) if self.window else 0
 
-    def forward(self, x: Tensor, index: int, attend: Attend) -> Tensor:
-        q, k, v = (self.heads(p, x) for p in (self.q_proj, self.k_proj, self.v_proj))
-        return self.o_proj(attend(index, q, k, v).flatten(-2))
+    def keys_and_values(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
+        """Both [..., G, D], from x [..., hidden]."""
+        k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))
+        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        return rotate(self.k_norm(k), *angles), v
+
+    def forward(self, x: Tensor, context: Context, anchors: Tensor, angles: Angles) -> Tensor:
+        """x is [A, rows, hidden]: a block at each of `anchors` [A], which sees the context before it."""
+        q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
+        q = rotate(self.q_norm(q), *angles) * self.head_dim**-0.5
+        k, v = self.keys_and_values(x, angles)
+        scores_per_anchor = q.shape[1] * q.shape[2] * (len(context.k) + q.shape[1])
+        together = max(1, (CPU_SCORES if x.is_cpu else GPU_SCORES) // scores_per_anchor)
+        groups = zip(*(tensor.split(together) for tensor in (q, k, v, anchors)), strict=True)
+        return self.o_proj(torch.cat([self._attend(*group, context) for group in groups]))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, anchors: Tensor, context: Context) -> Tensor:
+        """[A, rows, H x D]. In the products, g counts KV heads, h a group's heads, r rows, and s keys."""
+        context = context.between(self.first_seen(int(anchors.min())), int(anchors.max()))
+        row = torch.arange(q.shape[1], device=q.device)
+        past = context.start + torch.arange(len(context.k), device=q.device)
+        sees_past = (past < anchors[:, None, None]).expand(-1, len(row), -1)
+        sees_block = (
+            row[:, None] >= row if self.causal else row.new_ones(len(row), len(row), dtype=torch.bool)
+        )
+        if self.window:
+            sees_past = sees_past & ((anchors[:, None] + row)[..., None] - past < self.window)
+            sees_block = sees_block & ((row[:, None] - row).abs() < self.window)
+        seen = torch.cat([sees_past, sees_block.expand(len(q), -1, -1)], -1)
+
+        q = q.unflatten(2, (k.shape[2], -1))
+        past_scores = torch.einsum("arghd,sgd->garhs", q, context.k)
+        block_scores = torch.einsum("arghd,asgd->garhs", q, k)
+        scores = torch.cat([past_scores, block_scores], -1) + torch.where(seen, 0.0, -torch.inf)[:, :, None]
+        past_weights, block_weights = scores.softmax(-1).to(v.dtype).split([len(past), len(row)], -1)
+        from_past = torch.einsum("garhs,sgd->arghd", past_weights, context.v)
+        from_block = torch.einsum("garhs,asgd->arghd", block_weights, v)
+        return (from_past + from_block).flatten(2)
 
 
 class MLP(nn.Module):
-    def __init__(self, c: DraftConfig) -> None:
+    def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(c.hidden_size, c.mlp_size, bias=False)
-        self.up_proj = nn.Linear(c.hidden_size, c.mlp_size, bias=False)
-        self.down_proj = nn.Linear(c.mlp_size, c.hidden_size, bias=False)
+        self.gate_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
+        self.down_proj = nn.Linear(config.mlp_size, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -76,40 +123,46 @@ class MLP(nn.Module):
 class Convolution(nn.Module):
     """DFlash2's two causal convolutions along a block, one before a sublayer and one after it."""
 
-    def __init__(self, c: DraftConfig) -> None:
+    def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        self.base_kernel = nn.Parameter(torch.zeros(2, c.conv_kernel, c.hidden_size))
-        groups = c.hidden_size // c.conv_group
-        self.kernel_projection = nn.Linear(c.hidden_size, 2 * c.conv_kernel * groups, bias=False)
+        self.base_kernel = nn.Parameter(torch.zeros(2, config.conv_kernel, config.hidden_size))
+        groups = config.hidden_size // config.conv_group
+        self.kernel_projection = nn.Linear(config.hidden_size, 2 * config.conv_kernel * groups, bias=False)
 
-    def forward(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(self, x: Tensor, sublayer: Sublayer) -> Tensor:
         """x is [B, rows, hidden]. Each row's own input shifts both of its kernels, a group at a time."""
         shift = self.kernel_projection(x).unflatten(-1, (*self.base_kernel.shape[:2], -1, 1))
         kernels = (self.base_kernel.unflatten(-1, (shift.shape[-2], -1)) + shift).flatten(-2)
-        before, after = kernels.unbind(2)  # [B, rows, taps, hidden]
+        before, after = kernels.unbind(2)  # [B, rows, kernel size, hidden]
         return self._convolve(sublayer(self._convolve(x, before)), after)
 
     @staticmethod
     def _convolve(x: Tensor, kernel: Tensor) -> Tensor:
-        earlier = [F.pad(x, (0, 0, back, 0))[:, : x.shape[1]] for back in range(kernel.shape[2])]
-        return (kernel * torch.stack(earlier, 2)).sum(2)
+        out = kernel[:, :, 0] * x
+        for back in range(1, kernel.shape[2]):
+            out[:, back:].addcmul_(kernel[:, back:, back], x[:, :-back])
+        return out
+
+
+def within(convolution: Convolution | None, sublayer: Sublayer, x: Tensor) -> Tensor:
+    """`sublayer(x)`, between DFlash2's convolutions if the layer has them."""
+    return sublayer(x) if convolution is None else convolution(x, sublayer)
 
 
 class Layer(nn.Module):
-    def __init__(self, c: DraftConfig) -> None:
+    def __init__(self, config: DraftConfig, index: int) -> None:
         super().__init__()
-        self.input_layernorm, self.self_attn = Norm(c.hidden_size, c.eps), Attention(c)
-        self.post_attention_layernorm, self.mlp = Norm(c.hidden_size, c.eps), MLP(c)
-        self.convolves = c.conv_kernel > 0
-        if self.convolves:
-            self.attention_conv, self.mlp_conv = Convolution(c), Convolution(c)
+        self.input_layernorm = Norm(config.hidden_size, config.eps)
+        self.self_attn = Attention(config, index)
+        self.post_attention_layernorm = Norm(config.hidden_size, config.eps)
+        self.mlp = MLP(config)
+        self.attention_conv = Convolution(config) if config.conv_kernel else None
+        self.mlp_conv = Convolution(config) if config.conv_kernel else None
 
-    def forward(self, x: Tensor, index: int, attend: Attend) -> Tensor:
-        if self.convolves:
-            x = x + self.attention_conv(self.input_layernorm(x), lambda u: self.self_attn(u, index, attend))
-            return x + self.mlp_conv(self.post_attention_layernorm(x), self.mlp)
-        x = x + self.self_attn(self.input_layernorm(x), index, attend)
-        return x + self.mlp(self.post_attention_layernorm(x))
+    def forward(self, x: Tensor, context: Context, anchors: Tensor, angles: Angles) -> Tensor:
+        attention = partial(self.self_attn, context=context, anchors=anchors, angles=angles)
+        x = x + within(self.attention_conv, attention, self.input_layernorm(x))
+        return x + within(self.mlp_conv, self.mlp, self.post_attention_layernorm(x))
 
 
 class Backbone(nn.Module):
@@ -118,72 +171,40 @@ class Backbone(nn.Module):
         self.config = config
         self.fc = nn.Linear(len(config.taps) * config.hidden_size, config.hidden_size, bias=False)
         self.hidden_norm = Norm(config.hidden_size, config.eps)
-        self.layers = nn.ModuleList(Layer(config) for _ in config.windows)
+        self.each_layer = [Layer(config, index) for index in range(len(config.windows))]
+        self.layers = nn.ModuleList(self.each_layer)
         self.norm = Norm(config.hidden_size, config.eps)
-        # Not a buffer, which a cast of the module would round to bfloat16.
-        self.frequencies, self.rope_gain = rope_frequencies(config)
+        # This is not a buffer, which a cast of the module would round to bfloat16.
+        self.frequencies, self.rope_gain = rope_frequencies(config.head_dim, config.rope_theta, config.yarn)
 
-    def attention(self, index: int) -> Attention:
-        layer = self.layers[index]
-        assert isinstance(layer, Layer)
-        return layer.self_attn
-
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, [..., D/2] float32."""
+    def angles(self, positions: Tensor) -> Angles:
         self.frequencies = self.frequencies.to(positions.device)
         angle = positions[..., None] * self.frequencies
+        if self.rope_gain == 1:
+            return angle.cos(), angle.sin()
         return angle.cos() * self.rope_gain, angle.sin() * self.rope_gain
 
-    def context(self, taps: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's K and V [..., G, D] for committed tokens, from their taps [..., taps x hidden]."""
-        features, angles = self.hidden_norm(self.fc(taps)), self.angles(positions)
+    def contexts(self, taps: Tensor, start: int) -> list[Context]:
+        """Each layer's context for the positions from `start`, given their taps [S, taps x hidden]."""
+        features = self.hidden_norm(self.fc(taps))
+        angles = self.angles(start + torch.arange(len(taps), device=taps.device))
         return [
-            (rotate(a.k_norm(a.heads(a.k_proj, features)), *angles), a.heads(a.v_proj, features))
-            for a in map(self.attention, range(len(self.layers)))
+            Context(*layer.self_attn.keys_and_values(features, angles), start) for layer in self.each_layer
         ]
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        """From a block's embeddings to its final hidden states, both [B, rows, hidden]."""
+    def forward(self, x: Tensor, contexts: list[Context], anchors: Tensor) -> Tensor:
+        """From the embeddings of blocks at `anchors` [A] to their hidden states, both [A, rows, hidden]."""
+        angles = self.angles(anchors[:, None] + torch.arange(x.shape[1], device=x.device))
         x = x * self.config.embedding_scale
-        for index, layer in enumerate(self.layers):
-            x = layer(x, index, attend)
+        for layer, context in zip(self.each_layer, contexts, strict=True):
+            x = layer(x, context, anchors, angles)
         return self.norm(x)
+
+    def at_anchors(self, x: Tensor, taps: Tensor, anchors: Tensor) -> Tensor:
+        """`forward`, given the text's taps [S, taps x hidden]. It reads only those that some block sees."""
+        start = min(layer.self_attn.first_seen(int(anchors.min())) for layer in self.each_layer)
+        return self(x, self.contexts(taps[start : int(anchors.max())], start), anchors)
 
     def by_depth(self, hidden: Tensor) -> Tensor:
         """Of a block's rows [B, rows, hidden], those that predict depths 1, 2, ..."""
         return hidden if self.config.anchor_first else hidden[:, 1:]
-
-    def block_mask(self, index: int, rows: int, device: torch.device) -> Tensor:
-        """[rows, rows] bool: which rows of its own block a row sees in a layer."""
-        row = torch.arange(rows, device=device)
-        back = row[:, None] - row
-        seen = back.abs() < (self.config.windows[index] or rows)
-        return seen & (back >= 0) if self.config.causal[index] else seen
-
-    def at_anchors(self, x: Tensor, taps: Tensor, anchors: Tensor) -> Tensor:
-        """`forward` for many blocks [A, rows, hidden] of one text, with no cache: training and recording.
-
-        The block at anchors[a] sees the taps [S, taps x hidden] of the positions before it.
-        """
-        c, rows = self.config, x.shape[1]
-        past = torch.arange(len(taps), device=x.device)
-        positions = anchors[:, None] + torch.arange(rows, device=x.device)  # [A, rows]
-        context, angles = self.context(taps, past), self.angles(positions)
-
-        def attend(index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            attention, (past_k, past_v) = self.attention(index), context[index]
-            q = rotate(attention.q_norm(q), *angles).unflatten(2, (c.kv_heads, -1)) * c.head_dim**-0.5
-            k = rotate(attention.k_norm(k), *angles)
-            seen = (past < anchors[:, None, None]).expand(-1, rows, -1)
-            if c.windows[index]:
-                seen = seen & (positions[..., None] - past < c.windows[index])
-            seen = torch.cat([seen, self.block_mask(index, rows, x.device).expand(len(x), -1, -1)], -1)
-            scores = torch.cat(
-                [torch.einsum("arghd,sgd->garhs", q, past_k), torch.einsum("arghd,asgd->garhs", q, k)], -1
-            )
-            weights = (scores + torch.where(seen, 0.0, -torch.inf)[:, :, None]).softmax(-1).to(v.dtype)
-            on_past, on_block = weights.split([len(past), rows], -1)
-            out = torch.einsum("garhs,sgd->arghd", on_past, past_v)
-            return (out + torch.einsum("garhs,asgd->arghd", on_block, v)).flatten(2, 3)
-
-        return self(x, attend)

@@ -39,7 +39,11 @@ class Drafter(Protocol):
         """One line on what was loaded."""
 
     def new_state(self, batch: int, capacity: int, block_size: int) -> DraftState:
-        """State for `batch` requests, with `capacity` positions each, scratch positions included."""
+        """State for `batch` requests, with `capacity` positions each, scratch positions included.
+
+        A drafter may also have `new_paged_state(pages, block_size)`, which the engine then prefers. Its
+        caches follow the target's `Pages`, so their memory follows the tokens in use.
+        """
 
     def lattices_at(
         self, tokens: Tensor, taps: Tensor, anchors: Tensor, block_size: int, width: int

@@ -1,36 +1,57 @@
 """Finding out what kind of drafter a name stands for, and loading it."""
 
 import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ..errors import DDTreeError, Misfit
 from ..hub import ALL_FILES, CONFIG_FILES, locate, read_json, read_tensors
 from ..target import Target, load_target
+from ..target.projection import Projection
 from .backbone import Backbone
 from .base import Drafter
 from .block import BlockDrafter
 from .config import DraftConfig, is_block_drafter, parse_config, stated_block_size
+from .keys import unknown_keys
 from .lm import LMDrafter
 from .ngram import NgramDrafter
 from .shortlist import SHORTLIST_FILE, load_shortlist
-from .weights import HEAD_NAMES, fill, load_heads, standard_names
+from .weights import DRAFT_HEAD_NAMES, fill, load_heads, standard_names
 
 NGRAM = "ngram"
+MOST_PADDING = 2048  # rows that a target may add to its tokenizer's vocabulary
+# These have a row for each token that the drafter reads or writes.
+INPUT_TABLES = (
+    "embed_tokens.weight",
+    "markov_head.markov_w1.weight",
+    "candidate_selector.predecessor_codebook",
+    "candidate_selector.successor_codebook",
+)
+OUTPUT_TABLES = ("lm_head.weight", "markov_head.markov_w2.weight")
 
 
 def load_drafter(
-    name: str | Path, target: Target, block_size: int | None = None, min_confidence: float = 0.0
+    name: str | Path,
+    target: Target,
+    block_size: int | None = None,
+    min_confidence: float = 0.0,
+    shortlist: str | Path | None = None,
 ) -> Drafter:
     """The drafter at a hub id or folder, or "ngram", on the target's device and in its dtype.
 
     `block_size` is what the caller will run; without it, a checkpoint that states none draws a warning.
+    `shortlist` is a file of the tokens that it may draft, by default the one in its folder.
     """
     if name != NGRAM and is_block_drafter(read_json(locate(name, CONFIG_FILES) / "config.json")):
-        return _load_block(name, target, block_size, min_confidence)
+        return _load_block(name, target, block_size, min_confidence, shortlist)
     check_min_confidence(min_confidence, has_head=False)
+    if shortlist is not None:
+        raise DDTreeError(f"a shortlist is for a plain DFlash drafter, and {name} is not one")
     if name == NGRAM:
         return NgramDrafter()
     model = load_target(name, target.device, target.dtype, target.kernels.name)
@@ -39,35 +60,74 @@ def load_drafter(
 
 
 def _load_block(
-    name: str | Path, target: Target, block_size: int | None, min_confidence: float
+    name: str | Path,
+    target: Target,
+    block_size: int | None,
+    min_confidence: float,
+    shortlist: str | Path | None,
 ) -> BlockDrafter:
-    folder = locate(name, (*ALL_FILES, "mask_embedding.pt"))  # fetched to be noticed, never opened
+    folder = locate(name, (*ALL_FILES, "mask_embedding.pt"))  # That file is fetched only to be noticed.
     if (folder / "mask_embedding.pt").exists():
         raise DDTreeError(f"{name} has a mask_embedding.pt, which ddtree does not implement")
-    raw, tensors = read_json(folder / "config.json"), standard_names(read_tensors(folder))
-    config = parse_config(raw, {key: tensor.shape for key, tensor in tensors.items()}, len(target.layers))
+    raw = read_json(folder / "config.json")
+    tensors = standard_names(read_tensors(folder))
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    config = parse_config(raw, shapes, len(target.layers), float(getattr(target.embed, "embed_scale", 1)))
     check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
     check_min_confidence(min_confidence, has_head=config.confidence_inputs > 0)
+    if config.vocab_size < target.vocab_size:
+        config, tensors = _with_padding(config, tensors, target.vocab_size)
 
     with torch.device("meta"):
         backbone = Backbone(config)
         if "embed_tokens.weight" in tensors:
             backbone.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        if "lm_head.weight" in tensors or config.head_rows < config.vocab_size:
-            backbone.lm_head = nn.Linear(config.hidden_size, config.head_rows, bias=False)
-    fill(backbone, {key: tensor for key, tensor in tensors.items() if not key.startswith(HEAD_NAMES)})
-    heads = load_heads(config, tensors, min_confidence).to(target.device, target.dtype)
+        if "lm_head.weight" in tensors or 0 < config.draft_vocab_size < config.vocab_size:
+            backbone.lm_head = nn.Linear(config.hidden_size, config.lm_head_rows, bias=False)
+    fill(backbone, {key: tensor for key, tensor in tensors.items() if not key.startswith(DRAFT_HEAD_NAMES)})
     backbone.to(target.device, target.dtype)
+    draft_heads = load_heads(config, tensors, min_confidence, target.kernels).to(target.device, target.dtype)
+
+    own_lm_head = getattr(backbone, "lm_head", None)
+    lm_head = Projection(own_lm_head, kernels=target.kernels) if own_lm_head else target.lm_head
+    file = folder / SHORTLIST_FILE if shortlist is None else Path(shortlist).expanduser()
+    if shortlist is not None or file.exists():
+        lm_head, draft_heads.d2t = load_shortlist(file, config, target, own_lm_head is not None)
+
+    if unknown := unknown_keys(raw):
+        warnings.warn(
+            f"ddtree doesn't know these keys of the drafter's config.json, and ignores them: "
+            f"{', '.join(unknown)}. If they change the draft, acceptance will be low",
+            stacklevel=3,
+        )
     if block_size is None and stated_block_size(raw) is None:
         warnings.warn(
             f"the drafter's config.json has no block_size, so {config.block_size} is assumed; "
             "set the block size if it was trained at another",
             stacklevel=3,
         )
-    embed, head = getattr(backbone, "embed_tokens", target.embed), getattr(backbone, "lm_head", target.head)
-    if (folder / SHORTLIST_FILE).exists():
-        head, heads.d2t = load_shortlist(folder / SHORTLIST_FILE, config, target, "lm_head.weight" in tensors)
-    return BlockDrafter(backbone, embed, head, target.kernels, heads)
+    embed = getattr(backbone, "embed_tokens", target.embed)
+    return BlockDrafter(backbone, embed, lm_head, target.kernels, draft_heads)
+
+
+def _with_padding(
+    config: DraftConfig, tensors: Mapping[str, Tensor], vocab_size: int
+) -> tuple[DraftConfig, dict[str, Tensor]]:
+    """A drafter that states the unpadded vocabulary, with the target's `vocab_size`.
+
+    The mask or an anchor may be a row of padding, so the tables that it reads get zeros there. The tables
+    that give logits stay as they are, and it drafts no token that they lack.
+    """
+    padded = dict(tensors)
+    for key in INPUT_TABLES:
+        if key in tensors and tensors[key].shape[:-1] == (config.vocab_size,):
+            padded[key] = F.pad(tensors[key], (0, 0, 0, vocab_size - config.vocab_size))
+    # Some trainers copy the target's padded tables, whatever their config states.
+    has_padded_logits = any(
+        tensors[key].shape[:1] == (vocab_size,) for key in OUTPUT_TABLES if key in tensors
+    )
+    padding = 0 if has_padded_logits else vocab_size - config.vocab_size
+    return replace(config, vocab_size=vocab_size, vocab_padding=padding), padded
 
 
 def check_fit(config: DraftConfig, hidden_size: int, vocab_size: int, layers: int) -> None:
@@ -85,7 +145,8 @@ def check_fit(config: DraftConfig, hidden_size: int, vocab_size: int, layers: in
 
 
 def check_vocabulary(drafter: int, target: int) -> None:
-    if drafter != target:
+    """The drafter may leave out the rows with which the target pads its vocabulary."""
+    if not 0 <= target - drafter <= min(MOST_PADDING, target // 4):
         raise Misfit(f"the drafter is for another target: its vocabulary is {drafter}, the target's {target}")
 
 

@@ -47,19 +47,22 @@ class NgramState:
         pass
 
     def draft(self, history: History, width: int) -> Lattice:
-        return _lattice(history.tokens[:, : history.max_position + 1], history.position, self.depth).narrow(
-            width
-        )
+        text = history.tokens[:, : history.max_position + 1]
+        return _lattice(text, history.position, self.depth).narrow(width)
 
 
 def _matches(text: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
     """Where the longest matches end, the latest first among equals, and their lengths; both [B, MATCHES]."""
     size = max(text.shape[1], MATCHES)
     padded = F.pad(text, (LONGEST - 1, size - text.shape[1]), value=-1)
-    windows = padded.unfold(1, LONGEST, 1).flip(2)  # [B, size, LONGEST]: back from each position
+    windows = padded.unfold(1, LONGEST, 1)  # A view [B, size, LONGEST] of the tokens up to each position.
     ends = torch.arange(size, device=text.device)
-    same = windows == windows.take_along_dim(position[:, None, None], 1)
-    lengths = same.cumprod(2).sum(2) * (ends < position[:, None])
+    recent = padded.gather(1, position[:, None] + torch.arange(LONGEST, device=text.device))[:, None]
+    matching = ends < position[:, None]
+    lengths = torch.zeros_like(matching, dtype=torch.int32)
+    for back in reversed(range(LONGEST)):  # One token at a time, so that temporaries are the text's size.
+        matching = matching & (windows[..., back] == recent[..., back])
+        lengths += matching
     best = (lengths * size + ends).topk(MATCHES).indices
     return best, lengths.gather(1, best)
 
@@ -67,17 +70,19 @@ def _matches(text: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
 def _lattice(text: Tensor, position: Tensor, depth: int) -> Lattice:
     """The trie of the matches' continuations. State m holds those that agree with match m so far."""
     ends, lengths = _matches(text, position)
-    found, steps = lengths > 0, torch.arange(depth, device=text.device)[:, None]
+    matched = lengths > 0
+    steps = torch.arange(depth, device=text.device)[:, None]
     # A continuation that reaches the anchor goes round again, as a repeating text would.
     period = (position[:, None] - ends).clamp(min=1)[:, None]
-    source = torch.where(found[:, None], ends[:, None] + 1 + steps % period, 0)  # [B, depth, M]
+    source = torch.where(matched[:, None], ends[:, None] + 1 + steps % period, 0)  # [B, depth, M]
     tokens = text.gather(1, source.flatten(1)).view_as(source)
-    weight = ((lengths[:, None] + steps).clamp(max=LONGEST).square() * found[:, None]).float()
+    weight = ((lengths[:, None] + steps).clamp(max=LONGEST).square() * matched[:, None]).float()
 
     after = (tokens[..., None] == tokens[:, :, None]).cumprod(1).bool()  # [B, depth, M, M]: agree to here
     before = F.pad(after[:, :-1], (0, 0, 0, 0, 1, 0), value=True)
-    first = ~after.tril(-1).any(3) & found[:, None]  # each branch is offered once, by its best match
-    branch, total = (after * weight[:, :, None]).sum(3), (before * weight[:, :, None]).sum(3)
+    first = ~after.tril(-1).any(3) & matched[:, None]  # Each branch is offered once, by its best match.
+    branch = (after * weight[:, :, None]).sum(3)
+    total = (before * weight[:, :, None]).sum(3)
     chance = branch[:, :, None] / (total[..., None] + OTHER_WEIGHT) * (before & first[:, :, None])
     logq, order = chance.log().sort(descending=True, stable=True)
     return Lattice(tokens[:, :, None].expand_as(order).gather(3, order), logq, order)

@@ -23,7 +23,9 @@ NO_MATCHES = "almost no drafted token is accepted: the ngram drafter needs outpu
 class Watch:
     def __init__(self, drafter: Drafter) -> None:
         self.may_be_empty = isinstance(drafter, NgramDrafter)
-        self.rounds, self.useful, self.warned = 0, 0, False
+        self.rounds = 0
+        self.useful = 0
+        self.warned = False
 
     def round(self, emitted: int, empty: bool) -> None:
         """Count one request's round, which the end of its text did not cut short."""
@@ -37,4 +39,4 @@ class Watch:
     def _warn(self, message: str) -> None:
         if not self.warned:
             self.warned = True
-            warnings.warn(message, stacklevel=1)  # one place and one text, so engines don't repeat each other
+            warnings.warn(message, stacklevel=1)  # With one place and one text, engines don't repeat it.

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import DDTreeError
+from ..kernels.backend import TORCH, Kernels
 from .config import DraftConfig
-from .heads import Heads
+from .heads import DraftHeads
 
 T = TypeVar("T")
-HEAD_NAMES = ("markov_head.", "confidence_head.", "candidate_selector.", "d2t", "t2d")
+DRAFT_HEAD_NAMES = ("markov_head.", "confidence_head.", "candidate_selector.", "d2t", "t2d")
+HEAD_NAMES = DRAFT_HEAD_NAMES
 ALIASES = {
     "context_proj.weight": "fc.weight",  # TorchSpec
     "context_norm.weight": "hidden_norm.weight",
@@ -35,19 +37,21 @@ def standard_names(tensors: Mapping[str, T]) -> dict[str, T]:
     return renamed
 
 
-def load_heads(config: DraftConfig, tensors: Mapping[str, Tensor], min_confidence: float = 0.0) -> Heads:
-    """The heads among a checkpoint's `tensors`, which have standard names."""
-    own = {name: tensor for name, tensor in tensors.items() if name.startswith(HEAD_NAMES)}
-    in_draft = own.pop("t2d", None)
+def load_heads(
+    config: DraftConfig, tensors: Mapping[str, Tensor], min_confidence: float = 0.0, kernels: Kernels = TORCH
+) -> DraftHeads:
+    """The draft heads among a checkpoint's `tensors`, which have standard names."""
+    weights = {name: tensor for name, tensor in tensors.items() if name.startswith(DRAFT_HEAD_NAMES)}
+    in_draft = weights.pop("t2d", None)
     with torch.device("meta"):
-        heads = Heads(config, min_confidence)
-    fill(heads, own)
-    if heads.d2t is not None:
-        heads.d2t = heads.d2t.long()
-        _check_mapping(heads.d2t, in_draft, config.vocab_size)
+        draft_heads = DraftHeads(config, min_confidence, kernels)
+    fill(draft_heads, weights)
+    if draft_heads.d2t is not None:
+        draft_heads.d2t = draft_heads.d2t.long()
+        _check_mapping(draft_heads.d2t, in_draft, config.vocab_size)
     elif in_draft is not None and not in_draft.all():
         raise DDTreeError("the drafter's t2d leaves tokens out, but it has no d2t")
-    return heads
+    return draft_heads
 
 
 def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:

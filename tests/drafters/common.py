@@ -4,7 +4,7 @@ import torch
 
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.config import parse_config
-from ddtree.drafters.heads import Heads
+from ddtree.drafters.heads import DraftHeads
 from ddtree.tree import History
 from tests.tiny import HIDDEN, LAYERS, VOCAB, drafter_config, save_drafter
 
@@ -17,7 +17,7 @@ def dspark(kind="vanilla", **changes):
 
 def random_tensors(raw, layers=LAYERS, seed=0):
     config = parse_config(raw, {}, layers)
-    shapes = Backbone(config).state_dict() | Heads(config).state_dict()
+    shapes = Backbone(config).state_dict() | DraftHeads(config).state_dict()
     torch.manual_seed(seed)
     tensors = {
         name: (0.7 if "markov_w" in name or "codebook" in name else 0.2) * torch.randn(t.shape)
@@ -48,7 +48,9 @@ def history(tokens, position):
 
 def paths(lattice, row=0, width=None):
     """Each path of tokens through the first `width` edges of every state, with its last edge's logq."""
-    tokens, logq, following = (t[row, ..., :width].tolist() for t in vars(lattice).values())
+    tokens, logq, following = (
+        t[row, ..., :width].tolist() for t in (lattice.tokens, lattice.logq, lattice.next)
+    )
     found, level = {}, [((), 0)]
     for depth in range(len(tokens)):
         edges = [

@@ -10,7 +10,8 @@ from ddtree import DDTreeError
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.config import is_block_drafter, parse_config
-from ddtree.drafters.heads import Heads
+from ddtree.drafters.heads import DraftHeads
+from ddtree.drafters.keys import unknown_keys
 from ddtree.kernels.backend import TORCH
 from ddtree.target import Target, load_target
 from ddtree.target.load import check_architecture
@@ -125,7 +126,7 @@ REDUCED, ONE = dict(draft_vocab_size=16), torch.ones(1)
         (REDUCED, {"d2t": torch.full((16,), 90), "t2d": None}, "d2t must hold offsets"),
     ],
 )
-def test_fault_7_tensors_that_would_be_dropped_stop_the_load(tmp_path, target, keys, changes, message):
+def test_tensors_that_would_be_dropped_stop_the_load(tmp_path, target, keys, changes, message):
     raw = drafter_config(**keys)
     tensors = {name: t for name, t in (random_tensors(raw) | changes).items() if t is not None}
     with pytest.raises(DDTreeError, match=message):
@@ -167,7 +168,7 @@ def meta_shapes(config):
     with torch.device("meta"):
         return {
             name: list(t.shape)
-            for name, t in (Backbone(config).state_dict() | Heads(config).state_dict()).items()
+            for name, t in (Backbone(config).state_dict() | DraftHeads(config).state_dict()).items()
         }
 
 
@@ -207,7 +208,7 @@ def test_every_real_config_is_covered(shared):
 def test_a_real_drafter_builds_at_full_size(shared, name):
     raw = real(shared, name)
     c = parse_config(raw, {}, 64)
-    assert is_block_drafter(raw)
+    assert is_block_drafter(raw) and unknown_keys(raw) == []
     assert (c.family, c.taps, c.block_size, c.windows, c.causal, c.anchor_first) == DRAFTERS[name]
     assert (c.rope_theta, c.yarn is not None) == (1e6 if "qwen3-8b" in name else 1e7, "before" in name)
     assert meta_shapes(c) == documented_shapes(raw, c.family, len(c.taps))

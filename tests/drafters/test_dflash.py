@@ -68,11 +68,11 @@ def test_logits_match_the_dflash_package(tmp_path, target, variant, anchor_first
     block = target.embed(torch.tensor([[tokens[-1], *[MASK] * 4]])) * config.get("input_embedding_scale", 1)
     with torch.no_grad():
         hidden = oracle(position_ids=torch.arange(45)[None], noise_embedding=block, target_hidden=taps[None])
-    expected = oracle.compute_logits(hidden, target.head)[0, 0 if anchor_first else 1 :]
+    expected = oracle.compute_logits(hidden, target.lm_head)[0, 0 if anchor_first else 1 :]
     torch.testing.assert_close(cached_logits(drafter, tokens, taps), expected, atol=1e-4, rtol=0)
 
 
-def test_fault_2_rows_outside_the_window_do_not_move_the_logits(tmp_path, target):
+def test_rows_outside_the_window_do_not_move_the_logits(tmp_path, target):
     config = drafter_config(layer_types=["sliding_attention"] * 2, sliding_window=16)
     drafter = load_drafter(save_drafter(tmp_path, config), target)
     tokens, taps = text_and_taps(64)
@@ -85,7 +85,7 @@ def test_fault_2_rows_outside_the_window_do_not_move_the_logits(tmp_path, target
 
 @pytest.mark.parametrize("length", [5, 50, 500])
 @pytest.mark.parametrize("variant", ["sliding", "two-way sliding"])
-def test_fault_3_the_training_pass_equals_the_cached_pass(tmp_path, target, length, variant):
+def test_the_training_pass_equals_the_cached_pass(tmp_path, target, length, variant):
     drafter = load_drafter(save_drafter(tmp_path, drafter_config(**VARIANTS[variant])), target)
     tokens, taps = text_and_taps(length)
     tokens[-2] = tokens[-1]  # so that the shifted block differs in its place alone
@@ -95,7 +95,7 @@ def test_fault_3_the_training_pass_equals_the_cached_pass(tmp_path, target, leng
     assert (cached - shifted).abs().max() > 1e-2
 
 
-def test_fault_4_every_layout_gives_the_same_taps(tmp_path, target):
+def test_every_layout_gives_the_same_taps(tmp_path, target):
     bare = drafter_config(dflash_config=None)
     layouts = [
         drafter_config(dflash_config={"mask_token_id": MASK, "target_layer_ids": [1, 0]}),
@@ -157,6 +157,9 @@ def test_a_shortlist_limits_the_candidates_and_keeps_their_order(tmp_path, targe
     save_shortlist(tmp_path / SHORTLIST_FILE, torch.arange(3, VOCAB, 5))
     short = load_drafter(tmp_path, target).lattices_at(tokens, taps, torch.tensor([9]), 5, VOCAB)
     assert short.tokens.flatten().tolist() == full.tokens[full.tokens % 5 == 3].tolist()
+    save_shortlist(tmp_path / "other.json", torch.tensor([9, 4]))
+    named = load_drafter(tmp_path, target, shortlist=tmp_path / "other.json")
+    assert named.lattices_at(tokens, taps, torch.tensor([9]), 5, VOCAB).tokens.unique().tolist() == [4, 9]
     save_shortlist(tmp_path / SHORTLIST_FILE, torch.tensor([VOCAB]))
     with pytest.raises(DDTreeError, match="token_ids"):
         load_drafter(tmp_path, target)

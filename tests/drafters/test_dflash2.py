@@ -26,11 +26,11 @@ def test_it_matches_the_dflash_package(tmp_path, checkpoint, suffix):
     block = target.embed(torch.tensor([[tokens[20], *[MASK] * 4]]))
     hidden = oracle(position_ids=torch.arange(25)[None], noise_embedding=block, target_hidden=taps[None, :20])
     hidden = hidden[:, 1:]
-    logits = oracle.compute_logits(hidden, target.head)
+    logits = oracle.compute_logits(hidden, target.lm_head)
     torch.testing.assert_close(drafter.logits(state.hidden(history(tokens, 20))), logits, atol=1e-4, rtol=0)
 
     lattice = state.draft(history(tokens, 20), 2)
-    assert greedy_path(lattice) == oracle.propose(hidden, tokens[20:], target.head, 0)[0][0].tolist()
+    assert greedy_path(lattice) == oracle.propose(hidden, tokens[20:], target.lm_head, 0)[0][0].tolist()
     found = paths(lattice)
     assert len(found) == 2 + 4 + 8 + 16
     for path, logq in found.items():

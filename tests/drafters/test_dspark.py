@@ -46,7 +46,7 @@ def saved_by_speculators(speculators, folder, target, **keys):
     config.transformer_layer_config._attn_implementation = "eager"
     model = speculators.DSparkDraftModel(config).eval().requires_grad_(False)
     tensors = random_tensors(config.to_dict()) | {"embed_tokens.weight": target.embed.weight}
-    report = model.load_state_dict({"lm_head.weight": target.head.matrix} | tensors, strict=False)
+    report = model.load_state_dict({"lm_head.weight": target.lm_head.matrix} | tensors, strict=False)
     assert not report.unexpected_keys and all(key.startswith("verifier") for key in report.missing_keys)
     model.save_pretrained(folder)
     return model
@@ -100,7 +100,7 @@ def test_every_branch_matches_speculators(speculators, tmp_path, target, kind, a
 def test_a_wide_lattice_gives_each_parent_its_own_softmax(tmp_path, target, kind):
     """Past the beam too: a path that fell out of it must end, and not borrow another's children."""
     drafter, (tokens, taps) = load_drafter(save_random(tmp_path, **dspark(kind)), target), random_text(24)
-    head, anchors = drafter.heads.markov_head, torch.tensor([ANCHOR])
+    head, anchors = drafter.draft_heads.markov_head, torch.tensor([ANCHOR])
     hidden = drafter.hidden_at(tokens, taps, anchors, 3)[0]
     found = paths(drafter.lattices_at(tokens, taps, anchors, 3, 64))
     deepest = [path for path in found if len(path) == 3]
@@ -117,7 +117,7 @@ def test_a_wide_lattice_gives_each_parent_its_own_softmax(tmp_path, target, kind
 
 def test_the_greedy_path_survives_when_it_is_not_the_likeliest(tmp_path, target):
     drafter, (tokens, taps) = load_drafter(save_random(tmp_path, **dspark("rnn")), target), random_text(24)
-    head, anchors = drafter.heads.markov_head, torch.arange(24)
+    head, anchors = drafter.draft_heads.markov_head, torch.arange(24)
     hidden, lattice = (
         drafter.hidden_at(tokens, taps, anchors, 15),
         drafter.lattices_at(tokens, taps, anchors, 15, 1),
@@ -130,7 +130,7 @@ def test_the_greedy_path_survives_when_it_is_not_the_likeliest(tmp_path, target)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_fault_7_a_markov_head_in_a_dflash_file_is_used(tmp_path, target, kind):
+def test_a_markov_head_in_a_dflash_file_is_used(tmp_path, target, kind):
     tensors, (tokens, taps) = random_tensors(drafter_config(**dspark(kind))), random_text(24)
     unmarked = load_drafter(save_drafter(tmp_path / "a", drafter_config(), tensors), target)
     marked = load_drafter(save_random(tmp_path / "b", **dspark(kind)), target)

@@ -13,7 +13,7 @@ from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
 from ddtree.drafters.config import parse_config
-from ddtree.drafters.heads import Heads
+from ddtree.drafters.heads import DraftHeads
 from ddtree.drafters.lm import LMDrafter
 from ddtree.drafters.ngram import NgramDrafter
 from ddtree.engine.batch import Batch, Speculation
@@ -58,7 +58,8 @@ def assert_same_paths(ours, expected):
 
 @pytest.mark.parametrize("tree", TREES)
 def test_live_decoding_is_lossless_and_drafts_the_recorded_lattices(target, drafter, tree, monkeypatch):
-    drafts, new_state = [], drafter.new_state
+    method = "new_paged_state" if hasattr(drafter, "new_paged_state") else "new_state"
+    drafts, new_state = [], getattr(drafter, method)
 
     def spying(*args):
         state = new_state(*args)
@@ -71,7 +72,7 @@ def test_live_decoding_is_lossless_and_drafts_the_recorded_lattices(target, draf
         state.draft = spy
         return state
 
-    monkeypatch.setattr(drafter, "new_state", spying)
+    monkeypatch.setattr(drafter, method, spying)
     params = SamplingParams(max_tokens=14, temperature=0.3, seed=1, ignore_eos=True)
     outputs = Engine(target, None, drafter, tree, 12, 2, block_size=5).generate(PROMPTS, params)
     plain = Engine(target).generate(PROMPTS, params)
@@ -83,6 +84,8 @@ def test_live_decoding_is_lossless_and_drafts_the_recorded_lattices(target, draf
         recorded = drafter.lattices_at(tokens, target.read(tokens, drafter.taps)[1], anchors, 5, 50)
         for row, (_, lattice) in enumerate(live):
             assert_same_paths(paths(lattice, slot), paths(recorded, row, lattice.tokens.shape[3]))
+            if recorded.entropy is not None:
+                torch.testing.assert_close(lattice.entropy[slot, 0], recorded.entropy[row, 0])
         assert (recorded.logq <= 0).all() and (recorded.logq[..., :-1] >= recorded.logq[..., 1:]).all()
 
 
@@ -94,8 +97,8 @@ def test_no_drafter_syncs(name):
         drafter = NgramDrafter() if name == "ngram" else LMDrafter(target)
         if name in BLOCKS:
             config = parse_config(drafter_config(**BLOCKS[name]), {}, LAYERS)
-            head = torch.nn.Linear(config.hidden_size, config.head_rows)
-            drafter = BlockDrafter(Backbone(config), target.embed, head, TORCH, Heads(config, 0.5))
+            head = torch.nn.Linear(config.hidden_size, config.lm_head_rows)
+            drafter = BlockDrafter(Backbone(config), target.embed, head, TORCH, DraftHeads(config, 0.5))
     speculation = Speculation(drafter, make_builder("ddtree", drafter.depth(3), 8, None), 3)
     with torch.inference_mode():
         batch = Batch(target, speculation, 2, 64, Stages(random=False, filters=False, penalties=False))
@@ -116,6 +119,10 @@ def test_a_language_model_drafts_its_own_greedy_text(checkpoint, family):
     expected = model(torch.tensor([PROMPTS[0][:5] + chain])).logits[0, 4:-1].log_softmax(-1).topk(3)
     torch.testing.assert_close(lattice.logq[0, :, 0], expected.values, atol=1e-4, rtol=0)
     assert torch.equal(lattice.tokens[0, :, 0], expected.indices)
+    logits = model(torch.tensor([PROMPTS[0][:5] + chain])).logits[0, 4:-1]
+    torch.testing.assert_close(
+        lattice.entropy[0, :, 0], torch.distributions.Categorical(logits=logits).entropy()
+    )
     assert len(paths(lattice)) == 4 * 3  # only the chain has children
 
 
@@ -145,7 +152,7 @@ def test_ngram_continues_a_cycle_past_the_anchor_and_offers_nothing_without_a_ma
     assert ngram_paths([4, 5, 6], 8) == ngram_paths([4], 8) == {}
 
 
-def test_fault_17_nodes_carry_the_mapped_ids(tmp_path):
+def test_nodes_carry_the_mapped_ids(tmp_path):
     save_target(tmp_path / "target", "qwen3", vocab_size=64)
     target = load_target(tmp_path / "target", "cpu")
     config = drafter_config(vocab_size=64, draft_vocab_size=16)
@@ -170,7 +177,7 @@ def warnings_of(target, drafter, params):
 
 
 @pytest.mark.parametrize("name", ["dflash", "dspark", "dflash2"])
-def test_fault_6_a_drafter_that_overflows_gives_plain_text_and_one_warning(tmp_path, target, name):
+def test_a_drafter_that_overflows_gives_plain_text_and_one_warning(tmp_path, target, name):
     config = drafter_config(**BLOCKS[name])
     tensors = random_tensors(config)
     tensors["layers.0.mlp.down_proj.weight"][0, 0] = torch.inf
@@ -178,7 +185,7 @@ def test_fault_6_a_drafter_that_overflows_gives_plain_text_and_one_warning(tmp_p
     assert "not finite" in message and "float16" in message
 
 
-def test_fault_6_a_mismatched_drafter_warns_once_and_a_good_one_never(target):
+def test_a_mismatched_drafter_warns_once_and_a_good_one_never(target):
     params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
     texts = [o.prompt_token_ids + o.token_ids for o in Engine(target).generate(PROMPTS, params)]
     (message,) = warnings_of(target, Oracle(texts, lambda position: 1, VOCAB), params)

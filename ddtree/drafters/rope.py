@@ -1,0 +1,74 @@
+"""A block drafter's rotary embedding, which is its own and never the target's."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import DDTreeError
+from .keys import ROPE_SECTIONS, Keys
+
+
+@dataclass(frozen=True)
+class Yarn:
+    """The fields have transformers' names."""
+
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+
+def read_rope(backbone: Keys) -> tuple[float, Yarn | None]:
+    """The base of the angles, and the scaling."""
+    rope = Keys(*map(backbone.get, ROPE_SECTIONS))
+    theta = (rope if rope.get("rope_theta") else backbone).number("rope_theta")
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return theta, None
+    if kind != "yarn":
+        raise DDTreeError(f"the drafter's RoPE scaling is not implemented: {rope.sections[0]}")
+    if rope.get("original_max_position_embeddings"):
+        original_length = rope.size("original_max_position_embeddings")
+    else:
+        original_length = backbone.size("max_position_embeddings")
+    return theta, Yarn(
+        factor=rope.number("factor"),
+        original_max_position_embeddings=original_length,
+        beta_fast=rope.number("beta_fast", 32.0),
+        beta_slow=rope.number("beta_slow", 1.0),
+        attention_factor=rope.number("attention_factor", 0.0) or None,
+        mscale=rope.number("mscale", 0.0) or None,
+        mscale_all_dim=rope.number("mscale_all_dim", 0.0) or None,
+        truncate=rope.flag("truncate") is not False,
+    )
+
+
+def rope_parameters(theta: float, yarn: Yarn | None) -> dict[str, Any]:
+    """The section of that name in a transformers config."""
+    if yarn is None:
+        return {"rope_type": "default", "rope_theta": theta}
+    stated = {key: value for key, value in asdict(yarn).items() if value is not None}
+    return {"rope_type": "yarn", "rope_theta": theta, **stated}
+
+
+def rope_frequencies(head_dim: int, theta: float, yarn: Yarn | None) -> tuple[Tensor, float]:
+    """The angle per position [D/2] on the CPU, and the factor on cos and sin."""
+    with torch.device("cpu"):
+        if yarn is None:
+            return 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim), 1.0
+
+        from transformers import Qwen3Config  # slow to import
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        config = Qwen3Config(
+            head_dim=head_dim,
+            rope_parameters=rope_parameters(theta, yarn),
+            max_position_embeddings=round(yarn.factor * yarn.original_max_position_embeddings),
+        )
+        return ROPE_INIT_FUNCTIONS["yarn"](config)
