@@ -1,25 +1,32 @@
 """What vLLM's front end, scheduler and workers know about the method."""
 
+from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from ..builders import Builder, make_builder
-from ..builders.adaptive import Head
+from ..builders import Builder, TreeSpec
+from ..builders.adaptive import AdaptiveHead, head_file
 from ..errors import DDTreeError
+from . import METHOD
+from .capture import note_capture_settings
 from .draft_config import DRAFT_OPTIONS, BlockConfig, read_checkpoint
+from .sizing import Ladder
 
 logger = init_logger(f"vllm.{__name__}")
 
-DEFAULT_TREE = "ddtree"
 DEFAULT_BUDGET = 63  # with the root, 64 rows a request
-OPTIONS = {"tree": DEFAULT_TREE, "width": None, "head": None, "kernels": "auto"} | DRAFT_OPTIONS
-WORKER = "ddtree.serving.runner.TreeWorker"
+LONGEST_USUAL_CHAIN = 16
+SIZES = ("auto", "fixed")
+OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto"} | DRAFT_OPTIONS
 
-# Every node holds a row of logits, and its DeltaNet inputs until the commit. A step this large is bound by
-# arithmetic, so further requests wait instead.
-MAX_STEP_NODES = 2048
+WORKER = "ddtree.serving.runner.TreeWorker"
+SCHEDULER = "ddtree.serving.scheduler.TreeScheduler"
+ASYNC_SCHEDULER = "ddtree.serving.scheduler.AsyncTreeScheduler"
 
 
 class TreeConfig(BlockConfig):
@@ -28,7 +35,7 @@ class TreeConfig(BlockConfig):
     speculator_class = "ddtree.serving.speculator.TreeSpeculator"
     supported_options = frozenset({"speculator_options"})
     supports_watermarking = False
-    prefer_dense_token_history = True  # builders read it every round
+    prefer_dense_token_history = True  # Builders read it every round.
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: Any) -> None:
@@ -41,30 +48,100 @@ class TreeConfig(BlockConfig):
         if unknown := sorted(given.keys() - OPTIONS.keys()):
             raise DDTreeError(f"unknown speculator_options {unknown}; choose from {', '.join(OPTIONS)}")
         spec.speculator_options = OPTIONS | given
-        if given.get("head") is not None and spec.speculator_options["tree"] != "adaptive":
-            raise DDTreeError('only "tree": "adaptive" takes a "head"')
         read_checkpoint(spec)
-        cls(spec).builder()  # bad options fail here, before any weights load
+        config = cls(spec)
+        config._settle_tree()
+        config._settle_size()
+        config._warn_of_a_chains_budget()
         _choose_worker(spec.target_parallel_config)
+        _extend_engine_config()
 
-    def builder(self, head: Head | None = None) -> Builder:
-        options = self.spec_config.speculator_options
-        return make_builder(options["tree"], self.depth, self.num_speculative_tokens, options["width"], head)
+    @property
+    def options(self) -> dict[str, Any]:
+        options: dict[str, Any] = self.spec_config.speculator_options
+        return options
+
+    @property
+    def tree(self) -> TreeSpec:
+        options = self.options
+        return TreeSpec(options["tree"], self.num_speculative_tokens, options["width"], options["block_size"])
+
+    @property
+    def drafter(self) -> str:
+        """The drafter's checkpoint, as `hub.locate` takes it."""
+        draft = self.spec_config.draft_model_config
+        is_pinned = draft.revision and not Path(draft.model).exists()
+        return f"{draft.model}@{draft.revision}" if is_pinned else str(draft.model)
+
+    def builder(self, head: AdaptiveHead | None = None) -> Builder:
+        return self.tree.builder(self.depth, head, self.spec_config.target_model_config.get_vocab_size())
 
     def chain_builder(self) -> Builder:
-        return make_builder("chain", self.depth, self.num_speculative_tokens, None)
+        return TreeSpec("chain", self.num_speculative_tokens).builder(self.depth)
+
+    def ladder(self, scheduler_config: Any) -> Ladder:
+        budget = self.builder().budget  # A chain or a fixed tree may not use all that it is given.
+        max_requests = scheduler_config.max_num_active_seqs or scheduler_config.max_num_seqs
+        max_tokens = scheduler_config.max_num_batched_tokens
+        if (table := self.spec_config.num_speculative_tokens_per_batch_size) is not None:
+            sizes = build_dynamic_sd_schedule_lookup(table, max_requests, budget)
+            return Ladder.from_table(sizes, self.depth, max_tokens)
+        if self.options["size"] == "fixed":
+            return Ladder.from_table([budget] * (max_requests + 1), self.depth, max_tokens)
+        return Ladder.automatic(budget, self.depth, self.num_query_tokens, max_requests, max_tokens)
 
     def max_num_draft_seqs(self, max_num_batched_tokens: int) -> int:
+        """Every running request needs room for its block, and for its tree if that can't shrink."""
         rows = max(self.num_speculative_tokens + 1, self.num_query_tokens)
         if rows > max_num_batched_tokens:
             raise DDTreeError(
                 f"a round takes {rows} tokens: raise --max-num-batched-tokens from {max_num_batched_tokens}, "
                 "or lower num_speculative_tokens"
             )
-        return max(1, min(max_num_batched_tokens, MAX_STEP_NODES) // rows)
+        return max_num_batched_tokens // (rows if self.options["size"] == "fixed" else self.num_query_tokens)
 
     def hash_factors(self) -> list[Any]:
         return [self.spec_config.draft_tensor_parallel_size]
+
+    def _settle_tree(self) -> None:
+        """Bad options fail here, before any weights load."""
+        options = self.options
+        if options["tree"] is None:
+            has_head = options["head"] is not None or head_file(self.drafter, None) is not None
+            options["tree"] = "adaptive" if has_head else "ddtree"
+        if options["head"] is not None and not self.tree.is_adaptive:
+            raise DDTreeError('only "tree": "adaptive" takes a "head"')
+        if self.builder().budget == 0:
+            raise DDTreeError(f"tree {options['tree']} has a budget of 0; drop --speculative-config instead")
+
+    def _settle_size(self) -> None:
+        spec = self.spec_config
+        size = self.options["size"]
+        if size not in SIZES:
+            raise DDTreeError(f'"size" must be "auto" or "fixed", not {size!r}')
+        if size == "fixed" and spec.num_speculative_tokens_per_batch_size is not None:
+            raise DDTreeError('"size": "fixed" contradicts num_speculative_tokens_per_batch_size: drop one')
+        shares_experts = (
+            spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe
+        )
+        if size == "auto" and shares_experts:
+            logger.warning_once(
+                'ddtree uses "size": "fixed", with no size per batch size: data-parallel ranks share this '
+                "model's experts, and would deadlock if they chose differently."
+            )
+            self.options["size"] = "fixed"
+            spec.num_speculative_tokens_per_batch_size = None
+
+    def _warn_of_a_chains_budget(self) -> None:
+        has_table = self.spec_config.num_speculative_tokens_per_batch_size is not None
+        is_deliberate = has_table or self.options["size"] == "fixed" or self.options["tree"] == "chain"
+        if self.num_speculative_tokens <= LONGEST_USUAL_CHAIN and not is_deliberate:
+            logger.warning_once(
+                "num_speculative_tokens=%d suits a chain, but for ddtree it is the most nodes in a tree. "
+                "Drop it: trees then have up to %d nodes, and shrink as the load rises.",
+                self.num_speculative_tokens,
+                DEFAULT_BUDGET,
+            )
 
 
 def _choose_worker(parallel: Any) -> None:
@@ -73,3 +150,32 @@ def _choose_worker(parallel: Any) -> None:
         parallel.worker_cls = WORKER
     elif not issubclass(resolve_obj_by_qualname(parallel.worker_cls), resolve_obj_by_qualname(WORKER)):
         raise DDTreeError(f"ddtree needs its own worker: drop --worker-cls, or name a subclass of {WORKER}")
+
+
+def _choose_scheduler(scheduler: Any) -> None:
+    """vLLM's own scheduler would neither size the trees nor tell which of a grammar's masks are right."""
+    ours = ASYNC_SCHEDULER if scheduler.async_scheduling else SCHEDULER
+    if scheduler.scheduler_cls in (None, SCHEDULER, ASYNC_SCHEDULER):
+        scheduler.scheduler_cls = ours
+    elif not issubclass(scheduler.get_scheduler_cls(), resolve_obj_by_qualname(ours)):
+        raise DDTreeError(
+            f"ddtree needs its own scheduler: drop --scheduler-cls, or name a subclass of {ours}"
+        )
+
+
+@cache
+def _extend_engine_config() -> None:
+    """vLLM shows a method only the speculative config, which it makes before the engine's."""
+    resolve = VllmConfig.__post_init__
+
+    @wraps(resolve)
+    def resolve_with_trees(config: Any) -> None:
+        spec = config.speculative_config
+        asks = spec is not None and spec.custom_method == METHOD
+        if asks:
+            note_capture_settings(config)
+        resolve(config)
+        if asks:
+            _choose_scheduler(config.scheduler_config)
+
+    VllmConfig.__post_init__ = resolve_with_trees

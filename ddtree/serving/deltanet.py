@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
@@ -18,18 +17,22 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
 
 from ..kernels.backend import Kernels
-from ..kernels.delta_ref import DeltaInputs
+from ..kernels.replay import Replay
+from ..target.deltanet import DeltaWeights, verify_deltanet
 from . import METHOD
 from .step import current_step
 
 
 class PlainBuilder(GDNAttentionMetadataBuilder):
-    """Metadata for the requests without a tree, as in an engine that doesn't speculate."""
+    """Metadata for the requests without a tree, as in an engine that doesn't speculate.
+
+    It must be a subclass. vLLM's own class takes state slots from the whole batch's tables, trees included.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.use_spec_decode, self.num_speculative_blocks = False, 0
-        self.use_full_cuda_graph = False  # full graphs hold trees only
+        self.use_spec_decode = False
+        self.num_speculative_blocks = 0
 
 
 class PlainBackend(GDNAttentionBackend):
@@ -42,14 +45,13 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
     """C convolution channels and Hv value heads on this rank."""
 
     kernels: Kernels
-    saved: Tensor  # [requests, N, C + 2 Hv]: the step's inputs, kept for the commit
+    replay: Replay  # [1, 1, rows, ...]: this layer's part of what the commit reads
     slots: Tensor  # [requests] state slots, bound with the cache
-    block_end_slots: Tensor  # [requests]: where prefix caching wants the state at the end of a block
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.num_spec = 0  # it widens the convolution's state
-        self.enable_fused_gdn_spec_decode = False  # that op would bypass `_forward_core`
+        self.num_spec = 0  # It widens the convolution's state.
+        self.enable_fused_gdn_spec_decode = False  # That op would bypass `_forward_core`.
 
     def get_attn_backend(self) -> type[PlainBackend]:
         return PlainBackend
@@ -59,10 +61,10 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
         params = replace(config.manager_config.params, num_speculative_blocks=0)
         return replace(config, manager_config=replace(config.manager_config, params=params))
 
-    def allocate(self, kernels: Kernels, requests: int, size: int) -> None:
-        self.kernels = kernels
-        width = len(self.conv1d.weight) + 2 * len(self.A_log)
-        self.saved = self.A_log.new_zeros(requests, size, width, dtype=self.model_config.dtype)
+    def delta_weights(self) -> DeltaWeights:
+        """Take them anew in each pass, because offloading moves them."""
+        key_heads = self.num_k_heads // self.tp_size
+        return DeltaWeights(self.conv1d.weight[:, 0], self.A_log, self.dt_bias, key_heads, self.head_k_dim)
 
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         """mixed_qkv: [tokens, C]; b and a: [tokens, Hv]; core_attn_out: [tokens, Hv, V]."""
@@ -71,44 +73,32 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
             super()._forward_core(mixed_qkv, b, a, core_attn_out)
             return
         for run in step.runs:
-            saved, slots = self.saved[run.requests, : run.nodes.parent.shape[1]], self.slots[run.requests]
-            torch.cat([run.view(x) for x in (mixed_qkv, a, b)], -1, out=saved)
-            _, inputs = self._convolve(saved, slots, run.nodes.parent)
-            run.view(core_attn_out).copy_(self.kernels.tree_delta(inputs, self._state, slots, run.nodes))
+            requests, nodes = run.nodes.parent.shape
+            verify_deltanet(
+                self.kernels,
+                self.delta_weights(),
+                raw=run.view(mixed_qkv),
+                a=run.view(a),
+                b=run.view(b),
+                tail=self.tail,
+                state=self.state,
+                slots=self.slots[run.requests],
+                nodes=run.nodes,
+                replay=self.replay.reshaped(requests, nodes, first_row=run.tokens.start).select(0),
+                out=run.view(core_attn_out),
+            )
         if step[self.prefix] is not None:
-            super()._forward_core(*(x[step.rest] for x in (mixed_qkv, b, a, core_attn_out)))
-
-    def commit(self, parent: Tensor, path: Tensor, count: Tensor, to_block_end: Tensor | None) -> None:
-        """Advance each state by count[b] nodes of path [B, P], and its block-end copy by to_block_end[b]."""
-        batch = len(path)
-        raw, inputs = self._convolve(self.saved[:batch], self.slots[:batch], parent)
-        for slots, steps in ((self.block_end_slots, to_block_end), (self.slots, count)):
-            if steps is not None:
-                self.kernels.commit_delta(inputs, self._state, slots[:batch], path, steps)
-                self.kernels.commit_conv(raw, self._tail, slots[:batch], path, steps)
-
-    def clear(self, request: int) -> None:
-        """vLLM hands out state slots as their last user left them."""
-        for cache in self.kv_cache:
-            cache.index_fill_(0, self.slots[request : request + 1].long(), 0)
-
-    def _convolve(self, saved: Tensor, slots: Tensor, parent: Tensor) -> tuple[Tensor, DeltaInputs]:
-        """The convolution's input [B, N, C], and the recurrence's."""
-        heads, keys = len(self.A_log), self.key_dim // self.tp_size
-        raw, a, b = saved.split([len(self.conv1d.weight), heads, heads], -1)
-        mixed = self.kernels.tree_conv(raw, self.conv1d.weight[:, 0], self._tail, slots, parent)
-        q, k, v = mixed.split([keys, keys, heads * self.head_v_dim], -1)
-        q, k = (x.unflatten(-1, (-1, self.head_k_dim)) for x in (q, k))
-        return raw, DeltaInputs(q, k, v.unflatten(-1, (heads, -1)), a, b, self.A_log, self.dt_bias)
+            rest = step.rest
+            super()._forward_core(mixed_qkv[rest], b[rest], a[rest], core_attn_out[rest])
 
     @property
-    def _tail(self) -> Tensor:
+    def tail(self) -> Tensor:
         """[state slots, C, taps - 1]"""
         tail: Tensor = self.kv_cache[0]
         return tail if is_conv_state_dim_first() else tail.mT
 
     @property
-    def _state(self) -> Tensor:
+    def state(self) -> Tensor:
         """[state slots, Hv, K, V]"""
         state: Tensor = self.kv_cache[1]
         return state.mT

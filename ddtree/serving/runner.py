@@ -5,6 +5,7 @@ the front, so the scheduler, the drafter and the metrics all see an accepted cha
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,16 +13,25 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import get_layers_from_vllm_config
+from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np
+from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 from vllm.v1.worker.gpu_worker import Worker
 
+from .capture import covering
 from .checks import check_config, check_model
+from .costs import measure_step_costs
 from .deltanet import size_pages_without_drafts, tree_layers
-from .sampler import TreeSampler, needs_chain
-from .step import Step, rest_of, tree_sizes
+from .sampler import TreeSampler
+from .scheduler import TreeOutput
+from .sizing import Ladder, StepCosts
+from .step import Step, cut_to_fit, rest_of, tree_sizes
 from .verifier import Verifier
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 class TreeWorker(Worker):
@@ -32,16 +42,51 @@ class TreeWorker(Worker):
         scheduler.max_num_seqs = scheduler.max_num_active_seqs or scheduler.max_num_seqs
         return TreeRunner(self.vllm_config, self.device)
 
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        if not self.cache_config.enable_extensible_kv_cache:
+            self._measure_step_costs()
+        return times
+
+    def extend_kv_cache(self, num_blocks: int) -> None:
+        """An extensible cache has almost no blocks before this."""
+        super().extend_kv_cache(num_blocks)
+        self._measure_step_costs()
+
+    def _measure_step_costs(self) -> None:
+        runner = self.model_runner
+        if runner.ladder.prescribed is None:
+            with runner.eplb.suppress():
+                runner.step_costs = runner.unsent_costs = measure_step_costs(self)
+            if self.rank == 0:
+                logger.info("Milliseconds a step, by which trees are sized:\n%s", runner.step_costs)
+
+
+@dataclass(frozen=True)
+class Pending:
+    """What a step with trees keeps until its commit."""
+
+    positions: Tensor  # [nodes]: vLLM's own, which are consecutive
+    context_bounds: np.ndarray  # [trees]
+
 
 class TreeRunner(GPUModelRunner):
     verifier: Verifier
-    # From a step with trees until its commit: vLLM's positions of the nodes, and bounds on the contexts.
-    pending: tuple[Tensor, np.ndarray] | None = None
+    pending: Pending | None = None
+    paths: np.ndarray | None = None  # [B, P], valid once the step's output has reached the host
+    step_costs: StepCosts | None = None
+    unsent_costs: StepCosts | None = None
+
+    @property
+    def ladder(self) -> Ladder:
+        ladder: Ladder = self.speculator.ladder
+        return ladder
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with tree_layers():
             super().load_model(*args, **kwargs)
-        drafter, state = self.speculator, self.model_state
+        drafter = self.speculator
+        state = self.model_state
         layers = get_layers_from_vllm_config(self.vllm_config, AttentionLayerBase)
         layers = {name: layer for name, layer in layers.items() if name not in drafter.draft_attn_layer_names}
         check_model(state, layers, self.dtype)
@@ -58,31 +103,42 @@ class TreeRunner(GPUModelRunner):
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         self.verifier.bind()
+        self.cudagraph_manager = self._graphs_for_ladder(self.cudagraph_manager.cudagraph_mode)
+
+    def _graphs_for_ladder(self, graph_mode: Any) -> Any:
+        requests_by_rows = {size + 1: most for size, most in self.ladder.most_requests.items()}
+        if 1 in requests_by_rows:  # Plain decoding runs on vLLM's backends, whose buffers end at this bound.
+            requests_by_rows[1] = min(requests_by_rows[1], self.compilation_config.max_cudagraph_capture_size)
+        rows = max(self.ladder.max_rows, requests_by_rows.get(1, 0))
+        return ModelCudaGraphManager(
+            covering(self.vllm_config, self.max_num_reqs, rows),
+            self.device,
+            graph_mode,
+            decode_query_lens=requests_by_rows,
+            lora_capture_cases=self.lora_capture_cases,
+        )
 
     @torch.inference_mode()
     def capture_model(self, *, profile_only: bool = False) -> int:
-        size: int = super().capture_model(profile_only=profile_only)
+        graph_bytes: int = super().capture_model(profile_only=profile_only)
         if self.cudagraph_manager.needs_capture() and not profile_only:
             self.verifier.capture()
-        return size
+        return graph_bytes
 
     @torch.inference_mode()
     def _dummy_sampler_run(self, hidden_states: Tensor) -> None:
         """vLLM profiles one row of logits a request, and a step has one a node."""
         super()._dummy_sampler_run(hidden_states)
-        rows = self.max_num_reqs * self.decode_query_len
+        rows = self.ladder.max_rows + self.max_num_reqs
         logits = self.model.compute_logits(hidden_states[:1].repeat(rows, 1))
         torch.empty_like(logits[: get_max_chunk_logits(self.vocab_size)], dtype=torch.float32)
 
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().execute_model(cut_to_fit(scheduler_output, self.ladder), *args, **kwargs)
+
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
-        for request in scheduler_output.scheduled_new_reqs:
-            slot = self.req_states.req_id_to_index[request.req_id]
-            self.speculator.trees.chain_only[slot].fill_(
-                needs_chain(self.sampler, slot, request.sampling_params)
-            )
-            # The scheduler may pad a prompt's last token to a full round before anything is drafted.
-            self.req_states.draft_tokens[slot].fill_(-1)
+        self.rejection_sampler.chains.admit(scheduler_output)
 
     def _build_metadata(
         self,
@@ -96,43 +152,60 @@ class TreeRunner(GPUModelRunner):
     ) -> dict[str, Any]:
         """`build` is vLLM's own `prepare_attn`."""
         self.pending = None
-        if for_capture:  # only batches of whole trees replay a full graph
-            sizes = [self.decode_query_len] * batch.num_reqs
+        if for_capture and batch.num_tokens > batch.num_reqs:  # a dummy batch of trees of one size
+            sizes = [batch.num_tokens // batch.num_reqs] * batch.num_reqs
             return Step({}, self.verifier.lay_out(batch.idx_mapping[:0], sizes, self.max_model_len))
         sizes = tree_sizes(batch)
         if not sizes:
-            return build(batch, graph_mode, tables, slot_mappings, *args)
+            return build(batch, graph_mode, tables, slot_mappings, *args, for_capture=for_capture)
 
-        trees, nodes = len(sizes), sum(sizes)
+        trees = len(sizes)
+        nodes = sum(sizes)
         context_bounds = batch.num_computed_tokens_np[:trees]
         runs = self.verifier.lay_out(batch.idx_mapping[:trees], sizes, int(context_bounds.max()))
-        for request in np.flatnonzero(context_bounds == 0).tolist():  # a padded prompt of one token
-            self.verifier.clear_state(request)
-        self.pending = batch.positions[:nodes].clone(), context_bounds
+        self.pending = Pending(batch.positions[:nodes].clone(), context_bounds)
         batch.input_ids[:nodes].clamp_(min=0)
-        for run in runs:  # the KV slots have already been derived from the consecutive positions
+        for run in runs:  # The KV slots have already been derived from the consecutive positions.
             torch.add(run.nodes.context[:, None], run.nodes.depth, out=run.view(batch.positions))
         if trees == batch.num_reqs:
             return Step({}, runs)
         tables = tuple(table[trees:].clone() for table in tables)
-        return Step(
-            build(rest_of(batch, trees, nodes), graph_mode, tables, slot_mappings[:, nodes:], *args), runs
-        )
+        rest = build(rest_of(batch, trees, nodes), graph_mode, tables, slot_mappings[:, nodes:], *args)
+        return Step(rest, runs)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        self.paths = None
+        output = super().sample_tokens(grammar_output)
+        if output is not None and self.step_costs is not None:
+            output.model_runner_output = TreeOutput.of(
+                output.model_runner_output, self.paths, self.unsent_costs
+            )
+            self.unsent_costs = None
+        return output
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
         if self.pending:
-            positions, _ = self.pending
-            input_batch.positions[: len(positions)] = positions
-        return super().sample(hidden_states, input_batch, grammar_output)
+            input_batch.positions[: len(self.pending.positions)] = self.pending.positions
+        self.rejection_sampler.chains.follow_grammars(grammar_output)
+        sampled = super().sample(hidden_states, input_batch, grammar_output)
+        if self.pending and self.step_costs is not None:
+            # This copy is queued before that of the tokens, which vLLM waits for.
+            self.paths = async_copy_to_np(self.speculator.trees.path[input_batch.idx_mapping])
+        return sampled
+
+    def _get_num_drafted_and_verified(self, input_batch: Any) -> tuple[Tensor | None, Tensor | None]:
+        """The nodes that a step's size cuts off cost nothing, so the metrics don't count them as drafted."""
+        _, verified = super()._get_num_drafted_and_verified(input_batch)
+        return verified, verified
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
         if self.pending:
-            (_, context_bounds), self.pending = self.pending, None
-            self.verifier.commit(context_bounds)
+            self.verifier.commit(self.pending.context_bounds)
+            self.pending = None
         super().postprocess_sampled(*args, **kwargs)
 
     def shutdown(self) -> None:
-        self.__dict__.pop("verifier", None)  # it holds the layers and graphs
+        self.__dict__.pop("verifier", None)  # It holds the layers and graphs.
         super().shutdown()
 
 

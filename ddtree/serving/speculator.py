@@ -1,7 +1,6 @@
-"""vLLM's block drafter at its own block size, followed by our heads and builder in the same CUDA graph."""
+"""vLLM's block drafter at its own block size, followed by the builder in the same CUDA graph."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,33 +8,49 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
+from vllm.utils.torch_utils import async_tensor_h2d
 
-from ..builders.adaptive import Head, find_head
+from ..builders import Builder, raise_if_refused
+from ..builders.adaptive import AdaptiveHead, find_head
 from ..kernels.backend import load_kernels
-from ..tree import History, Tree
+from ..tree import Lattice
+from .capture import covering
 from .draft import BlockSpeculator
-from .noise import vllm_noise
+from .history import Histories
+from .noise import sampler_noise
 from .trees import Trees
 
 logger = init_logger(f"vllm.{__name__}")
 
+# The drafter's graph stores this many of the target's rows, whether the step had them or not. vLLM stores any
+# further ones before the replay. The first figure is about what a GPU does for free.
+GRAPH_CONTEXT_ROWS = 256
+GRAPH_CONTEXT_ROWS_PER_REQUEST = 4
+
 
 class TreeSpeculator(BlockSpeculator):
+    """B requests, each with a tree of N nodes, the root included."""
+
     _speculator_name = "DDTree"
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device)
-        config = self.speculative_config.speculator_config
-        options, self.req_states = self.speculative_config.speculator_options, req_states
-        self.builder = config.builder(self._load_head() if options["tree"] == "adaptive" else None)
+        self.config = config = self.speculative_config.speculator_config
+        self.req_states = req_states
+        self.ladder = config.ladder(vllm_config.scheduler_config)
+        self.builder = config.builder(self._load_head() if config.tree.is_adaptive else None)
+        self.builds_in_graph = config.tree.is_built_in  # A user's builder may wait for the device.
         self.chain_builder = config.chain_builder()
-        self.kernels = load_kernels(options["kernels"], device, self.dtype)
-        self.use_draft_logits = False  # the walk doesn't need the drafter's probabilities
+        self.kernels = load_kernels(config.options["kernels"], device, self.dtype)
+        self.use_draft_logits = False  # The walk doesn't need the drafter's probabilities.
 
-        size, max_depth = config.num_speculative_tokens + 1, self.builder.max_depth
-        self.trees = Trees(self.max_num_reqs, size, max(max_depth, self.chain_builder.max_depth), device)
-        # Tokens, parents and depths in batch order. The base class returns `draft_tokens`.
-        self.built = torch.zeros(self.max_num_reqs, 3, size, dtype=torch.int64, device=device)
+        nodes = config.num_speculative_tokens + 1
+        max_depth = max(self.builder.max_depth, self.chain_builder.max_depth)
+        self.trees = Trees(self.max_num_reqs, nodes, max_depth, device)
+        self.histories = Histories(req_states, self.ladder.most_drafted)
+        self.lattice_columns: dict[str, Tensor] = {}  # the latest draft, in batch order; see `drafted`
+        # [B, 3, N]: tokens, parents and depths in batch order. The base class returns `draft_tokens`.
+        self.built = torch.zeros(self.max_num_reqs, 3, nodes, dtype=torch.int64, device=device)
         self.built[:, :2] = -1
         self.draft_tokens = self.built[:, 0, 1:]
 
@@ -45,24 +60,35 @@ class TreeSpeculator(BlockSpeculator):
         self.sample_pos = torch.zeros_like(self.sample_indices)
         self.sample_idx_mapping = torch.full_like(self.sample_indices, -1)
         logger.info(
-            "%s tree of %d nodes, at most %d deep, from %s blocks of %d rows, with %s kernels",
-            options["tree"],
-            self.builder.budget,
-            max_depth,
-            self.method,
+            "%s tree of %s nodes, at most %d deep, from blocks of %d rows, with %s kernels",
+            config.tree.name,
+            " or ".join(map(str, sorted(self.ladder.most_requests))),
+            self.builder.max_depth,
             self.num_query_per_req,
             self.kernels.name,
         )
 
-    def _load_head(self) -> Head:
+    def _load_head(self) -> AdaptiveHead:
         """The adaptive tree's head, reading vLLM's noise where it was fitted with ours."""
-        name, vocab_size = self.speculative_config.speculator_options["head"], self.req_states.vocab_size
-        head = find_head(self.draft_model_config.model, name, vocab_size).to(self.device)
-        noise = head.sources.noise and partial(vllm_noise, fp64=self.use_fp64_gumbel)
+        head = find_head(self.config.drafter, self.config.options["head"], self.req_states.vocab_size)
+        head = head.to(self.device)
+        noise = head.sources.noise and sampler_noise(self.use_fp64_gumbel)
         return replace(head, sources=replace(head.sources, noise=noise))
 
+    def set_attn(self, *args: Any, **kwargs: Any) -> None:
+        """The attention backends made here, and the graph manager after them, size their graphs alike."""
+        requests = self.ladder.most_drafted
+        self.vllm_config = covering(self.vllm_config, requests, requests * self.num_query_per_req)
+        super().set_attn(*args, **kwargs)
+
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
-        return int(min(num_reqs * (self.speculative_config.num_speculative_tokens + 1), self.max_num_tokens))
+        whole_trees = num_reqs * (self.speculative_config.num_speculative_tokens + 1)
+        usual = max(GRAPH_CONTEXT_ROWS, num_reqs * GRAPH_CONTEXT_ROWS_PER_REQUEST)
+        return int(min(whole_trees, usual, self.max_num_tokens))
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        super().add_request(req_index, new_req_data)
+        self.histories.forget(req_index)
 
     def propose(
         self,
@@ -83,35 +109,63 @@ class TreeSpeculator(BlockSpeculator):
         tokens: Tensor = super().propose(
             input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states, *args, **kwargs
         )
-        if not kwargs.get("dummy_run"):  # a dummy batch names slots that live requests may hold
-            self.trees.parent[slots], self.trees.depth[slots] = self.built[: len(slots), 1:].unbind(1)
+        # A dummy batch names slots that live requests may hold.
+        if not kwargs.get("dummy_run") and kwargs["num_speculative_tokens"]:
+            self._finish_trees(input_batch)
         return tokens
+
+    def drafted(self, requests: int) -> Lattice:
+        """The lattices of the latest batch that drafted. The next draft overwrites them."""
+        return Lattice(**{name: column[:requests] for name, column in self.lattice_columns.items()})
 
     def _generate_draft(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
         """Everything in here is captured, so `num_reqs` may count padding."""
+        hidden = self._run_model(*args, **kwargs)
+        requests = min(num_reqs, self.ladder.most_drafted)  # Only a dummy batch has more.
         depth = self.num_speculative_steps
-        rows = self.sample_indices[: num_reqs * depth].view(num_reqs, depth)
-        hidden = self._run_model(*args, **kwargs)[rows]
-        slots = self.sample_idx_mapping[: num_reqs * depth : depth].clamp(min=0)  # padding has -1
-        history = History(
-            self.req_states.all_token_ids.gpu[slots].long(),
-            self.input_buffers.positions[: num_reqs * self.num_query_per_req : self.num_query_per_req],
-            self.max_model_len - 1,
-            self.seeds[slots],
-            self.temperature[slots],
+        block_size = self.num_query_per_req
+        rows = self.sample_indices[: requests * depth].view(requests, depth)
+        self.histories.refresh(
+            slots=self.sample_idx_mapping[: requests * depth : depth],
+            anchor_positions=self.input_buffers.positions[: requests * block_size : block_size],
+            seeds=self.seeds,
+            temperatures=self.temperature,
         )
-        lattice = self.lattice(hidden, history, self.builder.width)
-        tree, chain = (
-            self._pack(build(lattice, history, self.kernels)) for build in (self.builder, self.chain_builder)
-        )
-        built = torch.where(self.trees.chain_only[slots, None, None], chain, tree)
-        # Ranks must verify one tree even if their drafters round a near-tie differently.
-        self.built[:num_reqs] = get_tp_group().all_gather(built, 0)[:num_reqs]
+        self._keep(self.lattice(hidden[rows], self.histories.first(requests), self.builder.width))
+        if self.builds_in_graph:
+            self.built[:requests] = self._build(self.builder, requests)
 
-    def _pack(self, tree: Tree) -> Tensor:
+    def _keep(self, lattice: Lattice) -> None:
+        """Copy it to fixed buffers, because what follows a replay can't reach the graph's own tensors."""
+        for name, column in vars(lattice).items():
+            if column is None:
+                continue
+            if name not in self.lattice_columns:  # The first draft is never a capture.
+                self.lattice_columns[name] = column.new_empty(self.ladder.most_drafted, *column.shape[1:])
+            self.lattice_columns[name][: len(column)] = column
+
+    def _finish_trees(self, batch: Any) -> None:
+        """The building that no graph holds. The trees are then stored by request slot."""
+        requests = batch.num_reqs
+        built = self.built[:requests]
+        if not self.builds_in_graph:
+            built.copy_(self._build(self.builder, requests))
+            raise_if_refused(self.builder)
+        chain_only = self.trees.chain_only[batch.idx_mapping_np]
+        if chain_only.any():
+            is_chain = async_tensor_h2d(chain_only, device=self.device)[:, None, None]
+            built.copy_(torch.where(is_chain, self._build(self.chain_builder, requests), built))
+        ranks = get_tp_group()
+        if ranks.world_size > 1:  # They must verify one tree even if their drafters round a near tie apart.
+            built.copy_(ranks.all_gather(built, 0)[:requests])
+        self.trees.parent[batch.idx_mapping] = built[:, 1]
+        self.trees.depth[batch.idx_mapping] = built[:, 2]
+
+    def _build(self, builder: Builder, requests: int) -> Tensor:
         """[B, 3, N], padded to the budget. vLLM counts a token of -1 as not drafted."""
-        packed = F.pad(
-            torch.stack([tree.tokens, tree.parent, tree.depth], 1), (0, self.trees.size - tree.depth.shape[1])
-        )
+        tree = builder(self.drafted(requests), self.histories.first(requests), self.kernels)
+        packed = torch.stack([tree.tokens, tree.parent, tree.depth], 1)
+        if missing := self.trees.size - packed.shape[2]:
+            packed = F.pad(packed, (0, missing))
         packed[:, :2].masked_fill_(packed[:, 2:] == 0, -1)
         return packed

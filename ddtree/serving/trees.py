@@ -1,5 +1,6 @@
 """Each request's pending tree and last accepted path, on the device, by vLLM's request slot."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,20 +12,23 @@ class Trees:
     """
 
     def __init__(self, slots: int, size: int, max_depth: int, device: torch.device) -> None:
-        self.spare, self.size, self.max_depth = slots, size, max_depth
+        self.spare = slots
+        self.size = size
+        self.max_depth = max_depth
+        self.chain_only = np.zeros(slots, dtype=bool)  # on the host, which builds chains only when needed
         with device:
             self.parent = torch.full((slots + 1, size), -1)
             self.depth = torch.zeros_like(self.parent)
             self.path = torch.zeros(slots + 1, max_depth + 1, dtype=torch.int64)
             self.count = torch.zeros(slots + 1, dtype=torch.int64)
-            self.chain_only = torch.zeros(slots, dtype=torch.bool)
 
     def moves(self, slots: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
         """Source and destination rows [B, P] that put each accepted path first, as if it had been a chain.
 
         Request b, in slots[b], has the rows from bounds[b] up to bounds[b + 1].
         """
-        first, last = bounds[:-1, None], bounds[1:, None] - 1
+        first = bounds[:-1, None]
+        last = bounds[1:, None] - 1
         steps = torch.arange(self.max_depth + 1, device=slots.device)
         nodes = torch.where(steps < self.count[slots, None], self.path[slots], steps)
         return (first + nodes).minimum(last), (first + steps).minimum(last)

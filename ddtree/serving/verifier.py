@@ -5,6 +5,7 @@ CUDA graphs replay correctly. The refill and the commit have graphs of their own
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,147 +16,171 @@ from torch import Tensor
 from ..errors import DDTreeError
 from ..graphs import capture
 from ..kernels.backend import Kernels
+from ..kernels.layered import Scattered
 from ..kernels.nodes import Nodes
 from .attention import TreeAttention
 from .deltanet import TreeDeltaNet
+from .states import States
 from .step import Run, equal_runs
 from .trees import Trees
 
 
+@dataclass(frozen=True)
+class Shapes:
+    """The first N nodes of B trees, as `Nodes` describes them."""
+
+    parent: Tensor  # [B, N]
+    depth: Tensor  # [B, N]
+    visible: Tensor  # [B, N, N]
+
+
+@dataclass(frozen=True)
+class Pages:
+    """The attention layers that share one block table."""
+
+    group: Any  # vLLM's
+    source: Tensor  # [R, blocks]: vLLM's table
+    table: Tensor  # [R, pages]: a copy, because vLLM maps the other requests' pages into its own buffer
+    caches: Scattered | None  # None if all of them read other layers' caches
+
+
 class Verifier:
-    """Buffers have a row for each of the R requests that a batch can hold, in batch order."""
+    """Buffers have a row for each of the R requests that can have trees in one batch, in batch order."""
 
     def __init__(self, runner: Any, layers: dict[str, Any], trees: Trees, kernels: Kernels) -> None:
-        self.runner, self.trees, self.kernels = runner, trees, kernels
+        self.runner = runner
+        self.trees = trees
+        self.kernels = kernels
         self.deltanets = {name: layer for name, layer in layers.items() if isinstance(layer, TreeDeltaNet)}
         self.attentions = {
             name: TreeAttention(layer, kernels)
             for name, layer in layers.items()
             if name not in self.deltanets
         }
-        self.capacity = capacity = runner.max_num_reqs
-        for layer in self.deltanets.values():
-            layer.allocate(kernels, capacity, trees.size)
-        with runner.device:
-            self.slots = torch.full((capacity,), trees.spare)  # request slots
-            self.parent = torch.full((capacity, trees.size), -1)
-            self.depth = torch.zeros_like(self.parent)
-            self.visible = torch.zeros(capacity, trees.size, trees.size, dtype=torch.bool)
-            self.context = torch.zeros_like(self.slots)
-            self.column = torch.zeros_like(self.slots)  # of the running state in a DeltaNet block table
-        self.tables: list[tuple[Any, Tensor, Tensor]] = []  # attention group, vLLM's block table, ours
-        self.state_slots: list[tuple[Tensor, Tensor, Tensor]] = []  # block table, running, block end
-        self.state_block = 0  # tokens between the DeltaNet states that prefix caching keeps, if any
+        self.capacity = runner.ladder.most_drafted
+        self.slots = torch.full((self.capacity,), trees.spare, device=runner.device)  # request slots
+        self.context = torch.zeros_like(self.slots, dtype=torch.int32)
+        self.states = States(runner, self.deltanets, kernels) if self.deltanets else None
+        # By node count. A graph needs dense tensors, which a prefix of the largest trees' buffer is not.
+        self.shapes = {
+            size + 1: self._shapes_of(self.slots[:most], size + 1)
+            for size, most in runner.ladder.most_requests.items()
+            if size
+        }
+        self.pages: list[Pages] = []
         self.graphs: dict[tuple[Any, ...], Callable[[], object]] = {}
 
     def bind(self) -> None:
         """Call whenever vLLM has built its caches and block tables."""
-        self.tables, self.state_slots, self.graphs = [], [], {}
-        for group in (group for groups in self.runner.attn_groups for group in groups):
-            source = self.runner.block_tables.input_block_tables[group.kv_cache_group_id]
-            if names := self.attentions.keys() & group.layer_names:
-                # A copy, because vLLM maps the other requests' pages into the same buffer.
-                table = torch.zeros_like(group.map_to_kernel_block_table(source))
-                self.tables.append((group, source, table))
-                for name in names:
-                    self.attentions[name].table = table
-            elif names := self.deltanets.keys() & group.layer_names:
-                running, block_end = (source.new_zeros(self.capacity) for _ in range(2))
-                self.state_slots.append((source, running, block_end))
-                for name in names:
-                    self.deltanets[name].slots, self.deltanets[name].block_end_slots = running, block_end
-                if self.runner.cache_config.enable_prefix_caching:
-                    self.state_block = group.kv_cache_spec.block_size
-        if 0 < self.state_block < self.trees.size:  # the scheduler would skip a block that a path ends in
-            raise DDTreeError(
-                f"a tree of {self.trees.size} nodes is longer than a cache block of {self.state_block} "
-                "tokens: lower num_speculative_tokens, raise --block-size or pass --no-enable-prefix-caching"
-            )
+        self.pages = []
+        self.graphs = {}
+        groups = [group for groups in self.runner.attn_groups for group in groups]
+        for group in groups:
+            if attentions := [self.attentions[name] for name in group.layer_names if name in self.attentions]:
+                self.pages.append(self._pages_of(group, attentions))
+        if self.states:
+            self.states.bind(groups)
+            if 0 < self.states.block_size < self.trees.size:  # The scheduler would skip a path's last block.
+                raise DDTreeError(
+                    f"a tree of {self.trees.size} nodes is longer than a cache block of "
+                    f"{self.states.block_size} tokens: lower num_speculative_tokens, raise --block-size or "
+                    "pass --no-enable-prefix-caching"
+                )
+
+    def _pages_of(self, group: Any, attentions: list[TreeAttention]) -> Pages:
+        source = self.runner.block_tables.input_block_tables[group.kv_cache_group_id][: self.capacity]
+        table = torch.zeros_like(group.map_to_kernel_block_table(source))
+        for attention in attentions:
+            attention.table = table
+        # A cache that several layers read must move only once.
+        layers = [attention.layer for attention in attentions]
+        caches = [layer.kv_cache for layer in layers if not layer.kv_sharing_target_layer_name]
+        return Pages(group, source, table, Scattered(caches) if caches else None)
 
     def capture(self) -> None:
         """Call while no request is running."""
         self.slots.fill_(self.trees.spare)
         batches = sorted({self._padded(batch) for batch in range(1, self.capacity + 1)})
-        jobs: list[tuple[Any, ...]] = [(self._refill,)]
-        jobs += [(self._commit, batch, saves) for batch in batches for saves in {False, self.state_block > 0}]
-        self.graphs = {job: capture(partial(job[0], *job[1:]), self.runner.device) for job in jobs}
+        forks = (False, True) if self.states and self.states.block_size else (False,)
+        jobs: list[tuple[Any, ...]] = [(self._refill, nodes) for nodes in (None, *self.shapes)]
+        jobs += [(self._commit, batch, may_fork) for batch in batches for may_fork in forks]
+        self.graphs = {job: capture(partial(*job), self.runner.device) for job in jobs}
 
     def lay_out(self, slots: Tensor, sizes: list[int], max_context: int) -> list[Run]:
-        """Fill the buffers for the batch's leading trees. `slots` are theirs, or empty for a dummy batch."""
+        """Fill the buffers for the batch's leading trees. `slots` are theirs, or empty for a dummy batch.
+
+        A full graph holds one run of a size from the ladder, so only the first run needs fixed buffers.
+        """
         self.slots.fill_(self.trees.spare)
         self.slots[: len(slots)] = slots
-        self._run(self._refill)
-        return [
-            Run(requests, tokens, self._nodes(requests, size, max_context))
-            for requests, tokens, size in equal_runs(sizes)
-        ]
+        spans = equal_runs(sizes)
+        first_requests, _, first_size = spans[0]
+        fixed = self.shapes.get(first_size)
+        if fixed and first_requests.stop > len(fixed.parent):
+            fixed = None
+        self._run(self._refill, first_size if fixed else None)
 
-    def clear_state(self, request: int) -> None:
-        for layer in self.deltanets.values():
-            layer.clear(request)
+        runs = []
+        for requests, tokens, size in spans:
+            shapes = fixed if fixed and not runs else self._shapes_of(self.slots[requests], size)
+            count = requests.stop - requests.start
+            nodes = Nodes(
+                parent=shapes.parent[:count],
+                depth=shapes.depth[:count],
+                visible=shapes.visible[:count],
+                context=self.context[requests],
+                max_context=max_context,
+            )
+            runs.append(Run(requests, tokens, nodes))
+        return runs
 
     def commit(self, context_bounds: np.ndarray) -> None:
         """Keep the accepted paths of the trees last laid out, whose contexts the host can only bound."""
-        saves = False
-        if self.state_block:
+        may_fork = False
+        if self.states and (block_size := self.states.block_size):
             # A bound still counts the rejected drafts of the steps in flight.
             lowest = context_bounds - self.trees.size * self.runner.vllm_config.max_concurrent_batches
             highest = context_bounds + self.trees.max_depth
-            saves = bool((lowest.clip(0) // self.state_block != highest // self.state_block).any())
-        self._run(self._commit, self._padded(len(context_bounds)), saves)
+            may_fork = bool((lowest.clip(0) // block_size != highest // block_size).any())
+        self._run(self._commit, self._padded(len(context_bounds)), may_fork)
 
     def _run(self, *job: Any) -> None:
-        self.graphs.get(job, partial(job[0], *job[1:]))()
+        self.graphs.get(job, partial(*job))()
 
     def _padded(self, batch: int) -> int:
-        return min(1 << (batch - 1).bit_length(), self.capacity)
+        return int(min(1 << (batch - 1).bit_length(), self.capacity))
 
-    def _nodes(self, requests: slice, size: int, max_context: int) -> Nodes:
-        """Whole trees are views of the buffers. Cut ones, which no full graph holds, are copies."""
-        parent, depth = (x[requests, :size].contiguous() for x in (self.parent, self.depth))
-        visible = self.visible[requests, :size, :size].contiguous()
-        return Nodes(parent, depth, visible, self.context[requests], max_context)
+    def _shapes_of(self, slots: Tensor, nodes: int) -> Shapes:
+        parent = self.trees.parent[slots, :nodes]
+        visible = self.kernels.ancestor_mask(parent, min(self.trees.max_depth, nodes - 1))
+        return Shapes(parent, self.trees.depth[slots, :nodes], visible)
 
-    def _refill(self) -> None:
+    def _refill(self, nodes: int | None) -> None:
         """vLLM gives the rows past its batch no tokens and the null block, so they need no special case."""
-        trees, buffers = self.trees, self.runner.input_buffers
-        self.parent.copy_(trees.parent[self.slots])
-        self.depth.copy_(trees.depth[self.slots])
-        self.visible.copy_(self.kernels.ancestor_mask(self.parent, trees.max_depth))
-        self.context.copy_(buffers.seq_lens - buffers.query_start_loc.diff())
-        for group, source, table in self.tables:
-            table.copy_(group.map_to_kernel_block_table(source))
-        if self.state_block:  # vLLM moves the state to the block of the last scheduled token
-            self.column.copy_((buffers.seq_lens - 1).clamp(min=0) // self.state_block)
-        for source, running, _ in self.state_slots:
-            torch.gather(source, 1, self.column[:, None], out=running[:, None])
+        if nodes is not None:
+            fixed = self.shapes[nodes]
+            shapes = self._shapes_of(self.slots[: len(fixed.parent)], nodes)
+            fixed.parent.copy_(shapes.parent)
+            fixed.depth.copy_(shapes.depth)
+            fixed.visible.copy_(shapes.visible)
+        buffers = self.runner.input_buffers
+        lengths = buffers.seq_lens[: self.capacity]
+        torch.sub(lengths, buffers.query_start_loc[: self.capacity + 1].diff(), out=self.context)
+        for pages in self.pages:
+            pages.table.copy_(pages.group.map_to_kernel_block_table(pages.source))
+        if self.states:
+            self.states.locate(lengths)
 
-    def _commit(self, batch: int, saves_block_ends: bool) -> None:
+    def _commit(self, batch: int, may_fork: bool) -> None:
+        """It reads only the paths, so one graph serves trees of every size."""
         slots = self.slots[:batch]
-        path, count = self.trees.path[slots], self.trees.count[slots]
-        nodes = self._nodes(slice(batch), self.trees.size, self.runner.max_model_len)
-        for attention in self.attentions.values():
-            attention.commit(nodes, path, count)
-        to_block_end = self._fork_states(slots, count) if saves_block_ends else None
-        for layer in self.deltanets.values():
-            layer.commit(nodes.parent, path, count, to_block_end)
-
-    def _fork_states(self, slots: Tensor, count: Tensor) -> Tensor:
-        """Where a path runs past the end of a block, copy the old state into that block, for prefix caching.
-
-        Returns how many nodes bring each copy to its block's end, else 0. vLLM itself saves a state that
-        stops exactly there.
-        """
-        batch = len(slots)
+        path = self.trees.path[slots]
+        count = self.trees.count[slots]
         context = self.context[:batch]
-        column = context // self.state_block
-        steps = (column + 1) * self.state_block - context
-        crosses = steps < count
-        source = torch.where(crosses, self.column[:batch], -1)
-        for table, running, block_end in self.state_slots:
-            block_end[:batch] = torch.where(crosses, table.gather(1, column[:, None])[:, 0], running[:batch])
-        # vLLM's copy takes its columns by request slot, and covers all layers in one launch.
-        offset = slots.new_zeros(self.trees.spare + 1, dtype=torch.int32)
-        to_column, from_column = (offset.scatter(0, slots, x.int()) for x in (column, source))
-        self.runner.model_state._mamba_ctx.run_fused_precopy(batch, to_column, from_column, offset, slots)
-        return steps * crosses
+        # Moving keys and values needs no more of a tree than where its root is.
+        roots = Nodes(path[:, :0], path[:, :0], path[:, :0, None], context, self.runner.max_model_len)
+        for pages in self.pages:
+            if pages.caches:
+                self.kernels.move_kv(pages.caches, replace(roots, table=pages.table[:batch]), path, count)
+        if self.states:
+            self.states.commit(slots, context, path, count, may_fork)

@@ -56,6 +56,8 @@ class Models:
         if drafter:
             keys = dict(method="ddtree", model=str(self.drafter(drafter)), num_speculative_tokens=BUDGET)
             keys |= speculation or {}
+            # Timing every size is slow here, so only the tests of sizes ask for it.
+            keys["speculator_options"] = dict(size="fixed") | keys.get("speculator_options", {})
             settings["speculative_config"] = {key: value for key, value in keys.items() if value is not None}
         return SETTINGS | settings | {"model": str(self.target(target)[0])}
 
@@ -84,6 +86,10 @@ class Served:
     @property
     def runner(self):
         return self.llm.collective_rpc(lambda worker: worker.model_runner)[0]
+
+    @property
+    def scheduler(self):
+        return self.llm.llm_engine.engine_core.engine_core.scheduler
 
     @property
     def rounds(self):

@@ -44,9 +44,10 @@ class Probe:
         """Where the history starts a known text, offer its next tokens, every third one in second place."""
         vocab = self.runner.vocab_size
         own = self.lattice(hidden, history, vocab)
+        columns = own.tokens, own.logq, own.next
         if self.unsteered is None:
-            self.unsteered = [x.new_zeros(self.runner.max_num_reqs, *x.shape[1:]) for x in vars(own).values()]
-        for kept, x in zip(self.unsteered, vars(own).values(), strict=True):
+            self.unsteered = [x.new_zeros(self.runner.max_num_reqs, *x.shape[1:]) for x in columns]
+        for kept, x in zip(self.unsteered, columns, strict=True):
             kept[: len(x)] = x
 
         future = torch.arange(self.texts.shape[1]) > history.position[:, None, None]
@@ -57,11 +58,8 @@ class Probe:
         tokens = (true[..., None] + rank - (positions % 3 == 0).long()[..., None]) % vocab
         logq = torch.where(rank == 0, -0.3, torch.where(rank == 1, -0.8, -9.0))
         steered = tokens[:, :, None], logq, 0
-        mixed = (
-            torch.where(known.view(-1, 1, 1, 1), *pair)
-            for pair in zip(steered, vars(own).values(), strict=True)
-        )
-        return Lattice(*mixed).narrow(width)
+        mixed = (torch.where(known.view(-1, 1, 1, 1), *pair) for pair in zip(steered, columns, strict=True))
+        return Lattice(*mixed, own.entropy).narrow(width)
 
     def watch(self, input_batch, *args, **kwargs):
         if kwargs.get("dummy_run"):

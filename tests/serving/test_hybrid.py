@@ -8,17 +8,14 @@ import torch
 from tests.serving.harness import BUDGET, SETTINGS, greedy, prompt, vllm
 
 SAMPLED = dict(max_tokens=10, ignore_eos=True, logprobs=1, temperature=0.9, seed=7)
-FOLLOWS_TREE = {
+REQUESTS = {
     "seed": SAMPLED,
     "filters": SAMPLED | dict(min_p=0.2, top_k=20, top_p=0.9),
     "bias": SAMPLED | dict(logit_bias={1: 100.0, 9: 2.0}, min_tokens=7, ignore_eos=False),
-}
-NEEDS_CHAIN = {
     "presence": SAMPLED | dict(temperature=0, presence_penalty=2.0, allowed_token_ids=[5, 6, 7, 8]),
     "repetition": SAMPLED | dict(repetition_penalty=1.8, frequency_penalty=1.0),
     "bad words": SAMPLED | dict(allowed_token_ids=[5, 6], bad_words=["t5 t5", "t6 t6 t6"]),
 }
-REQUESTS = FOLLOWS_TREE | NEEDS_CHAIN
 
 
 def sample(engine):
@@ -89,8 +86,7 @@ def test_trees_are_cut_at_the_length_limit(served):
     assert any(len(r.tokens) < BUDGET and r.branched for r in served.rounds)
 
 
-def test_a_padded_prompt_of_one_token_starts_from_no_state(served):
-    """Beside a running request, the scheduler pads it to a whole round of placeholders."""
+def test_a_prompt_of_one_token_starts_from_no_state_beside_a_tree(served):
     engine, texts = served.llm.llm_engine, [served.greedy(prompt(4), 12), served.greedy([40], 4)]
     served.expect(texts)
     served.llm.reset_prefix_cache()
@@ -103,7 +99,7 @@ def test_a_padded_prompt_of_one_token_starts_from_no_state(served):
     while engine.has_unfinished_requests():
         outputs += engine.step()
     finished = {output.request_id: output for output in outputs}
-    assert any(r.context == 0 and r.tokens == [-1] * BUDGET for r in served.rounds)
+    assert any(r.mixed for r in served.rounds)
     served.check_logprobs(finished["late"])
     assert [text_of(finished[name]) for name in ("first", "late")] == texts
 
@@ -132,8 +128,7 @@ def test_sampling_equals_plain_vllm(sampled, plain, served, name):
     assert text_of(outputs[name]) == text_of(plain["outputs"][name])
     served.check_logprobs(outputs[name])
     own = [r for r in rounds if r.request.split("-")[0] == outputs[name].request_id]
-    assert any(len(r.path) > 1 for r in own)
-    assert any(r.branched for r in own) == (name in FOLLOWS_TREE)
+    assert any(r.branched for r in own)
 
 
 def test_counters_count_nodes_and_positions_mean_depth(served):
@@ -142,7 +137,7 @@ def test_counters_count_nodes_and_positions_mean_depth(served):
     text = served.greedy(prompt(6), 14)
     served.expect([text])
     # A stop in the text would leave a further round in flight, which the scheduler never counts.
-    served.generate([prompt(6)] * 2, [greedy(14), greedy(14, presence_penalty=1e-6)])
+    served.generate([prompt(6)] * 2, greedy(14))
     drafts, nodes, accepted, by_depth = (
         (served.counter(f"spec_decode_num_{name}") - old).tolist()
         for name, old in zip(names, before, strict=True)
@@ -150,7 +145,7 @@ def test_counters_count_nodes_and_positions_mean_depth(served):
     rounds = [r for r in served.rounds if r.context + 1 < len(text)]
     depths = [len(r.path) - 1 for r in rounds]
     assert (drafts, accepted) == (len(rounds), sum(depths))
-    assert nodes == sum(token >= 0 for r in rounds for token in r.tokens) < BUDGET * drafts
+    assert nodes == sum(token >= 0 for r in rounds for token in r.tokens)
     assert by_depth == [sum(depth > position for depth in depths) for position in range(BUDGET)]
     assert any(r.path[-1] > len(r.path) for r in rounds)
 

@@ -11,12 +11,14 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from ddtree.kernels import backend
 from ddtree.serving.runner import TreeWorker
 
 from ..probe import Probe
 from .graphs import Recorder
 
 stand_ins.install()
+backend.numba_kernels = lambda: backend.TORCH  # They read lengths on the host, which a replay can't do.
 
 
 class OnHost:
@@ -46,7 +48,7 @@ class PlainWorker(OnHost, gpu_worker.Worker):
     pass
 
 
-class ProbedWorker(OnHost, TreeWorker):
+class ProbedWorker(TreeWorker, PlainWorker):
     def load_model(self, **kwargs):
         super().load_model(**kwargs)
         self.probe = Probe(self.model_runner)

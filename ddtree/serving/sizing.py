@@ -1,0 +1,163 @@
+"""How many nodes each request verifies in a step. This module imports neither vLLM nor torch.
+
+A step's rows are nearly free up to some count and cost in proportion beyond it, so the best size falls as
+requests are added. Every prefix of a tree is a tree, so the size can be chosen after drafting.
+A size counts drafted nodes: a request of size n takes n + 1 rows, and size 0 is plain decoding.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+# With the root, these fill the tiles of a matrix product.
+TILE_SIZES = (3, 7, 15, 31, 63, 127, 255, 511)
+# Passes larger than these are bound by arithmetic on any GPU, so `auto` spends no memory on them.
+MAX_TARGET_ROWS = 1024
+MAX_DRAFTER_ROWS = 2048
+
+HALF_LIFE_STEPS = 512  # of what has been seen of the traffic
+PRIOR_ROUNDS = 8  # the weight of the assumption that a node is as good as the one before it
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The sizes that a server's steps may take. Each gets buffers and graphs."""
+
+    most_requests: Mapping[int, int]  # by size: the largest batch that may take it
+    chain_size: int  # nodes in a whole chain
+    max_tokens: int  # the scheduler's bound on a step's rows
+    prescribed: Sequence[int] | None = None  # the size for each count of requests, if the user has set it
+
+    @classmethod
+    def automatic(
+        cls, budget: int, depth: int, block_size: int, max_requests: int, max_tokens: int
+    ) -> "Ladder":
+        """For trees of up to `budget` nodes, from blocks of `block_size` rows that predict `depth` tokens."""
+        chain_size = min(depth, budget)
+        sizes = {budget, chain_size, *(size for size in TILE_SIZES if size < budget)}
+        most_drafted = min(max_requests, MAX_DRAFTER_ROWS // block_size)
+        rows = min(max_tokens, MAX_TARGET_ROWS)
+        most_requests = {size: max(1, min(most_drafted, rows // (size + 1))) for size in sorted(sizes)}
+        return cls(most_requests | {0: max_requests}, chain_size, max_tokens)
+
+    @classmethod
+    def from_table(cls, sizes: Sequence[int], depth: int, max_tokens: int) -> "Ladder":
+        """A batch of n requests takes sizes[n]. sizes[0] is not used."""
+        most_requests = {}
+        for requests, size in enumerate(sizes[1:], start=1):
+            most_requests[size] = most_requests[min(size, depth)] = requests
+        return cls(most_requests, min(depth, max(most_requests)), max_tokens, sizes)
+
+    def sizes_for(self, requests: int) -> list[int]:
+        return sorted(size for size, most in self.most_requests.items() if requests <= most)
+
+    @property
+    def most_drafted(self) -> int:
+        """The largest batch that has trees."""
+        return max((most for size, most in self.most_requests.items() if size), default=1)
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows that a step's trees take together."""
+        rows = (most * (size + 1) for size, most in self.most_requests.items() if size)
+        return min(max(rows, default=1), self.max_tokens)
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """Measured seconds of a whole step: verifying, sampling, committing and drafting."""
+
+    seconds: Mapping[int, Mapping[int, float]]  # by size, then by a rising count of requests
+
+    def at(self, size: int, requests: int) -> float:
+        """Linear between the measured counts, and in proportion past the last."""
+        counts = list(self.seconds[size])
+        within = np.interp(requests, counts, list(self.seconds[size].values()))
+        return float(within) * max(1, requests / counts[-1])
+
+    def __str__(self) -> str:
+        counts = sorted({count for row in self.seconds.values() for count in row})
+        lines = ["requests  " + "".join(f"{count:8}" for count in counts)]
+        for size, row in sorted(self.seconds.items()):
+            cells = (f"{row[count] * 1000:8.1f}" if count in row else " " * 8 for count in counts)
+            lines.append(f"{size:4} nodes" + "".join(cells).rstrip())
+        return "\n".join(lines)
+
+
+class Acceptance:
+    """How often the walk has lately accepted each node, by the node's place in its tree.
+
+    A node that is seldom verified is taken to be as good as the one before it, which is the most that it can
+    be in a best-first tree. Old rounds fade, so a size that might pay is tried again now and then.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self.verified = np.zeros(budget + 1)  # rounds, by node
+        self.accepted = np.zeros(budget + 1)
+
+    def observe(self, size: int, path: Sequence[int]) -> None:
+        """One request's round: it verified `size` nodes, and accepted those on `path`."""
+        self.verified[: size + 1] += 1
+        self.accepted[path] += 1
+
+    def fade(self) -> None:
+        """Call once a step."""
+        self.verified *= 0.5 ** (1 / HALF_LIFE_STEPS)
+        self.accepted *= 0.5 ** (1 / HALF_LIFE_STEPS)
+
+    def accept_lengths(self) -> list[float]:
+        """The expected tokens of a round at each size from 0."""
+        chance = 1.0
+        lengths = [1.0]
+        for accepted, verified in zip(self.accepted[1:].tolist(), self.verified[1:].tolist(), strict=True):
+            chance = (accepted + PRIOR_ROUNDS * chance) / (verified + PRIOR_ROUNDS)
+            lengths.append(lengths[-1] + chance)
+        return lengths
+
+
+class Sizer:
+    """Chooses the size with the most expected tokens per second."""
+
+    def __init__(self, ladder: Ladder, costs: StepCosts | None = None) -> None:
+        self.ladder = ladder
+        self.costs = costs
+        self.trees = Acceptance(max(ladder.most_requests))
+        self.chains = Acceptance(ladder.chain_size)
+
+    def choose(self, requests: int, chains: int = 0) -> int:
+        """The size for a step of `requests`, of which `chains` can use only a chain.
+
+        All get the same size, because only such a step replays as one graph.
+        """
+        ladder = self.ladder
+        if ladder.prescribed is not None:
+            size = ladder.prescribed[requests]
+            return min(size, ladder.chain_size) if chains == requests else size
+
+        sizes = ladder.sizes_for(requests)
+        if chains == requests:
+            sizes = [size for size in sizes if size <= ladder.chain_size]
+        seconds = self._seconds(sizes, requests)
+        if not seconds:
+            return sizes[-1]
+        tree_lengths = self.trees.accept_lengths()
+        chain_lengths = self.chains.accept_lengths()
+
+        def tokens_per_second(size: int) -> float:
+            tokens = (requests - chains) * tree_lengths[size]
+            tokens += chains * chain_lengths[min(size, ladder.chain_size)]
+            return tokens / seconds[size]
+
+        return max(seconds, key=tokens_per_second)
+
+    def fade(self) -> None:
+        """Call once a step."""
+        self.trees.fade()
+        self.chains.fade()
+
+    def _seconds(self, sizes: list[int], requests: int) -> dict[int, float]:
+        """The cost of each of `sizes` that has been measured."""
+        if self.costs is None:
+            return {}
+        return {size: self.costs.at(size, requests) for size in sizes if size in self.costs.seconds}
