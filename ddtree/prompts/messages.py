@@ -150,5 +150,10 @@ def _normalise_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
     # A model may once have written broken arguments. The server went on with none, so this does too.
     if not isinstance(arguments, Mapping):
         arguments = {}
-    identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return identity | {"function": {"arguments": arguments, "name": function.get("name")}, "type": "function"}
+    # Some templates print a call as JSON, so its keys take the endpoint's order.
+    normal = {"id": call["id"]} if "id" in call else {}
+    normal["function"] = {"arguments": arguments} | {
+        key: function[key] for key in function if key != "arguments"
+    }
+    normal["type"] = call.get("type", "function")
+    return normal | {key: value for key, value in call.items() if key not in normal}

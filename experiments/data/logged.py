@@ -146,6 +146,8 @@ def _encoding_arguments(given: dict[str, Any]) -> dict[str, Any]:
         raise Fault("`chat_template_kwargs` must be an object")
     if refused := sorted(kwargs.keys() & SERVER_ARGUMENTS):
         raise Fault(f"`chat_template_kwargs` can't set `{refused[0]}`")
+    if not isinstance(kwargs.get("enable_thinking", False), bool):
+        raise Fault(f"`enable_thinking` must be true or false, not {kwargs['enable_thinking']!r}")
     # The switches count only at the top of a request.
     arguments = {name: value for name, value in kwargs.items() if value != "auto" and name not in SWITCHES}
     arguments |= {name: given[name] for name in (*SWITCHES, "documents", "reasoning_effort") if name in given}

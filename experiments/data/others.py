@@ -6,7 +6,7 @@ from typing import Any
 
 from ddtree.prompts import Prompt
 
-from .row import PROMPT_FIELDS, TOKEN_IDS, Row, plain_key
+from .row import PROMPT_FIELDS, TOKEN_IDS, Row, plain_key, read_cell
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 # These belong in the prompt even where data.field names another field.
@@ -41,9 +41,8 @@ def left_out_fields(row: Row, name: str, prompt: Prompt, tools: Any, chosen: str
     own = next(_texts(row.get(name)), "")
     left_out = []
     for other in others:
-        texts = list(_texts(row.values[row.keys[other][0]]))
-        if other == "history" and not isinstance(prompt, str) and len(prompt) > 2:
-            continue
+        value = row.values[row.keys[other][0]]
+        texts = list(_texts(read_cell(value) if other == "history" else value))
         # A `text` often holds the prompt and its answer, as they were rendered for training.
         if other == "text" and any(own in text for text in texts):
             continue

@@ -110,8 +110,9 @@ def _doubt_about(record: Record, header: Header, prompt_columns: list[int]) -> s
             return 'a quote makes one cell of lines that look like rows; if they are, write each " as ""'
     for column in prompt_columns:
         following = record.cells[column + 1 : column + 2]
-        is_quoted = f'"{delimiter}' in "".join(record.source)
-        if not header.is_padded and not is_quoted and _filled(following) and following[0].startswith(" "):
+        if header.is_padded or not _filled(following) or not following[0].startswith(" "):
+            continue
+        if f"{record.cells[column]}{delimiter}{following[0]}" in "".join(record.source):  # Neither is quoted.
             return f"the prompt seems to be cut at a {delimiter!r}; put quotes around it"
     if _filled(header.cells[len(record.cells) :]):
         return "the row has fewer cells than the header; put quotes around text with line breaks"

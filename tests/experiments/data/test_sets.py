@@ -1,5 +1,8 @@
+from unittest import mock
+
 import datasets
 import pytest
+from huggingface_hub import HfApi, errors
 
 from ddtree import DDTreeError
 from tests.cli import write_jsonl
@@ -51,3 +54,38 @@ def test_an_unknown_set_and_no_network():
         load(sets=["gsm8k", "gsm9k"])
     with pytest.raises(DDTreeError, match=r"openai/gsm8k: .*hub can't be reached.*data\.path"):
         load(sets="gsm8k")
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(403, "HTTP status 403"), (503, "HTTP status 503"), (None, "can't be reached")]
+)
+def test_a_failed_download_says_what_to_do_next(monkeypatch, status, cause):
+    def refuse(*_, **__):
+        """As the hub's client fails when it has no copy to fall back on."""
+        reason = ConnectionRefusedError()
+        if status:
+            reason = errors.HfHubHTTPError("no", response=mock.Mock(status_code=status, headers={}))
+        raise errors.LocalEntryNotFoundError("no copy") from reason
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(HfApi, "hf_hub_download", refuse)
+    with pytest.raises(DDTreeError, match=f"{cause}.*set data.path") as caught:
+        load(sets="gsm8k")
+    assert "load_dataset('openai/gsm8k', 'main', split='test').to_json(" in str(caught.value)
+
+
+def test_a_seeded_sample_of_a_sorted_file_has_every_category(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"q{i}", "category": i // 10} for i in range(80)])
+
+    def sample(**options):
+        return [(example.prompt, example.fields["category"]) for example in load(file, chat=False, **options)]
+
+    assert len({category for _, category in sample(limit=32)}) == 4
+    assert len({category for _, category in sample(limit=32, shuffle=0)}) == 8
+    assert sample(limit=8, shuffle=0) == sample(limit=32, shuffle=0)[:8] != sample(limit=8, shuffle=1)
+    assert sorted(sample(shuffle=0)) == sorted(sample())
+
+
+def test_sets_have_no_logged_answers():
+    with pytest.raises(DDTreeError, match=r"data\.answers=logged needs data\.path"):
+        load(sets="gsm8k", answers="logged")
