@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import (
     accept_ref,
+    attention_cpu,
     attention_ref,
     build_ref,
     commit_ref,
@@ -44,6 +45,7 @@ class Kernels:
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     gated_norm: Callable[..., Tensor]
     silu_gate: Callable[..., Tensor]
+    gelu_gate: Callable[..., Tensor]
     sigmoid_gate: Callable[..., Tensor]
     tree_conv: Callable[..., Tensor]
     tree_delta: Callable[..., Tensor]
@@ -52,7 +54,7 @@ class Kernels:
     commit_states: Callable[..., None]
     route: Callable[..., tuple[Tensor, Tensor]]
     mix_experts: Callable[..., Tensor]
-    top_tokens: Callable[..., tuple[Tensor, Tensor]]
+    top_tokens: Callable[..., tuple[Tensor, Tensor, Tensor]]
     best_prefixes: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]
     ancestor_mask: Callable[..., Tensor]
     accept_walk: Callable[..., tuple[Tensor, Tensor]]
@@ -60,17 +62,6 @@ class Kernels:
     draw_tokens: Callable[..., tuple[Tensor, Tensor]]
     # Not a kernel itself: it makes the function that multiplies by one weight.
     linear: Callable[[Tensor, Tensor | None], product_ref.Linear] = product_ref.linear
-
-    def commit_conv(self, x: Tensor, tail: Tensor, slots: Tensor, path: Tensor, count: Tensor) -> None:
-        """One layer's `commit_tails`, until the plugin commits all layers at once."""
-        self.commit_tails(x[None], tail[None], slots[None], path, count)
-
-    def commit_delta(self, x: Any, state: Tensor, slots: Tensor, path: Tensor, count: Tensor) -> None:
-        """One layer's `commit_states`, until the plugin commits all layers at once."""
-        mixed = torch.cat([part.flatten(2) for part in x[:3]], 2)[None]
-        log_decay, beta = delta_ref.gates(*x[3:])
-        replay = commit_ref.Replay(mixed, mixed, log_decay[None], beta[None], *x.k.shape[2:])
-        self.commit_states(replay, state[None], slots[None], path, count)
 
     def by_name(self) -> dict[str, Callable[..., Any]]:
         return {name: kernel for name, kernel in vars(self).items() if name not in ("name", "linear")}
@@ -83,6 +74,7 @@ TORCH = Kernels(
     add_norm=norm_ref.add_norm,
     gated_norm=norm_ref.gated_norm,
     silu_gate=gate_ref.silu_gate,
+    gelu_gate=gate_ref.gelu_gate,
     sigmoid_gate=gate_ref.sigmoid_gate,
     tree_conv=conv_ref.tree_conv,
     tree_delta=delta_ref.tree_delta,
@@ -128,6 +120,7 @@ def triton_kernels() -> Kernels:
         add_norm=norm.add_norm,
         gated_norm=norm.gated_norm,
         silu_gate=gate.silu_gate,
+        gelu_gate=gate.gelu_gate,
         sigmoid_gate=gate.sigmoid_gate,
         tree_conv=conv.tree_conv,
         tree_delta=delta.tree_delta,
@@ -188,6 +181,7 @@ def numba_kernels() -> Kernels:
     return replace(
         TORCH,
         name="numba",
+        tree_attention=attention_cpu.tree_attention,
         add_norm=fused_cpu.add_norm,
         rotate_and_store=fused_cpu.rotate_and_store,
         linear=product_cpu.linear,

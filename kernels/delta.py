@@ -25,6 +25,7 @@ from .delta_terms import (
     log_decay_of,
     out_tile,
     path_sums,
+    read_state,
     state_tile,
     step_columns,
     step_state,
@@ -74,8 +75,6 @@ def _solve_tree(
     i = node[:, None]
     j = node[None, :]
 
-    start_ptr = state_tile(state_ptr, state_strides, tl.load(slots_ptr + request), head, column, value)
-    start = tl.load(start_ptr, (column < K)[:, None] & (value < V)[None, :], 0.0).to(tl.float32)
     key_mask = (i < size) & (column < K)[None, :]
     keys = load_vectors(k_ptr, k_strides, request, i, head // GROUP, column[None, :], key_mask)
     queries = load_vectors(q_ptr, q_strides, request, i, head // GROUP, column[None, :], key_mask)
@@ -86,20 +85,23 @@ def _solve_tree(
     coarse, fine = path_sums(log_decay_of(a, a_log_ptr, dt_bias_ptr, head), seen)
     decay = decay_between(coarse, fine, coarse, fine, seen)
     k_factor = inverse_norm(keys, 1)
+    q_factor = inverse_norm(queries, 1) * K**-0.5
     lower = tl.where(j < i, tl.dot(keys, tl.trans(keys), input_precision=PRECISION) * decay, 0.0)
     lower *= (beta * k_factor)[:, None] * k_factor[None, :]
     inverse = invert(lower, LEVELS, PRECISION, HALF)
 
     from_root = tl.exp(coarse + fine)
-    recall = tl.dot(keys.to(tl.float32), start, input_precision=PRECISION) * (from_root * k_factor)[:, None]
+    start_ptr = state_tile(state_ptr, state_strides, tl.load(slots_ptr + request), head, column, value)
+    start = tl.load(start_ptr, (column < K)[:, None] & (value < V)[None, :], 0.0).to(tl.float32)
+    recall = read_state(keys, start, PRECISION) * (from_root * k_factor)[:, None]
     value_mask = (i < size) & (value < V)[None, :]
     values = load_vectors(v_ptr, v_strides, request, i, head, value[None, :], value_mask)
     write = tl.dot(inverse, beta[:, None] * (values - recall), input_precision=PRECISION) * k_factor[:, None]
 
-    result = tl.dot(queries.to(tl.float32), start, input_precision=PRECISION) * from_root[:, None]
+    result = read_state(queries, start, PRECISION) * from_root[:, None]
     weight = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * decay
     result = tl.dot(weight, write, result, input_precision=PRECISION)
-    result *= (inverse_norm(queries, 1) * K**-0.5)[:, None]
+    result *= q_factor[:, None]
     tl.store(out_tile(out_ptr, out_strides, request, node, head, value), result, value_mask)
 
 

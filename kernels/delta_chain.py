@@ -180,7 +180,7 @@ def chain_delta(x: DeltaInputs, state: Tensor, slots: Tensor) -> Tensor:
     launch(
         _prepare_chunks, (chunks, heads, batch), **shared, **gate_arguments(x), LEVELS=LEVELS, HALF=is_half
     )
-    values = min(padded(value_dim), 32)
+    values = min(padded(value_dim), 16)
     launch(
         _scan_chunks,
         (blocks(value_dim, values), heads, batch),

@@ -88,18 +88,32 @@ def invert(lower, LEVELS: tl.constexpr, PRECISION: tl.constexpr, HALF: tl.conste
     i = tl.arange(0, 1 << LEVELS)[:, None]
     j = tl.arange(0, 1 << LEVELS)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
-    if HALF:
-        for level in tl.static_range(1, LEVELS):
-            corner = tl.where((i ^ j) >> level == 1, lower, 0.0).to(tl.float16)
-            halves = inverse.to(tl.float16)
-            inverse -= tl.dot(halves, tl.dot(corner, halves).to(tl.float16))
-    else:
-        for level in range(1, LEVELS):
-            corner = tl.where((i ^ j) >> level == 1, lower, 0.0)
+    for level in range(1, LEVELS):
+        corner = tl.where((i ^ j) >> level == 1, lower, 0.0)
+        if HALF:
+            rounded = inverse.to(tl.float16)
+            inverse -= tl.dot(rounded, tl.dot(corner.to(tl.float16), rounded).to(tl.float16))
+        else:
             inverse -= tl.dot(
                 inverse, tl.dot(corner, inverse, input_precision=PRECISION), input_precision=PRECISION
             )
     return inverse
+
+
+@triton.jit
+def read_state(vectors, state, PRECISION: tl.constexpr):
+    """vectors @ state, for a float32 state.
+
+    For 16-bit vectors the state is split into two 16-bit terms. That is as fast as TF32 and more exact, and
+    it spares the registers a float32 copy of the vectors.
+    """
+    if vectors.dtype == tl.float32:
+        product = tl.dot(vectors, state, input_precision=PRECISION)
+    else:
+        high = state.to(vectors.dtype)
+        low = (state - high.to(tl.float32)).to(vectors.dtype)
+        product = tl.dot(vectors, high, tl.dot(vectors, low))
+    return product
 
 
 @triton.jit

@@ -1,21 +1,18 @@
 """Several linear layers with one input, run as one matrix product."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import DDTreeError
-from ..kernels.backend import TORCH, Kernels
+from ..kernels.backend import Kernels
 
 
 class Projection:
     """The modules' parameters become views of the fused ones, so the modules still work."""
 
-    kernel = None  # read by the drafter until it stops patching `forward`
-
-    def __init__(self, *modules: nn.Linear, kernels: Kernels = TORCH) -> None:
+    def __init__(self, *modules: nn.Linear, kernels: Kernels) -> None:
         self.modules = modules
         self.kernels = kernels
         self.sizes = [module.out_features for module in modules]
@@ -45,15 +42,6 @@ class Projection:
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
         """Each layer's output, as views."""
         return self.product(x).split_with_sizes(self.sizes, -1)
-
-    def part(self, first: int, stop: int) -> "Projection":
-        """The layers from `first` up to `stop` alone, on the same storage."""
-        if self.weight is None:
-            return Projection(*self.modules[first:stop], kernels=self.kernels)
-        starts = [0, *accumulate(self.sizes)]
-        rows = slice(starts[first], starts[stop])
-        bias = None if self.bias is None else self.bias[rows]
-        return Projection.of(self.weight[rows], self.kernels, bias, self.sizes[first:stop])
 
     def reordered(self, parts: Sequence[Tensor]) -> "Projection":
         """A projection with an output for each of `parts`, which lists this one's columns that it takes."""

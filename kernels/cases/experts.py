@@ -1,4 +1,4 @@
-"""Cases of the mixture of experts."""
+"""Cases of the mixture of experts, and of the gate of Gemma's MLP."""
 
 import torch
 
@@ -51,3 +51,8 @@ def gelu_experts(make: Maker) -> Arguments:
 @case(*SIZES, kernel="mix_experts")
 def clamped_experts_with_biases(make: Maker) -> Arguments:
     return _mixture(make, Activation("clamped", slope=1.702, limit=1.5), biases=True)
+
+
+@case()
+def gelu_gate(make: Maker) -> Arguments:
+    return make.rows(make.shape.mlp), make.rows(make.shape.mlp)
