@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from heapq import nlargest
 from itertools import islice
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,15 @@ from ..drafters import Drafter, load_drafter
 from ..drafters.watch import Watch
 from ..errors import DDTreeError, whole_number
 from ..hub import pinned
-from ..prompts import Prompt, check_ids, encode, load_tokenizer
-from ..sampling import SamplingParams, Stages
+from ..prompts import Prompt, load_tokenizer
+from ..sampling import Stages
 from ..target import Target, load_target
 from .batch import Batch, Speculation
+from .intake import Params, Prompts, Tools, make_requests
 from .memory import advice_on_memory
 from .preflight import check_pair
-from .request import Delta, Output, Request, check_params
+from .request import Delta, Output, Request
 from .sizing import Sizer
-
-Prompts = Prompt | Sequence[Prompt]
-Params = SamplingParams | Sequence[SamplingParams] | None
-Tools = Sequence[Mapping[str, Any]] | None
 
 # Prompt tokens per pass. A GPU would finish a smaller chunk before the host had launched the next.
 CPU_PREFILL_CHUNK = 256
@@ -70,7 +66,7 @@ class Engine:
             self._sizer = Sizer(target, self.speculation, cuda_graphs)
         self._watch = Watch(self.speculation.drafter) if self.speculation else None
         self._batch: Batch | None = None  # the last call's, for the next to reuse
-        self._warmed_up = False
+        self._warmed_up = False  # whether that batch is one that `warm_up` promised to keep
 
     @classmethod
     def from_pretrained(
@@ -107,12 +103,11 @@ class Engine:
         check_pair(target, drafter, device, dtype)
 
         model = load_target(target, device, dtype, kernels)
+        loaded = None if drafter is None else load_drafter(drafter, model, spec.block_size, min_confidence)
         return cls(
             model,
             tokenizer=load_tokenizer(target),
-            drafter=None
-            if drafter is None
-            else load_drafter(drafter, model, spec.block_size, min_confidence),
+            drafter=loaded,
             tree=spec,
             batch_size=batch_size,
             prefill_chunk=prefill_chunk,
@@ -135,9 +130,8 @@ class Engine:
         use_tqdm: bool = False,
     ) -> list[Output]:
         """One output per prompt, in order. `params` is shared, or given per prompt."""
-        finished = dict(
-            self.as_completed(prompts, params, chat_template_kwargs, tools=tools, use_tqdm=use_tqdm)
-        )
+        completed = self.as_completed(prompts, params, chat_template_kwargs, tools=tools, use_tqdm=use_tqdm)
+        finished = dict(completed)
         return [finished[index] for index in range(len(finished))]
 
     def as_completed(
@@ -150,7 +144,7 @@ class Engine:
         use_tqdm: bool = False,
     ) -> Iterator[tuple[int, Output]]:
         """Like `generate`, but yields (prompt index, output) as each prompt's last continuation ends."""
-        requests = self._requests(prompts, params, chat_template_kwargs, tools)
+        requests = make_requests(self.target, self.tokenizer, prompts, params, chat_template_kwargs, tools)
         return _by_prompt(requests, self._decode(requests), use_tqdm)
 
     def stream(
@@ -162,29 +156,29 @@ class Engine:
         tools: Tools = None,
     ) -> Iterator[Delta]:
         """Like `generate`, but yields what each round adds to each continuation."""
-        requests = self._requests(prompts, params, chat_template_kwargs, tools)
+        requests = make_requests(self.target, self.tokenizer, prompts, params, chat_template_kwargs, tools)
         for request in requests:
             request.follow_text()
         return self._decode(requests)
 
-    @torch.inference_mode()
-    def warm_up(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+    def warm_up(self, prompts: Sequence[Prompt], params: Params) -> None:
         """Allocate, compile and capture for requests like these, so that a timed call does none of that."""
-        if not (requests := self._requests(prompts, params, None, None)):
+        if not (requests := make_requests(self.target, self.tokenizer, prompts, params)):
             return
+        first = list(islice(requests, self.batch_size))
+        brief = [replace(request.params, max_tokens=2, min_tokens=0, n=1) for request in first]
+        trials = make_requests(self.target, self.tokenizer, [request.prompt for request in first], brief)
+        list(self._decode(trials, sized_for=requests))
         self._warmed_up = True
-        self._batch = self._take_batch(requests)
-        brief = replace(params, max_tokens=2, min_tokens=min(params.min_tokens, 2), n=1)
-        self.generate([request.prompt for request in islice(requests, self.batch_size)], brief)
 
     @torch.inference_mode()
-    def _decode(self, waiting: deque[Request]) -> Iterator[Delta]:
+    def _decode(self, waiting: deque[Request], sized_for: deque[Request] | None = None) -> Iterator[Delta]:
         """Fill the free slots, run a round, and hand on what it emitted, until no request is left."""
         if not waiting:
             return
         running: dict[int, Request] = {}  # by slot
         with advice_on_memory(running, min(self.batch_size, len(waiting))):
-            batch = self._take_batch(waiting)
+            batch = self._take_batch(sized_for or waiting)
             while waiting or running:
                 for slot in range(batch.size):
                     if waiting and slot not in running:
@@ -208,48 +202,16 @@ class Engine:
         # Whichever requests come to run together, they start within the room of the longest ones.
         lengths = nlargest(size, (request.extent.reservation(self.target.device) for request in requests))
         limit = max(request.extent.limit for request in requests)
-        if (
-            batch
-            and batch.serves(lengths, limit, stages)
-            and (self._warmed_up or not batch.room.dwarfs(lengths))
-        ):
+        wasteful = batch and batch.room.dwarfs(lengths) and not self._warmed_up
+        if batch and batch.serves(lengths, limit, stages) and not wasteful:
             return batch
         del batch  # The old buffers are freed first.
+        self._warmed_up = False
         if self._sizer:
             self.speculation = self._sizer.fastest(requests, size, stages)
         return Batch(
             self.target, self.speculation, size, lengths, stages, limit=limit, cuda_graphs=self.cuda_graphs
         )
-
-    def _requests(
-        self, prompts: Any, params: Params, template_kwargs: Mapping[str, Any] | None, tools: Tools
-    ) -> deque[Request]:
-        """Check all of a call's input. Each prompt gets a request for each of its `n` continuations."""
-        template_kwargs = dict(template_kwargs or {})
-        if tools is not None:
-            if "tools" in template_kwargs:
-                raise DDTreeError("tools are given twice: as `tools` and in chat_template_kwargs")
-            template_kwargs["tools"] = tools
-        prompts = _as_list(prompts)
-        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if not all(isinstance(own, SamplingParams) for own in each):
-            raise DDTreeError("params must be SamplingParams, or a list with one for each prompt")
-        if len(each) != len(prompts):
-            raise DDTreeError(f"got {len(prompts)} prompts but {len(each)} SamplingParams")
-
-        target = self.target
-        requests: deque[Request] = deque()
-        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                ids = encode(prompt, self.tokenizer, target.max_length, **template_kwargs)
-                check_ids(ids, target.vocab_size, target.max_length)
-                check_params(own, target.vocab_size, self.tokenizer is not None)
-                if tools and (isinstance(prompt, str) or not isinstance(prompt[0], Mapping)):
-                    raise DDTreeError("tools go into the chat template, so the prompt must be messages")
-            except DDTreeError as error:
-                raise DDTreeError(f"prompt {index}: {error}") from None
-            requests += [Request(index, sample, ids, own, target, self.tokenizer) for sample in range(own.n)]
-        return requests
 
 
 def _speculation(target: Target, drafter: Drafter, spec: TreeSpec, head: AdaptiveHead | None) -> Speculation:
@@ -263,14 +225,6 @@ def _speculation(target: Target, drafter: Drafter, spec: TreeSpec, head: Adaptiv
     if spec.is_adaptive:
         head = (head or AdaptiveHead.unfitted(target.vocab_size)).to(target.device)
     return Speculation(drafter, spec.builder(depth, head, target.vocab_size), block_size)
-
-
-def _as_list(prompts: Any) -> Sequence[Prompt]:
-    """A string, a list of token ids and a list of messages are each one prompt."""
-    if not isinstance(prompts, Sequence):
-        raise DDTreeError(f"expected a prompt or a list of prompts, not {type(prompts).__name__}")
-    is_one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], (Integral, Mapping)))
-    return [prompts] if is_one else prompts
 
 
 def _by_prompt(

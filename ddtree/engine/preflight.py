@@ -10,11 +10,14 @@ import torch
 
 from ..drafters.backbone import Backbone
 from ..drafters.config import is_block_drafter, parse_config
-from ..drafters.heads import Heads
+from ..drafters.heads import DraftHeads
 from ..drafters.load import NGRAM, check_fit, check_vocabulary
 from ..errors import DDTreeError, Misfit
 from ..hub import CONFIG_FILES, locate, read_json
-from ..target.load import check_architecture, resolve_device, resolve_dtype, text_config
+from ..kernels.backend import TORCH
+from ..target import Target
+from ..target.config import check_architecture, max_length, read_config, text_config
+from ..target.load import resolve_device, resolve_dtype
 from ..target.quantised import KEEP_FP8, has_fp8_units, quantisation, stays_fp8
 from .room import Extent
 
@@ -52,8 +55,8 @@ class Preflight:
 def read_target(name: str | Path) -> tuple[Path, dict[str, Any]]:
     """A supported target's folder and config.json."""
     folder = locate(name, CONFIG_FILES)
-    raw = read_json(folder / "config.json")
-    if is_block_drafter(raw):  # it may give a language model's `model_type`
+    raw = read_config(name, folder)
+    if is_block_drafter(raw):  # It may give a language model's `model_type`.
         raise DDTreeError(f"{name} is a drafter, and can't be the target")
     check_architecture(str(name), raw)
     return folder, raw
@@ -74,10 +77,10 @@ def check_pair(
     config = text_config(folder)
     footprints = [model_footprint(config, dtype, stays_fp8(raw, device))]
     if drafter not in (None, NGRAM):
-        footprints.append(_drafter(str(drafter), folder, config, device, dtype))
+        footprints.append(_drafter_footprint(str(drafter), folder, config, device, dtype))
 
     # The cache grows with the output, so only its first reservation is certain to be needed.
-    limit = min(tokens, config.max_position_embeddings)
+    limit = min(tokens, max_length(config.to_dict()))
     reserved = Extent(prompt=0, limit=limit, current=0).reservation(device)
     found = Preflight(
         weights=sum(footprint.weights for footprint in footprints),
@@ -127,23 +130,21 @@ def model_footprint(config: Any, dtype: torch.dtype, fp8: bool = False) -> Footp
     from transformers import AutoModelForCausalLM  # slow to import
 
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     weights = sum(
         p.numel() * (1 if fp8 and ".layers." in name else dtype.itemsize)
         for name, p in model.named_parameters()
     )
-    layers = model.get_decoder().layers
-    recurrent = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
-    per_token = (len(layers) - len(recurrent)) * 2 * config.num_key_value_heads * config.head_dim
-    state = sum(4 * mixer.value_dim * mixer.head_k_dim for mixer in recurrent)
-    return Footprint(weights, per_token * dtype.itemsize, state)
+    target = Target(model, TORCH)  # It takes the model's weights, so they are counted first.
+    return Footprint(weights, target.bytes_per_token, target.bytes_per_request)
 
 
-def _drafter(
+def _drafter_footprint(
     name: str, target_folder: Path, target: Any, device: torch.device, dtype: torch.dtype
 ) -> Footprint:
+    """Also refuses a drafter that is not for the target, whose text config is `target`."""
     folder = locate(name, CONFIG_FILES)
-    raw = read_json(folder / "config.json")
+    raw = read_config(name, folder)
     if not is_block_drafter(raw):
         check_architecture(name, raw)
         model = text_config(folder)
@@ -153,7 +154,7 @@ def _drafter(
     config = parse_config(raw, {}, target.num_hidden_layers)
     check_fit(config, target.hidden_size, target.vocab_size, target.num_hidden_layers)
     with torch.device("meta"):
-        count = sum(p.numel() for part in (Backbone(config), Heads(config)) for p in part.parameters())
+        count = sum(p.numel() for part in (Backbone(config), DraftHeads(config)) for p in part.parameters())
     per_token = len(config.windows) * 2 * config.kv_heads * config.head_dim
     return Footprint(count * dtype.itemsize, per_token * dtype.itemsize)
 

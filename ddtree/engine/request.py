@@ -131,13 +131,3 @@ def _seed(params: SamplingParams, sample: int) -> int:
     if params.seed is None:
         return secrets.randbits(63)
     return (params.seed + sample + SEED_LIMIT) % (2 * SEED_LIMIT) - SEED_LIMIT
-
-
-def check_params(params: SamplingParams, vocab_size: int, has_tokenizer: bool) -> None:
-    """What a request's settings ask of the target."""
-    if params.stop and not has_tokenizer:
-        raise DDTreeError("stop strings need a tokenizer, and this engine has none; use stop_token_ids")
-    if (largest := max(params.logit_bias or [0])) >= vocab_size:
-        raise DDTreeError(f"logit_bias names token {largest}, and token ids end at {vocab_size - 1}")
-    if (params.logprobs or 0) > vocab_size:
-        raise DDTreeError(f"logprobs is {params.logprobs}, more than the vocabulary of {vocab_size}")

@@ -1,0 +1,1 @@
+"""Peak memory with long prompts: beside short ones, and when recording."""
