@@ -18,6 +18,9 @@ from ddtree.target import Target
 
 Peer = Callable[[list[int]], list[int]]
 LOOKUP_TOKENS = 10  # transformers' documented setting
+START_SECONDS = 120
+# A proxy from the environment could not reach our loopback.
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def transformers_peers(name: str, target: Target, max_tokens: int) -> dict[str, Peer]:
@@ -31,9 +34,13 @@ def transformers_peers(name: str, target: Target, max_tokens: int) -> dict[str, 
         @torch.inference_mode()
         def generate(prompt: list[int]) -> list[int]:
             ids = torch.tensor([prompt], device=target.device)
-            mask = torch.ones_like(ids)
             out = model.generate(
-                ids, attention_mask=mask, max_new_tokens=max_tokens, do_sample=False, **options
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=max_tokens,
+                do_sample=False,
+                eos_token_id=list(target.stop_ids) or None,
+                **options,
             )
             return list(out[0, len(prompt) :].tolist())
 
@@ -45,11 +52,24 @@ def transformers_peers(name: str, target: Target, max_tokens: int) -> dict[str, 
     }
 
 
+def fits_gguf(name: str, target: Target) -> bool:
+    """Whether `write_gguf` describes this target whole, so that llama.cpp does the same work."""
+    config = target.config
+    if target.device.type != "cpu" or config.model_type != "llama" or not target.stop_ids:
+        return False
+    if config.rope_parameters["rope_type"] != "default" or hasattr(config, "quantization_config"):
+        return False
+    tokenizer = locate(name) / "tokenizer.json"
+    bpe = read_json(tokenizer)["model"] if tokenizer.exists() else {}
+    return bpe.get("type") == "BPE" and len(bpe["vocab"]) == target.vocab_size
+
+
 def write_gguf(name: str, target: Target, file: Path) -> None:
     """A Llama checkpoint with a BPE tokenizer, in float32. Prompts go in as ids, so no text is ever split."""
     import gguf
 
-    config, folder = target.config, locate(name)
+    config = target.config
+    folder = locate(name)
     writer = gguf.GGUFWriter(file, "llama")
     writer.add_context_length(target.max_length)
     writer.add_embedding_length(target.hidden_size)
@@ -57,6 +77,8 @@ def write_gguf(name: str, target: Target, file: Path) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(target.eps)
@@ -83,29 +105,40 @@ def llama_cpp(program: str, model: Path, context: int, max_tokens: int) -> Itera
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    options = (
-        f"--host 127.0.0.1 --port {port} -c {context} -np 1 -t {torch.get_num_threads()} -ctk f32 -ctv f32"
-    )
-    opener, log = urllib.request.build_opener(urllib.request.ProxyHandler({})), model.with_suffix(".log")
+    url = f"http://127.0.0.1:{port}"
+    command = [program, "-m", str(model), "--host", "127.0.0.1", "--port", str(port), "-c", str(context)]
+    command += ["-np", "1", "-t", str(torch.get_num_threads()), "-ctk", "f32", "-ctv", "f32"]
 
     def generate(prompt: list[int]) -> list[int]:
-        body = {"prompt": prompt, "n_predict": max_tokens, "samplers": ["top_k"], "top_k": 1}
-        data = json.dumps(body | {"cache_prompt": False, "return_tokens": True}).encode()
-        with opener.open(f"http://127.0.0.1:{port}/completion", data, timeout=600) as answer:
+        body = {
+            "prompt": prompt,
+            "n_predict": max_tokens,
+            "samplers": ["top_k"],
+            "top_k": 1,
+            "cache_prompt": False,  # Every arm pays for its prefill.
+            "return_tokens": True,
+        }
+        with OPENER.open(f"{url}/completion", json.dumps(body).encode(), timeout=600) as answer:
             return list(json.load(answer)["tokens"])
 
+    log = model.with_suffix(".log")
     with log.open("w") as output:
-        server = subprocess.Popen([program, "-m", str(model), *options.split()], stdout=output, stderr=output)
+        server = subprocess.Popen(command, stdout=output, stderr=output)
     try:
-        for _ in range(600):
-            try:
-                opener.open(f"http://127.0.0.1:{port}/health", timeout=5).close()
-                break
-            except OSError:
-                if server.poll() is not None:
-                    raise DDTreeError(f"{program} did not start; see {log}") from None
-                time.sleep(0.2)
+        deadline = time.monotonic() + START_SECONDS
+        while not _answers(f"{url}/health"):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise DDTreeError(f"{program} did not start; see {log}")
+            time.sleep(0.1)
         yield generate
     finally:
         server.terminate()
         server.wait()
+
+
+def _answers(url: str) -> bool:
+    try:
+        OPENER.open(url, timeout=5).close()
+    except OSError:
+        return False
+    return True

@@ -8,7 +8,8 @@ from ddtree.analysis.report.tables import Table
 
 
 def speed_report(result: Mapping[str, Any]) -> Report:
-    tree, versions = result["tree"], result["environment"]
+    tree = result["tree"]
+    versions = result["environment"]
     ours = next(arm for arm in result["arms"] if arm["arm"] == tree)
     text = [
         f"{result['prompts']} prompts, up to {result['max_tokens']} tokens each, prefill included; "

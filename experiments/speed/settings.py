@@ -24,4 +24,6 @@ class SpeedSettings(Settings):
     def _check_speed(self) -> "SpeedSettings":
         if self.sampling.temperature or self.batch_size != 1 or self.drafter.path is None:
             raise ValueError("the speed benchmark needs a drafter, sampling.temperature=0 and batch_size=1")
+        if self.data.row_settings or self.data.answers == "logged":
+            raise ValueError("the speed benchmark takes neither data.row_settings nor data.answers=logged")
         return self
