@@ -29,12 +29,17 @@ QUIET = {
     "TQDM_DELAY": "3",  # seconds; only slow work gets a bar
 }
 QUIET_IN_LOGS = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DELAY": "30", "TQDM_MININTERVAL": "30"}
+# An idle OpenMP thread spins this many times before it sleeps. At libgomp's 300,000 it holds a core
+# that the thread it waits for needs, which makes a run on a busy machine several times slower.
+SPIN_COUNT = "10000"
 
 
 def main() -> None:
     """Run the command line. A fault ends it with one line; HYDRA_FULL_ERROR=1 gives the traceback too."""
     for name, value in (QUIET if sys.stderr.isatty() else QUIET | QUIET_IN_LOGS).items():
         os.environ.setdefault(name, value)
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)
     OmegaConf.register_new_resolver("presets", _presets, replace=True)
     OmegaConf.register_new_resolver("choices", lambda group: ", ".join(_files(group)), replace=True)
     full_error = os.environ.get("HYDRA_FULL_ERROR", "0")
