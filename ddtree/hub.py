@@ -76,7 +76,12 @@ def hub_fault(error: Exception) -> str:
         if isinstance(link, errors.RepositoryNotFoundError):
             return "the hub has no such repository; if it is private, run `hf auth login`"
         if isinstance(link, errors.HfHubHTTPError):
-            return f"the hub answered with HTTP status {link.response.status_code}"
+            status = link.response.status_code
+            is_refusal = status in (401, 403)
+            advice = (
+                "run `hf auth login`, or check the proxy and HF_ENDPOINT" if is_refusal else "try again later"
+            )
+            return f"the hub answered with HTTP status {status}; {advice}"
     if any(isinstance(link, (errors.LocalEntryNotFoundError, ConnectionError)) for link in chain):
         return "it isn't in the cache, and the hub can't be reached; check the network and HF_HUB_OFFLINE"
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -14,4 +14,5 @@ fit:
     - {prompts: 32, sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}}
     - {prompts: 32, sampling: {temperature: 0.6, top_p: 0.95, top_k: 20}}
   steps: 2000
+  shortlist: 64000  # tokens in shortlist.json, which makes drafting cheaper; null writes none
   seed: 0

@@ -14,6 +14,7 @@ tree:
 data:
   sets: [gsm8k, math500, aime25, humaneval, mbpp, mtbench]
   limit: 128
+  shuffle: 0  # a seed; the first rows of a set may all be of one kind
   turns: null
 sampling:
   max_tokens: 2048

@@ -13,6 +13,7 @@ tree:
 data:
   sets: [gsm8k, math500, humaneval, mtbench]
   limit: 32
+  shuffle: 0  # a seed; the first rows of a set may all be of one kind
   chat_template_kwargs:
     enable_thinking: true
 sampling:

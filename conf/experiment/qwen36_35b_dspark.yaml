@@ -14,5 +14,6 @@ tree:
 data:
   sets: [alpaca, mtbench]
   limit: 32
+  shuffle: 0  # a seed; the first rows of a set may all be of one kind
 sampling:
   max_tokens: 2048

@@ -13,6 +13,7 @@ tree:
 data:
   sets: [gsm8k, math500, humaneval, mtbench]
   limit: 128
+  shuffle: 0  # a seed; the first rows of a set may all be of one kind
   turns: null
   chat_template_kwargs:
     enable_thinking: false

@@ -2,19 +2,26 @@
 
 from pathlib import Path
 
-from ddtree.builders.adaptive import HEAD_FILE
+from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.experiments.harness.material import FitSettings, Material
 from ddtree.experiments.harness.recordings import lazy_models
 from ddtree.files import atomic
 
+from .shortlist import write_shortlist
+
 
 def run(settings: FitSettings, folder: Path) -> None:
-    head = Material.gather(settings, folder, lazy_models(settings)).fit()
-    file, beside = folder / HEAD_FILE, Path(settings.needed_drafter()).expanduser() / HEAD_FILE
-    if beside.parent.is_dir() and not beside.exists():
-        file = beside
+    models = lazy_models(settings)
+    material = Material.gather(settings, folder, models)
+    _save_head(material.fit(), Path(settings.needed_drafter()).expanduser(), folder)
+    if settings.fit.shortlist:
+        write_shortlist(material, models(), settings.fit.shortlist, folder)
+
+
+def _save_head(head: AdaptiveHead, drafter: Path, folder: Path) -> None:
+    """Beside a drafter that is a folder and has no head yet, and otherwise in the run's `folder`."""
+    goes_beside = drafter.is_dir() and not (drafter / HEAD_FILE).exists()
+    file = (drafter if goes_beside else folder) / HEAD_FILE
     with atomic(file) as partial:
         head.save(partial)
-    print(
-        f"Saved {file}. " + ("tree=adaptive now uses it." if file == beside else f"Set drafter.head={file}")
-    )
+    print(f"Saved {file}. " + ("tree=adaptive now uses it." if goes_beside else f"Set drafter.head={file}"))

@@ -1,159 +1,164 @@
-"""Training data: the target's greedy answers, with its taps and its top predictions, in shards on disk."""
+"""Training data: answers to prompts, with the target's taps and top predictions, in shards on disk."""
 
-import random
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
 
 import torch
-from pydantic import Field
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from ddtree.errors import DDTreeError
-from ddtree.experiments.data import DataSettings, read_examples
-from ddtree.files import atomic, check_format
-from ddtree.prompts import encode
+from ddtree.experiments.data import Request
+from ddtree.files import damaged, read_checked_tensors, write_tensors
 from ddtree.target import Target
 from ddtree.tree import Tree
-
-from .schema import Count, Section
 
 SHARD_FORMAT = 1
 SHARD_PROMPTS = 128
 TOP_TOKENS = 32
+SCORED_ROWS = 256  # Logits are made for this many positions at once.
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A text of S tokens, whose last n are the target's."""
+    """A text of S tokens, whose last n answer the others."""
 
-    tokens: Tensor  # [S]
+    tokens: Tensor  # [S] int32
     taps: Tensor  # [S - 1, taps x hidden] bfloat16
-    top_tokens: Tensor  # [n, TOP_TOKENS]: the target's best guesses for each of its tokens
-    top_logp: Tensor  # [n, TOP_TOKENS]
+    top_tokens: Tensor  # [n, TOP_TOKENS] int32: the target's best guesses for each token of the answer
+    top_logp: Tensor  # [n, TOP_TOKENS] float16
 
     @property
     def first_anchor(self) -> int:
         return len(self.tokens) - len(self.top_tokens) - 1
 
 
-class Source(Section):
-    path: str
-    weight: float = Field(gt=0)
+@dataclass
+class _Decoding:
+    """An answer in the making. Each list gains an item a step."""
+
+    tokens: list[int]
+    taps: list[Tensor] = field(default_factory=list)
+    top_tokens: list[Tensor] = field(default_factory=list)
+    top_logp: list[Tensor] = field(default_factory=list)
+
+    def finished(self) -> Answer:
+        tokens = torch.tensor(self.tokens, dtype=torch.int32)
+        return Answer(tokens, torch.cat(self.taps), torch.cat(self.top_tokens), torch.cat(self.top_logp))
 
 
-class PromptMix(Section):
-    """The keys that choose what a drafter or an adaptive head learns from."""
-
-    sources: list[Source] = Field([])
-    prompts: Count
-    max_prompt_tokens: Count = 192
-    max_tokens: Count = 256
-    seed: int = 0
-
-
-def mix_prompts(train: PromptMix, tokenizer: Any, data: DataSettings) -> list[list[int]]:
-    """Shuffle each source, and interleave them in proportion to their weights for as long as each lasts."""
-    mixed = []
-    for order, source in enumerate(train.sources):
-        examples = read_examples(Path(source.path).expanduser(), data.field, data.chat)
-        random.Random(train.seed).shuffle(examples)
-        mixed += [((rank + 0.5) / source.weight, order, example) for rank, example in enumerate(examples)]
-    prompts: list[list[int]] = []
-    for *_, example in sorted(mixed, key=lambda row: row[:2]):
-        ids = encode(example.prompt, tokenizer, **data.chat_template_kwargs)
-        if len(ids) <= train.max_prompt_tokens:
-            prompts.append(ids)
-        if len(prompts) == train.prompts:
-            break
-    if not prompts:
-        raise DDTreeError(f"train.sources hold no prompt of at most {train.max_prompt_tokens} tokens")
-    return prompts
-
-
-def regenerate(
+def collect_answers(
     target: Target,
-    prompts: list[list[int]],
+    requests: Sequence[Request],
     max_tokens: int,
     taps: tuple[int, ...],
     batch_size: int,
     folder: Path,
 ) -> list[Answer]:
-    """Answer every prompt, in order, skipping the shards that `folder` already holds."""
+    """Each request's logged answer, or else the target's greedy one. Shards in `folder` are reused."""
+    if any(request.sampling and not request.answer for request in requests):
+        warnings.warn("answers to learn from are greedy, whatever the rows' sampling settings", stacklevel=1)
     answers = []
-    for start in tqdm(range(0, len(prompts), SHARD_PROMPTS), desc="answers", unit="shard"):
+    for start in tqdm(range(0, len(requests), SHARD_PROMPTS), desc="answers", unit="shard"):
         file = folder / f"{start // SHARD_PROMPTS:05d}.safetensors"
         if not file.exists():
-            shard, done = prompts[start : start + SHARD_PROMPTS], dict[int, Answer]()
-            # A batch pays for its longest text, so prompts of like length go together.
-            order = sorted(range(len(shard)), key=lambda index: len(shard[index]))
-            for first in range(0, len(order), batch_size):
-                batch = order[first : first + batch_size]
-                done.update(
-                    zip(batch, answer(target, [shard[i] for i in batch], max_tokens, taps), strict=True)
-                )
-            _save([done[index] for index in range(len(shard))], file)
+            shard = requests[start : start + SHARD_PROMPTS]
+            _save_shard(_answer_shard(target, shard, max_tokens, taps, batch_size), file)
         answers += load_shard(file)
     return answers
 
 
-@torch.inference_mode()
-def answer(target: Target, prompts: list[list[int]], max_tokens: int, taps: tuple[int, ...]) -> list[Answer]:
-    """Decode greedily. Unlike an engine, this keeps the taps, which saves a second pass over every text."""
-    cache = target.new_cache(len(prompts), max(map(len, prompts)) + max_tokens)
-    texts, device = [list(ids) for ids in prompts], target.device
-    tapped: list[list[Tensor]] = [[] for _ in prompts]
-    tops: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
-    for slot, ids in enumerate(prompts):
-        if len(ids) > 1:
-            read = target.prefill(torch.tensor([ids[:-1]], device=device), cache.slot(slot), 0, taps)
-            tapped[slot].append(read.taps[0].bfloat16().cpu())
+def _answer_shard(
+    target: Target, requests: Sequence[Request], max_tokens: int, taps: tuple[int, ...], batch_size: int
+) -> list[Answer]:
+    answers = {}
+    for index, request in enumerate(requests):
+        if request.answer:
+            answers[index] = score(target, request.ids, request.answer[:max_tokens], taps)
+    # A batch pays for its longest text, so prompts of like length go together.
+    unanswered = [index for index in range(len(requests)) if index not in answers]
+    unanswered.sort(key=lambda index: len(requests[index].ids))
+    for first in range(0, len(unanswered), batch_size):
+        batch = unanswered[first : first + batch_size]
+        decoded = decode(target, [requests[index].ids for index in batch], max_tokens, taps)
+        answers.update(zip(batch, decoded, strict=True))
+    return [answers[index] for index in range(len(requests))]
 
-    running = list(range(len(prompts)))  # the text in each slot
+
+@torch.inference_mode()
+def decode(target: Target, prompts: list[list[int]], max_tokens: int, taps: tuple[int, ...]) -> list[Answer]:
+    """Decode greedily. Unlike an engine, this keeps the taps, which saves a second pass over every text."""
+    device = target.device
+    cache = target.new_cache(len(prompts), max(map(len, prompts)) + max_tokens)
+    texts = [_Decoding(list(ids)) for ids in prompts]
+    for slot, text in enumerate(texts):
+        if len(text.tokens) > 1:
+            read = target.prefill(torch.tensor([text.tokens[:-1]], device=device), cache.slot(slot), 0, taps)
+            text.taps.append(read.taps[0].bfloat16().cpu())
+
+    running = list(texts)  # by slot
     while running:
-        tree = Tree.chain(torch.tensor([texts[i][-1:] for i in running], device=device))
-        context = torch.tensor([len(texts[i]) - 1 for i in running], device=device)
+        tree = Tree.chain(torch.tensor([text.tokens[-1:] for text in running], device=device))
+        context = torch.tensor([len(text.tokens) - 1 for text in running], device=device)
         verified = target.verify(tree, cache.first(len(running)), context, int(context.max()), taps)
         target.commit(verified, tree.depth, torch.ones_like(context), in_place=True)
-        top = target.head(verified.hidden).float().log_softmax(-1).topk(min(TOP_TOKENS, target.vocab_size))
-        taps_now, tokens, logp = (
-            verified.taps.bfloat16().cpu(),
-            top.indices.int().cpu(),
-            top.values.half().cpu(),
-        )
-        for slot, i in reversed(list(enumerate(running))):
-            texts[i].append(int(tokens[slot, 0, 0]))
-            tapped[i].append(taps_now[slot])
-            tops[i].append((tokens[slot], logp[slot]))
-            full = len(tops[i]) == max_tokens or len(texts[i]) >= target.max_length
-            if full or texts[i][-1] in target.stop_ids:  # the last slot moves in, so the batch shrinks
+        top_tokens, top_logp = _top_predictions(target, verified.hidden)  # [running, 1, TOP_TOKENS]
+        new_taps = verified.taps.bfloat16().cpu()
+        for slot, text in reversed(list(enumerate(running))):
+            text.tokens.append(int(top_tokens[slot, 0, 0]))
+            text.taps.append(new_taps[slot])
+            text.top_tokens.append(top_tokens[slot])
+            text.top_logp.append(top_logp[slot])
+            is_full = len(text.top_tokens) == max_tokens or len(text.tokens) >= target.max_length
+            if is_full or text.tokens[-1] in target.stop_ids:
+                # The last slot moves into this one, so that the batch shrinks.
                 cache.copy(len(running) - 1, slot)
                 running[slot] = running[-1]
                 running.pop()
-    return [
-        Answer(torch.tensor(text).int(), torch.cat(rows), *map(torch.cat, zip(*top_rows, strict=True)))
-        for text, rows, top_rows in zip(texts, tapped, tops, strict=True)
-    ]
+    return [text.finished() for text in texts]
 
 
-def _save(answers: Sequence[Answer], file: Path) -> None:
-    tensors = {name: torch.cat([getattr(a, name) for a in answers]) for name in vars(answers[0])}
-    tensors["lengths"] = torch.tensor([len(a.tokens) for a in answers])
-    tensors["prompt_lengths"] = torch.tensor([a.first_anchor + 1 for a in answers])
-    with atomic(file) as partial:
-        save_file(tensors, partial, metadata={"format": str(SHARD_FORMAT)})
+@torch.inference_mode()
+def score(target: Target, prompt: list[int], answer: list[int], taps: tuple[int, ...]) -> Answer:
+    """The target's taps and predictions along an answer that is given."""
+    tokens = torch.tensor(prompt + answer)
+    hidden, tapped = target.read(tokens[:-1].to(target.device), taps)
+    parts = [_top_predictions(target, rows) for rows in hidden[len(prompt) - 1 :].split(SCORED_ROWS)]
+    top_tokens, top_logp = map(torch.cat, zip(*parts, strict=True))
+    return Answer(tokens.int(), tapped.bfloat16().cpu(), top_tokens, top_logp)
+
+
+def _top_predictions(target: Target, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """From [..., hidden] to token ids and log-probabilities [..., TOP_TOKENS], on the host."""
+    top = target.lm_head(hidden).float().log_softmax(-1).topk(min(TOP_TOKENS, target.vocab_size))
+    return top.indices.int().cpu(), top.values.half().cpu()
+
+
+def token_mass(answers: Sequence[Answer], vocab_size: int) -> Tensor:
+    """[vocab]: how many times the target expects each token in these answers."""
+    mass = torch.zeros(vocab_size)
+    for answer in answers:
+        mass.index_add_(0, answer.top_tokens.flatten(), answer.top_logp.float().exp().flatten())
+    return mass
+
+
+def _save_shard(answers: Sequence[Answer], file: Path) -> None:
+    names = [column.name for column in fields(Answer)]
+    tensors = {name: torch.cat([getattr(answer, name) for answer in answers]) for name in names}
+    tensors["lengths"] = torch.tensor([len(answer.tokens) for answer in answers])
+    tensors["prompt_lengths"] = torch.tensor([answer.first_anchor + 1 for answer in answers])
+    write_tensors(file, tensors, SHARD_FORMAT)
 
 
 def load_shard(file: Path) -> list[Answer]:
     """The tensors are memory-mapped, so the data may be larger than memory."""
-    with safe_open(file, "pt") as shard:
-        check_format(file, shard.metadata().get("format"), SHARD_FORMAT)
-        lengths = shard.get_tensor("lengths")
-        new = lengths - shard.get_tensor("prompt_lengths")
-        sizes = {"tokens": lengths, "taps": lengths - 1, "top_tokens": new, "top_logp": new}
-        columns = [shard.get_tensor(name).split(size.tolist()) for name, size in sizes.items()]
+    tensors, _ = read_checked_tensors(file, SHARD_FORMAT)
+    try:
+        lengths = tensors["lengths"]
+        answered = lengths - tensors["prompt_lengths"]
+        sizes = {"tokens": lengths, "taps": lengths - 1, "top_tokens": answered, "top_logp": answered}
+        columns = [tensors[name].split(size.tolist()) for name, size in sizes.items()]
+    except (KeyError, RuntimeError):
+        raise damaged(file, "its tensors are missing, or don't match its lengths") from None
     return [Answer(*row) for row in zip(*columns, strict=True)]

@@ -12,6 +12,7 @@ from ddtree.errors import DDTreeError
 from ddtree.kernels.errors import KernelError
 
 OUT_OF_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc", re.I)
+NO_SUCH_KEY = "see --help; a key that no preset lists takes a plus, as in +my_study.repeats=3"
 
 
 def explain(error: Exception, keys: Callable[[], Iterable[str]]) -> str | None:
@@ -28,7 +29,7 @@ def explain(error: Exception, keys: Callable[[], Iterable[str]]) -> str | None:
         return "the disk is full; free some space, and resume with the same hydra.run.dir"
     if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(text):
         return (
-            "out of memory; lower batch_size, tree.budget or sampling.max_tokens, "
+            "out of memory; lower batch_size, tree.budget or, when recording, recordings.batch_size, "
             "or use shorter prompts, target.dtype=bfloat16 or a smaller target"
         )
     if isinstance(error, OSError):
@@ -48,7 +49,7 @@ def _config_fault(error: Exception, keys: list[str]) -> str:
         if found[1] == "experiment":
             return "a preset needs a plus: +experiment=NAME"
         close = get_close_matches(found[1], keys, 1) or [key for key in keys if key.endswith(f".{found[1]}")]
-        return f"unknown key {found[1]!r}; " + (f"did you mean {close[0]}?" if close else "see --help")
+        return f"unknown key {found[1]!r}; " + (f"did you mean {close[0]}?" if close else NO_SUCH_KEY)
     if first.startswith("Ambiguous value"):
         return f"{first}; write a list as [a,b], quote text with commas, or add -m to run each value"
     if override := getattr(error, "override", None):

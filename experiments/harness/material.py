@@ -1,6 +1,6 @@
 """The answers and recordings that adaptive heads are fitted on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,15 +12,16 @@ from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import FOLLOWERS, NGramTable
 from ddtree.errors import DDTreeError
-from ddtree.files import sha256_of
+from ddtree.experiments.data import Request
 from ddtree.target import Target
 
-from .answers import Answer, PromptMix, load_shard, mix_prompts, regenerate
+from .answers import Answer, collect_answers, load_shard
+from .mix import PromptMix, mix_digest, mix_prompts
 from .recordings import record
 from .schema import Count, Section
 from .scorer import fit_scorer
 from .settings import SamplingChanges, Settings
-from .setup import Models, Request, revisions
+from .setup import Models, revisions
 from .store import open_run
 
 
@@ -41,10 +42,11 @@ class FitSection(PromptMix):
         ]
     )
     steps: Count = 2000
+    shortlist: Count | None = 64_000
 
 
 class FitSettings(Settings):
-    """They are here because both `fit` and `ablation` fit heads."""
+    """These keys are the harness's, because both `fit` and `ablation` fit heads."""
 
     fit: FitSection = FitSection()
 
@@ -55,55 +57,62 @@ class Material:
 
     settings: FitSettings
     vocab_size: int
-    table: NGramTable
-    recordings: list[Recording]
+    answers: list[Answer]
+    table: NGramTable  # counted on `answers`
+    recordings: list[Recording]  # of other prompts
 
     @classmethod
     def gather(cls, settings: FitSettings, folder: Path, models: Callable[[], Models]) -> "Material":
         fit = settings.fit
-        if not fit.sources or settings.drafter.path is None:
-            raise DDTreeError("set drafter.path, and name the prompts: 'fit.sources=[{path:FILE,weight:1}]'")
-        prompts, target = mix_prompts(fit, models().tokenizer, settings.data), models().target
-        open_run(folder, settings, revisions(settings, with_head=False), prompts=sha256_of(prompts))
+        settings.needed_drafter()
+        requests = mix_prompts(fit, "fit", settings)
         # A scorer that had seen the table's own texts would trust it too much.
-        split = len(prompts) - sum(sampling.prompts for sampling in fit.held_out)
-        if split < 1:
-            raise DDTreeError(f"fit.held_out leaves none of the {len(prompts)} prompts for the table")
-        answers = _answers(settings, target, prompts[:split], folder)
-        texts = [
-            (a.tokens, a.top_tokens[:, :FOLLOWERS], a.top_logp[:, :FOLLOWERS].float().exp()) for a in answers
-        ]
-        table = NGramTable.unpack(
-            NGramTable.count(texts, target.vocab_size, fit.contexts).pack()
-        )  # as it will be loaded
+        start = len(requests) - sum(held_out.prompts for held_out in fit.held_out)
+        if start < 1:
+            raise DDTreeError(f"fit.held_out leaves none of the {len(requests)} prompts for the table")
+        open_run(folder, settings, revisions(settings, with_head=False), prompts=mix_digest(requests))
 
+        target = models().target
+        answers = _answers(settings, target, requests[:start], folder)
         recordings = []
-        for held in fit.held_out:
-            sampled = settings.changed(sampling=held.sampling | {"max_tokens": fit.max_tokens})
-            requests = [Request("fit", ids) for ids in prompts[split : split + held.prompts]]
-            recordings.append(record(sampled, requests, LATTICE_WIDTH, models))
-            split += held.prompts
-        return cls(settings, target.vocab_size, table, recordings)
+        for held_out in fit.held_out:
+            sampled = settings.changed(sampling=held_out.sampling | {"max_tokens": fit.max_tokens})
+            recordings.append(
+                record(sampled, requests[start : start + held_out.prompts], LATTICE_WIDTH, models)
+            )
+            start += held_out.prompts
+        table = _count_table(answers, target.vocab_size, fit.contexts)
+        return cls(settings, target.vocab_size, answers, table, recordings)
 
     def fit(self, table: bool = True, context: bool = True, noise: bool = True) -> AdaptiveHead:
+        """A head with these sources of proposals beside the drafter."""
         sources = Sources(
             self.vocab_size, self.table if table else None, context, ENGINE_NOISE if noise else None
         )
         traces = (trace for recording in self.recordings for trace in recording)
-        return AdaptiveHead(
-            sources, fit_scorer(traces, sources, self.settings.fit.steps, self.settings.fit.seed)
-        )
+        scorer = fit_scorer(traces, sources, self.settings.fit.steps, self.settings.fit.seed)
+        return AdaptiveHead(sources, scorer)
 
 
-def _answers(settings: FitSettings, target: Target, prompts: list[list[int]], folder: Path) -> list[Answer]:
-    if settings.fit.answers is None:
-        return regenerate(
-            target, prompts, settings.fit.max_tokens, (), settings.recordings.batch_size, folder / "answers"
-        )
-    shards = sorted(Path(settings.fit.answers).expanduser().glob("*.safetensors"))
-    answers = [answer for shard in shards for answer in load_shard(shard)][: len(prompts)]
-    if [answer.tokens[: answer.first_anchor + 1].tolist() for answer in answers] != prompts:
+def _count_table(answers: Sequence[Answer], vocab_size: int, contexts: int) -> NGramTable:
+    texts = [
+        (answer.tokens, answer.top_tokens[:, :FOLLOWERS], answer.top_logp[:, :FOLLOWERS].float().exp())
+        for answer in answers
+    ]
+    # Packing rounds the table, and the scorer must see it as it will be loaded.
+    return NGramTable.unpack(NGramTable.count(texts, vocab_size, contexts).pack())
+
+
+def _answers(settings: FitSettings, target: Target, requests: list[Request], folder: Path) -> list[Answer]:
+    fit = settings.fit
+    if fit.answers is None:
+        batch_size = settings.recordings.batch_size
+        return collect_answers(target, requests, fit.max_tokens, (), batch_size, folder / "answers")
+    shards = sorted(Path(fit.answers).expanduser().glob("*.safetensors"))
+    answers = [answer for shard in shards for answer in load_shard(shard)][: len(requests)]
+    prompts = [answer.tokens[: answer.first_anchor + 1].tolist() for answer in answers]
+    if prompts != [request.ids for request in requests]:
         raise DDTreeError(
-            f"{settings.fit.answers} does not hold answers to the first {len(prompts)} of these prompts"
+            f"{fit.answers} does not hold answers to the first {len(requests)} of these prompts"
         )
     return answers

@@ -25,13 +25,13 @@ SIZES = {
 HEADROOM = 1.1  # for caches and activations
 
 
-def check_models(settings: Settings, drafter: str | None) -> str:
-    """`check_pair` for a run's settings."""
+def check_models(settings: Settings) -> str:
+    """Refuse a pair that can't run here, from its configs alone. Returns a line on memory."""
     target = settings.target
     try:
-        return check_pair(
+        preflight = check_pair(
             target.checkpoint,
-            drafter,
+            settings.drafter.checkpoint,
             target.device,
             target.dtype,
             settings.batch_size,
@@ -39,6 +39,7 @@ def check_models(settings: Settings, drafter: str | None) -> str:
         )
     except Misfit as error:
         raise Misfit(f"{error}. {_nearest(settings)}") from None
+    return str(preflight)
 
 
 def _nearest(settings: Settings) -> str:
@@ -46,11 +47,12 @@ def _nearest(settings: Settings) -> str:
     device = resolve_device(settings.target.device)
     room = memory(device) / resolve_dtype(settings.target.dtype, device).itemsize / 1e9
     fitting = [name for name, size in SIZES.items() if size * HEADROOM < room]
-    same = [
-        name
-        for name in fitting
-        if OmegaConf.select(OmegaConf.load(PRESETS / f"{name}.yaml"), "target.path") == settings.target.path
-    ]
+    same = [name for name in fitting if _target_of(name) == settings.target.path]
     if not fitting:
         return "No preset fits here; the default pair, with no +experiment, is the smallest"
     return f"The nearest preset that would run is +experiment={(same or fitting)[0]}"
+
+
+def _target_of(preset: str) -> str | None:
+    path: str | None = OmegaConf.select(OmegaConf.load(PRESETS / f"{preset}.yaml"), "target.path")
+    return path

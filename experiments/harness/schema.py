@@ -70,11 +70,9 @@ def first_fault(error: ValidationError, values: Mapping[str, Any]) -> str:
     message = str(context.get("error", fault["msg"]))
     if message.startswith("must "):
         return f"{key} {message}, not {shown}"
-    if not key or key in message:
-        return message
     if isinstance(given, dict) and message.partition(" ")[0] in given:
         return f"{key}.{message}"
-    return f"{key}: {message}"
+    return message if key in message else f"{key}: {message}"
 
 
 def _dotted_key(location: tuple[int | str, ...], values: Any) -> str:

@@ -12,6 +12,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     PrivateAttr,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -81,6 +82,7 @@ class DrafterSettings(Section):
     block_size: Size | None = None
     min_confidence: float = 0.0
     head: str | None = None
+    shortlist: str | None = None
 
     @property
     def checkpoint(self) -> str | None:
@@ -101,12 +103,14 @@ class DrafterSettings(Section):
             raise ValueError("must be a number from 0 to 1")
         return confidence
 
-    @field_validator("head")
+    @field_validator("head", "shortlist")
     @classmethod
-    def _check_head(cls, head: str | None) -> str | None:
-        if head is not None and head != "unfitted" and not Path(head).expanduser().is_file():
-            raise ValueError(f"there is no file {head}")
-        return head
+    def _check_file(cls, file: str | None, info: ValidationInfo) -> str | None:
+        if file is None or (info.field_name, file) == ("head", "unfitted"):
+            return file
+        if not Path(file).expanduser().is_file():
+            raise ValueError(f"there is no file {file}")
+        return file
 
 
 class TreeSettings(Section):

@@ -7,21 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
 from ddtree.builders.adaptive import AdaptiveHead, find_head, head_file
 from ddtree.drafters import Drafter, load_drafter
 from ddtree.engine import Engine
-from ddtree.experiments.data import load_examples
-from ddtree.files import sha256_of
+from ddtree.experiments.data import Encoder, Request
 from ddtree.hub import CONFIG_FILES, check_weights, fingerprint, locate, read_json, revision
 from ddtree.prompts import load_tokenizer
 from ddtree.target import Target, load_target
 
 from .presets import check_models
 from .settings import Settings
-from .store import NO_HEAD, open_run
-from .turns import Encoder, Request, with_later_turns
+from .store import NO_HEAD, RUN_FILE, open_run
+from .turns import Workload, make_encoder
 
 
 def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
@@ -31,6 +29,8 @@ def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
         if name is not None and name != "ngram":
             check_weights(locate(name, CONFIG_FILES))
             found[role] = revision(name)
+    if settings.drafter.shortlist:
+        found["shortlist"] = fingerprint(Path(settings.drafter.shortlist).expanduser())
     # The main job reads the head only for an adaptive arm.
     if with_head and (settings.study != "compare" or "adaptive" in (settings.tree.name, *settings.baselines)):
         file = head_file(settings.drafter.checkpoint, settings.drafter.head)
@@ -38,39 +38,37 @@ def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
     return found
 
 
-def start_run(settings: Settings, folder: Path, models: Callable[[], "Models"]) -> list[Request]:
+def start_run(
+    settings: Settings, folder: Path, models: Callable[[], "Models"], needs_models: bool = True
+) -> list[Request]:
     """Check the input, start or resume the run in `folder`, and return a request per row and turn.
 
-    `models` is called only if an earlier turn has to be answered.
+    `models` is called only if an earlier turn has to be answered. Work that may need no model, such as
+    replaying recordings from a larger machine, passes `needs_models=False`.
     """
-    examples = load_examples(settings.data)
-    encoder = load_encoder(settings)
-    first = [encoder.request(example) for example in examples]
-    content = [(request.ids, example.later_turns) for request, example in zip(first, examples, strict=True)]
-    open_run(folder, settings, revisions(settings), prompts=sha256_of(content))
-    return with_later_turns(
-        examples, first, encoder, lambda: models().engine("plain"), settings.sampling, folder / "turns"
-    )
+    if needs_models and not (folder / RUN_FILE).exists():
+        check_models(settings)  # This takes a moment, and fetching data sets can take minutes.
+    workload = Workload.read(settings.target.checkpoint, settings.data)
+    open_run(folder, settings, revisions(settings), prompts=workload.digest)
+    return workload.with_later_turns(lambda: models().engine("plain"), settings.sampling, folder / "turns")
 
 
 def load_encoder(settings: Settings) -> Encoder:
-    config = {"target": {"path": settings.target.checkpoint}, "data": settings.data.model_dump()}
-    return Encoder.load(OmegaConf.create(config))
-
-
-def load_requests(settings: Settings) -> list[Request]:
-    """The first turn of each row as token ids, for work that has no run folder."""
-    examples = load_examples(settings.data)
-    encoder = load_encoder(settings)
-    return [encoder.request(example) for example in examples]
+    return make_encoder(settings.target.checkpoint, settings.data)
 
 
 def load_head(settings: Settings) -> AdaptiveHead:
     """The adaptive tree's head. It loads no model."""
-    raw = read_json(locate(settings.target.checkpoint, CONFIG_FILES) / "config.json")
-    return find_head(
-        settings.drafter.checkpoint, settings.drafter.head, (raw.get("text_config") or raw)["vocab_size"]
-    )
+    config = read_json(locate(settings.target.checkpoint, CONFIG_FILES) / "config.json")
+    vocab_size = (config.get("text_config") or config)["vocab_size"]
+    return find_head(settings.drafter.checkpoint, settings.drafter.head, vocab_size)
+
+
+def load_configured_target(settings: Settings) -> Target:
+    wanted = settings.target
+    target = load_target(wanted.checkpoint, wanted.device, wanted.dtype, wanted.kernels)
+    print(f"target:  {wanted.checkpoint} on {target.device}, {target.dtype}, {target.kernels.name} kernels")
+    return target
 
 
 @dataclass(frozen=True)
@@ -84,20 +82,17 @@ class Models:
 
     @classmethod
     def load(cls, settings: Settings) -> "Models":
-        print(f"memory:  {check_models(settings, settings.drafter.checkpoint)}")
-        wanted = settings.target
-        target = load_target(wanted.checkpoint, wanted.device, wanted.dtype, wanted.kernels)
-        print(f"target:  {wanted.path} on {target.device}, {target.dtype}, {target.kernels.name} kernels")
-        drafter = None
-        if settings.drafter.checkpoint is not None:
-            drafter = load_drafter(
-                settings.drafter.checkpoint,
-                target,
-                settings.drafter.block_size,
-                settings.drafter.min_confidence,
-            )
-            print(f"drafter: {settings.drafter.path}: {drafter.describe()}")
-        return cls(settings, target, load_tokenizer(settings.target.checkpoint), drafter)
+        print(f"memory:  {check_models(settings)}")
+        target = load_configured_target(settings)
+        tokenizer = load_tokenizer(settings.target.checkpoint)
+        wanted = settings.drafter
+        if wanted.checkpoint is None:
+            return cls(settings, target, tokenizer, None)
+        drafter = load_drafter(
+            wanted.checkpoint, target, wanted.block_size, wanted.min_confidence, shortlist=wanted.shortlist
+        )
+        print(f"drafter: {wanted.checkpoint}: {drafter.describe()}")
+        return cls(settings, target, tokenizer, drafter)
 
     def engine(self, arm: str, **overrides: Any) -> Engine:
         """`arm` is "plain" or a tree's name. A chain baseline takes the whole block, whatever the budget."""
@@ -121,7 +116,6 @@ def describe_device(target: Target) -> str:
     if target.device.type == "cuda":
         name = torch.cuda.get_device_name(target.device)
     else:
-        name = (
-            f"{platform.machine()} CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
-        )
+        threads = torch.get_num_threads()
+        name = f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
     return f"{name}, {str(target.dtype).removeprefix('torch.')}, {target.kernels.name} kernels"

@@ -31,11 +31,19 @@ class Study:
 
 def find_study(name: Any) -> Study:
     if isinstance(name, str) and name.isidentifier():
-        for file in [*FOLDER.glob(f"{name}/study.py"), *sorted(FOLDER.glob(f"*/{name}.py"))]:
-            if name != "study" and (run := getattr(_import(file), "run", None)):
-                first_parameter, _ = signature(run, eval_str=True).parameters.values()
-                return Study(run, first_parameter.annotation)
+        for pattern in (f"{name}/study.py", f"*/{name}.py", f"{name}.py"):
+            for file in sorted(FOLDER.glob(pattern)):
+                if name != "study" and (run := getattr(_import(file), "run", None)):
+                    return Study(run, _settings_class(run))
     raise DDTreeError(f"unknown study {name!r}; --help lists the presets")
+
+
+def _settings_class(run: Callable[..., None]) -> type["Settings"]:
+    from .settings import Settings  # It imports torch, which `--help` must not wait for.
+
+    first_parameter, *_ = signature(run, eval_str=True).parameters.values()
+    annotation = first_parameter.annotation
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Settings) else Settings
 
 
 def reports() -> dict[str, Callable[[Mapping[str, Any]], "Report"]]:
@@ -50,4 +58,4 @@ def reports() -> dict[str, Callable[[Mapping[str, Any]], "Report"]]:
 
 
 def _import(file: Path) -> ModuleType:
-    return import_module(f"{PACKAGE}.{file.parent.name}.{file.stem}")
+    return import_module(".".join([PACKAGE, *file.relative_to(FOLDER).with_suffix("").parts]))

@@ -12,17 +12,20 @@ from ddtree.experiments.harness.answers import Answer
 
 from .loss import Distillation
 
-CROSS_ENTROPY, L1, CONFIDENCE = 0.1, 0.9, 1.0
+# The weights of the loss's terms.
+CROSS_ENTROPY = 0.1
+L1 = 0.9
+CONFIDENCE = 1.0
 
 
 class DSparkDistillation(Distillation):
     def __init__(
-        self, backbone: Backbone, embedding: Tensor, head: Tensor, answers: Sequence[Answer]
+        self, backbone: Backbone, embedding: Tensor, lm_head: Tensor, answers: Sequence[Answer]
     ) -> None:
-        """Gives `backbone` fresh heads, under their checkpoint names."""
-        super().__init__(backbone, embedding, head, answers)
-        self.markov = backbone.markov_head = MarkovHead(backbone.config).to(head.device)
-        self.confidence = backbone.confidence_head = ConfidenceHead(backbone.config).to(head.device)
+        """Gives `backbone` a fresh Markov head and confidence head, under their checkpoint names."""
+        super().__init__(backbone, embedding, lm_head, answers)
+        self.markov = backbone.markov_head = MarkovHead(backbone.config).to(lm_head.device)
+        self.confidence = backbone.confidence_head = ConfidenceHead(backbone.config).to(lm_head.device)
         nn.init.normal_(self.markov.markov_w1.weight, std=backbone.config.markov_rank**-0.5)
         nn.init.zeros_(self.markov.markov_w2.weight)  # so that a warm start drafts as it did before
 
@@ -31,17 +34,17 @@ class DSparkDistillation(Distillation):
     ) -> tuple[Tensor, Tensor]:
         device = hidden.device
         previous = self.markov.markov_w1(answer.tokens[answer.first_anchor + label].long().to(device))
-        features, memory = [], torch.zeros_like(previous[:, 0])
+        features = []
+        memory = torch.zeros_like(previous[:, 0])
         for row in range(hidden.shape[1]):  # along the true path
             feature, memory = self.markov(hidden[:, row], previous[:, row], memory)
             features.append(feature)
 
-        ids, shift, where = self.shortlist.draw(answer.top_tokens[label].long(), generator)
-        logits = (
-            hidden @ self.head[ids].float().T + torch.stack(features, 1) @ self.markov.markov_w2.weight[ids].T
-        )
-        where = where.to(device)
-        logq = (logits + shift.to(device)).log_softmax(-1).gather(2, where)
+        ids, offsets, columns = self.softmax.draw(answer.top_tokens[label].long(), generator)
+        columns = columns.to(device)
+        markov_bias = torch.stack(features, 1) @ self.markov.markov_w2.weight[ids].T
+        logits = hidden @ self.lm_head[ids].float().T + markov_bias
+        logq = (logits + offsets.to(device)).log_softmax(-1).gather(2, columns)
         gap = logq.exp() - answer.top_logp[label].float().exp().to(device)
         l1 = gap.abs().sum(-1) + gap.sum(-1).abs()  # what lies outside the stored tokens counts as one token
         accepted = (1 - l1.detach() / 2).clamp(0, 1)
@@ -49,4 +52,4 @@ class DSparkDistillation(Distillation):
             self.confidence(hidden, previous), accepted, reduction="none"
         )
         loss = CROSS_ENTROPY * -logq[..., 0] + L1 * l1 + CONFIDENCE * confidence
-        return loss, logits.argmax(-1) == where[..., 0]
+        return loss, logits.argmax(-1) == columns[..., 0]

@@ -1,60 +1,71 @@
 """The distillation loss for some blocks of one answer."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ddtree.drafters.backbone import Backbone
-from ddtree.experiments.harness.answers import Answer
+from ddtree.experiments.harness.answers import Answer, token_mass
 
 TEACHER_TOKENS = 8
 DEPTH_DECAY = 5.0  # a deep position counts only when all before it were right, so it weighs less
 ANCHOR_ROW_WEIGHT = 0.5
+FREQUENT_TOKENS = 2048  # These are in every softmax.
+SAMPLED_TOKENS = 512  # These are drawn anew, to stand for the rest.
+SCALED_ANSWERS = 64  # The taps' scale is measured on this many.
 
 
-class Shortlist:
-    """A sampled softmax. The full head would cost a small drafter more than all its layers."""
+class BlockLoss(NamedTuple):
+    total: Tensor  # summed over the blocks' rows
+    right: Tensor  # [depth]: how many best guesses were right
+    guessed: Tensor  # [depth]: how many were made
 
-    def __init__(
-        self, answers: Sequence[Answer], vocab_size: int, frequent: int = 2048, sampled: int = 512
-    ) -> None:
-        self.mass = torch.zeros(vocab_size)
-        for answer in answers:
-            self.mass.index_add_(0, answer.top_tokens.flatten(), answer.top_logp.float().exp().flatten())
-        self.frequent, self.sampled = self.mass.topk(min(frequent, vocab_size)).indices, sampled
+
+class SampledSoftmax:
+    """The full lm_head would cost a small drafter more than all its layers."""
+
+    def __init__(self, answers: Sequence[Answer], vocab_size: int) -> None:
+        self.mass = token_mass(answers, vocab_size)
+        self.frequent = self.mass.topk(min(FREQUENT_TOKENS, vocab_size)).indices
 
     def draw(self, needed: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """Token ids, logit offsets that make them stand for the vocabulary, and where `needed` went."""
+        """Token ids [n], logit offsets that make them stand for the vocabulary, and `needed`'s columns."""
         kept = torch.cat([self.frequent, needed.flatten()]).unique()
-        ids, offsets = kept, torch.zeros(len(kept))
+        ids = kept
+        offsets = torch.zeros(len(kept))
         if len(kept) < len(self.mass):
             chance = (self.mass + 0.02).sqrt().index_fill(0, kept, 0)
-            others = torch.multinomial(chance, self.sampled, replacement=True, generator=generator)
+            others = torch.multinomial(chance, SAMPLED_TOKENS, replacement=True, generator=generator)
+            expected_draws = chance[others] / chance.sum() * SAMPLED_TOKENS
             ids = torch.cat([kept, others])
-            offsets = torch.cat([offsets, -(chance[others] / chance.sum() * self.sampled).log()])
+            offsets = torch.cat([offsets, -expected_draws.log()])
         return ids, offsets, torch.searchsorted(kept, needed)
 
 
 class Distillation:
-    """Cross-entropy to an even mix of the target's token and its distribution."""
+    """Cross-entropy to an even mix of the target's best token and its distribution."""
 
     def __init__(
-        self, backbone: Backbone, embedding: Tensor, head: Tensor, answers: Sequence[Answer]
+        self, backbone: Backbone, embedding: Tensor, lm_head: Tensor, answers: Sequence[Answer]
     ) -> None:
-        self.backbone, self.embedding, self.head = backbone, embedding, head
-        self.shortlist = Shortlist(answers, len(head))
+        """`embedding` and `lm_head` are the target's, each [vocab, hidden]."""
+        self.backbone = backbone
+        self.embedding = embedding
+        self.lm_head = lm_head
+        self.softmax = SampledSoftmax(answers, len(lm_head))
         # Taps differ in scale by orders of magnitude. Training evens them out; export folds that into `fc`.
-        sample = torch.cat([answer.taps[answer.first_anchor :] for answer in answers[:64]]).float()
-        self.tap_scale = (sample.square().mean(0) + 1e-8).rsqrt().to(head.device)
+        sample = torch.cat([answer.taps[answer.first_anchor :] for answer in answers[:SCALED_ANSWERS]])
+        self.tap_scale = (sample.float().square().mean(0) + 1e-8).rsqrt().to(lm_head.device)
 
-    def __call__(
-        self, answer: Answer, blocks: int, rows: int, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """For random blocks: the summed loss, and per depth the right guesses and all guesses."""
-        config, device, new = self.backbone.config, self.head.device, len(answer.top_tokens)
-        offsets = torch.randperm(new, generator=generator)[:blocks]
+    def __call__(self, answer: Answer, blocks: int, rows: int, generator: torch.Generator) -> BlockLoss:
+        """Of `blocks` blocks of `rows` rows, at random anchors."""
+        config = self.backbone.config
+        device = self.lm_head.device
+        answer_length = len(answer.top_tokens)
+        offsets = torch.randperm(answer_length, generator=generator)[:blocks]
         anchors = answer.first_anchor + offsets
         tokens = F.pad(answer.tokens[anchors, None].long(), (0, rows - 1), value=config.mask_id).to(device)
         taps = answer.taps[: int(anchors.max())].to(device) * self.tap_scale
@@ -66,10 +77,13 @@ class Distillation:
         if not config.anchor_first:
             weight[0] = ANCHOR_ROW_WEIGHT
         label = offsets[:, None] + depth - 1  # [blocks, rows]
-        inside, label = (label < new).to(device), label.clamp(max=new - 1)
-        losses, right = self.row_losses(answer, label, hidden, generator)
-        loss, by_depth = (losses * weight.to(device) * inside).sum(), self.backbone.by_depth
-        return loss, by_depth(right & inside).sum(0), by_depth(inside).sum(0)
+        is_inside = (label < answer_length).to(device)
+        losses, is_right = self.row_losses(answer, label.clamp(max=answer_length - 1), hidden, generator)
+        return BlockLoss(
+            total=(losses * weight.to(device) * is_inside).sum(),
+            right=self.backbone.by_depth(is_right & is_inside).sum(0),
+            guessed=self.backbone.by_depth(is_inside).sum(0),
+        )
 
     def row_losses(
         self, answer: Answer, label: Tensor, hidden: Tensor, generator: torch.Generator
@@ -81,7 +95,8 @@ class Distillation:
         device = hidden.device
         teacher = answer.top_logp[label, :TEACHER_TOKENS].float().softmax(-1) / 2
         teacher[..., 0] += 0.5
-        ids, shift, where = self.shortlist.draw(answer.top_tokens[label, :TEACHER_TOKENS].long(), generator)
-        logits, where = hidden @ self.head[ids].float().T, where.to(device)
-        logq = (logits + shift.to(device)).log_softmax(-1).gather(2, where)
-        return -(teacher.to(device) * logq).sum(-1), logits.argmax(-1) == where[..., 0]
+        ids, offsets, columns = self.softmax.draw(answer.top_tokens[label, :TEACHER_TOKENS].long(), generator)
+        columns = columns.to(device)
+        logits = hidden @ self.lm_head[ids].float().T
+        logq = (logits + offsets.to(device)).log_softmax(-1).gather(2, columns)
+        return -(teacher.to(device) * logq).sum(-1), logits.argmax(-1) == columns[..., 0]

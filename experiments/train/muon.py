@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 MAX_BLOCK_ROWS = 192
+NEWTON_SCHULZ_STEPS = 5
 
 
 def orthogonalise(update: Tensor) -> Tensor:
+    """[outputs, inputs], with the singular values of each block of rows taken near 1."""
     rows = max(n for n in range(1, min(MAX_BLOCK_ROWS, *update.shape) + 1) if len(update) % n == 0)
     x = update.unflatten(0, (-1, rows))
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    for _ in range(5):  # a Newton-Schulz iteration that takes every singular value near 1
+    for _ in range(NEWTON_SCHULZ_STEPS):  # x = a x + (b G + c G G) x, with Jordan's coefficients
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x.flatten(0, 1)
 
 
@@ -35,5 +38,6 @@ class Muon(torch.optim.Optimizer):
             for matrix in group["params"]:
                 average = self.state[matrix].setdefault("average", torch.zeros_like(matrix))
                 average.lerp_(matrix.grad, 1 - group["momentum"])
+                nesterov = matrix.grad.lerp(average, group["momentum"])
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                matrix.sub_(orthogonalise(matrix.grad.lerp(average, group["momentum"])), alpha=group["lr"])
+                matrix.sub_(orthogonalise(nesterov), alpha=group["lr"])

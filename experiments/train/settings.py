@@ -3,7 +3,7 @@
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from ddtree.drafters.config import MARKOV_KINDS
-from ddtree.experiments.harness.answers import PromptMix
+from ddtree.experiments.harness.mix import PromptMix
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
 

@@ -20,7 +20,11 @@ MARKOV_RANK = 256
 
 def starting_point(train: TrainSection, target: Target) -> tuple[DraftConfig, dict[str, Tensor] | None]:
     """The config to train, and the backbone's weights for a warm start."""
-    config, weights = _read(train.init, target) if train.init else (_new_config(train.model, target), None)
+    weights = None
+    if train.init:
+        config, weights = _read(train.init, target)
+    else:
+        config = _new_config(train.model, target)
     if train.markov_head:
         rank = train.markov_rank or MARKOV_RANK
         config = replace(
@@ -37,11 +41,18 @@ def _read(name: str, target: Target) -> tuple[DraftConfig, dict[str, Tensor]]:
     drafter = load_drafter(name, target)
     if not isinstance(drafter, BlockDrafter) or drafter.config.family != "DFlash":
         raise DDTreeError(f"train.init must be a DFlash checkpoint, and {name} is not")
-    config, weights = drafter.config, dict(drafter.backbone.state_dict())
-    shared = {"embed_tokens.weight": target.embed.weight, "lm_head.weight": target.head.matrix}
-    same = all(torch.equal(weights.pop(key, ours), ours) for key, ours in shared.items())
+    config = drafter.config
+    weights = dict(drafter.backbone.state_dict())
+    same = True
+    for key, ours in (
+        ("embed_tokens.weight", target.embed.weight),
+        ("lm_head.weight", target.lm_head.matrix),
+    ):
+        same &= torch.equal(weights.pop(key, ours), ours)
     if not same or config.draft_vocab_size or config.softcap or config.output_multiplier != 1:
-        raise DDTreeError(f"training uses the target's embedding and head as they are, but {name} does not")
+        raise DDTreeError(
+            f"training uses the target's embedding and lm_head as they are, but {name} does not"
+        )
     return config, weights
 
 
@@ -59,6 +70,7 @@ def _new_config(model: ModelSection, target: Target) -> DraftConfig:
         windows=(model.window or 0,) * model.layers,
         causal=(bool(model.window),) * model.layers,
         rope_theta=model.rope_theta,
+        embedding_scale=float(getattr(target.embed, "embed_scale", 1)),
     )
     check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
     return config

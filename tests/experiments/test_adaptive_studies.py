@@ -1,13 +1,16 @@
 """Fitting a head and the speed benchmark, end to end on tiny models."""
 
 import json
+from itertools import accumulate
 
 import torch
 
 from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
-from tests.cli import run
+from ddtree.experiments.fit.shortlist import choose_tokens
+from ddtree.experiments.harness.answers import Answer
+from tests.cli import read_jsonl, run
 from tests.experiments.conftest import FIT
-from tests.tiny import VOCAB
+from tests.tiny import EOS, VOCAB
 
 
 def read(file):
@@ -32,7 +35,41 @@ def test_a_fitted_head_lands_beside_the_drafter_and_is_never_overwritten(pair, t
     assert "does not hold answers" in other
 
 
-def test_the_speed_benchmark(pair, tmp_path, monkeypatch):
+def test_a_fitted_shortlist_limits_the_drafts_and_not_the_output(pair, tmp_path, capsys):
+    assert run("+experiment=fit", *pair, *FIT, "fit.shortlist=20", "hydra.run.dir=fit") == 0
+    assert f"Set drafter.shortlist={tmp_path / 'fit/shortlist.json'}" in capsys.readouterr().out
+    listed = set(read(tmp_path / "fit/shortlist.json")["token_ids"])
+    assert len(listed) == 20 and EOS in listed
+
+    # A tree of one level with a node for every token that may be drafted accepts just those.
+    job = [
+        *pair,
+        "tree=ddtree",
+        "tree.budget=96",
+        "drafter.block_size=2",
+        "baselines=[plain]",
+        "hydra.run.dir=out",
+    ]
+    assert run(*job, "drafter.shortlist=fit/shortlist.json") == 0
+    rows = read_jsonl(tmp_path / "out/generations.jsonl")
+    assert [row["token_ids"] for row in rows[:2]] == [row["token_ids"] for row in rows[2:]]
+    seen = set()
+    for row in rows[2:]:
+        starts = accumulate(row["accept_lengths"], initial=0)
+        for start, length in zip(starts, row["accept_lengths"][:-1], strict=False):
+            seen.add((row["token_ids"][start] in listed, length))
+    assert seen == {(True, 2), (False, 1)}
+
+    (tmp_path / "fit/shortlist.json").write_text('{"format": 1, "token_ids": [3]}')
+    assert "the shortlist's files changed" in run(*job, "drafter.shortlist=fit/shortlist.json")
+
+
+def test_a_shortlist_ranks_special_tokens_then_seen_ones_then_low_ids():
+    answer = Answer(torch.tensor([7, 9]), None, torch.tensor([[9, 5]]), torch.tensor([[0.7, 0.3]]).log())
+    assert choose_tokens([answer], [11, 99], vocab_size=12, size=6).tolist() == [11, 9, 7, 5, 0, 1]
+
+
+def test_the_speed_benchmark_times_each_arm_on_the_same_text(pair, tmp_path, monkeypatch):
     monkeypatch.setattr("ddtree.experiments.speed.study.BASELINES", {"chain": [(1, 2), (3, 4)]})
     settings = [
         "speed.pilot=fit.jsonl",
@@ -47,6 +84,6 @@ def test_the_speed_benchmark(pair, tmp_path, monkeypatch):
     arms = {arm["arm"]: arm for arm in result["arms"]}
     assert list(arms) == ["plain", "best chain", "adaptive", "transformers", "transformers, prompt lookup"]
     assert all(arm["equal to plain"] == 2 for arm in arms.values())
-    # Fault 18: tokens per round and time per round are shown apart.
+    # Tokens per round and time per round are shown apart.
     assert arms["plain"]["tokens/round"] == 1 and arms["adaptive"]["ms/round"] > 0
     assert all(value > 0 for name, value in result["profiles"][0].items() if name != "added MiB")

@@ -121,8 +121,8 @@ def real(shared, tmp_path):
 )
 def test_the_sizes_of_presets_match_their_configs(real, monkeypatch, preset, target, drafter):
     monkeypatch.setattr(preflight, "memory", lambda device: 80 * GIB)
-    line = preflight.check_pair(real(target), real(drafter), "cpu", "bfloat16")
-    assert float(line.split()[1]) * GIB / 2e9 == pytest.approx(presets.SIZES[preset], abs=0.12)
+    found = preflight.check_pair(real(target), real(drafter), "cpu", "bfloat16")
+    assert found.weights / 2e9 == pytest.approx(presets.SIZES[preset], abs=0.12)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,8 @@ def test_the_sizes_of_presets_match_their_configs(real, monkeypatch, preset, tar
         (
             64,
             "specforge--qwen3.6-27b-dflash",
-            ["batch_size=64", "sampling.max_tokens=2048"],
-            ["caches 19.5 GiB", "lower the batch"],
+            ["batch_size=128"],
+            ["and caches", "lower the batch"],
         ),
         (
             64,
@@ -156,9 +156,9 @@ def test_a_misfit_is_refused_from_the_configs_alone(real, monkeypatch, gib, draf
 def test_the_footprint_is_what_a_loaded_model_takes(checkpoint):
     folder, model = checkpoint("qwen3_5_moe")
     footprint = preflight.model_footprint(text_config(folder), torch.float32)
-    cache = Engine.from_pretrained(folder, device="cpu").target.new_cache(3, 50)
+    cache = Engine.from_pretrained(folder, device="cpu").target.new_cache(3, 64)
     assert footprint.weights == sum(p.nbytes for p in model.parameters())
-    assert footprint.caches(3, 50) == cache.kv.nbytes + cache.state.nbytes
+    assert footprint.caches(3, 64) == cache.pages.nbytes + cache.state.nbytes
 
 
 def test_the_engine_checks_before_it_reads_weights(checkpoint, tmp_path):

@@ -71,7 +71,7 @@ def lattices(drafter, target, answer):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fault_16_offline_and_live_acceptance_agree(overfitted, target, family):
+def test_offline_and_live_acceptance_agree(overfitted, target, family):
     folder, loss = overfitted[family]
     drafter = load_drafter(folder / "drafter", target)
     assert drafter.describe().startswith(family)
@@ -90,7 +90,7 @@ def test_fault_16_offline_and_live_acceptance_agree(overfitted, target, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, monkeypatch, family):
     assert train(tmp_path / "unbroken", *FAMILIES[family]) == 0
-    save, steps = loop._save, []
+    save, steps = loop.save_checkpoint, []
 
     def interrupt(file, step, *args):
         steps.append(step)
@@ -98,9 +98,9 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, monkeypatch, fami
             raise KeyboardInterrupt
         save(file, step, *args)
 
-    monkeypatch.setattr(loop, "_save", interrupt)
+    monkeypatch.setattr(loop, "save_checkpoint", interrupt)
     assert train(tmp_path / "resumed", *FAMILIES[family]) == 130
-    monkeypatch.setattr(Engine, "generate", None)  # the answers must come from the shard
+    monkeypatch.setattr(answers, "decode", lambda *args: pytest.fail("the answers were decoded again"))
     assert train(tmp_path / "resumed", *FAMILIES[family]) == 0
     assert steps == [2, 4, 4, 6]
     for file in ("checkpoint.safetensors", "drafter/model.safetensors"):
@@ -123,7 +123,7 @@ def test_the_export_loads_in_the_dflash_package(overfitted, target):
     block = target.embed(torch.tensor([[tokens[9], *[oracle.mask_token_id] * (oracle.block_size - 1)]]))
     hidden = oracle(position_ids=torch.arange(13)[None], noise_embedding=block, target_hidden=taps[None, :9])
     ours = drafter.logits(drafter.hidden_at(tokens, taps, torch.tensor([9]), 4))
-    torch.testing.assert_close(ours, oracle.compute_logits(hidden[:, 1:], target.head), atol=1e-3, rtol=0)
+    torch.testing.assert_close(ours, oracle.compute_logits(hidden[:, 1:], target.lm_head), atol=1e-3, rtol=0)
 
 
 def test_a_warm_start_begins_where_the_dflash_drafter_was(train, overfitted, target, tmp_path):
@@ -146,16 +146,16 @@ def test_a_warm_start_begins_where_the_dflash_drafter_was(train, overfitted, tar
 def test_the_dspark_loss_is_the_published_mix(target, monkeypatch):
     monkeypatch.setattr(answers, "TOP_TOKENS", VOCAB)
     monkeypatch.setattr(target, "stop_ids", ())
-    (answer,), raw = answers.answer(target, [[5, 6]], 4, (0, 1)), drafter_config(**dspark())
+    (answer,), raw = answers.decode(target, [[5, 6]], 4, (0, 1)), drafter_config(**dspark())
     loss = DSparkDistillation(
-        Backbone(parse_config(raw, {}, LAYERS)), target.embed.weight, target.head.matrix, [answer]
+        Backbone(parse_config(raw, {}, LAYERS)), target.embed.weight, target.lm_head.matrix, [answer]
     )
     loss.backbone.load_state_dict(weights := random_tensors(raw))
     hidden, tokens = torch.randn(4, target.hidden_size), answer.tokens.long()
 
-    p = target.head(target.read(tokens)[0][1:-1]).softmax(-1)
+    p = target.lm_head(target.read(tokens)[0][1:-1]).softmax(-1)
     previous = weights["markov_head.markov_w1.weight"][tokens[1:-1]]
-    logits = target.head(hidden) + previous @ weights["markov_head.markov_w2.weight"].T
+    logits = target.lm_head(hidden) + previous @ weights["markov_head.markov_w2.weight"].T
     l1 = (logits.softmax(-1) - p).abs().sum(-1)
     confidence = F.linear(
         torch.cat([hidden, previous], 1),
@@ -182,7 +182,38 @@ def test_answers_equal_the_engines_and_keep_their_taps(checkpoint, monkeypatch):
     monkeypatch.setattr(hybrid, "stop_ids", (Engine(hybrid).generate(prompts, params)[0].token_ids[2],))
     outputs = Engine(hybrid).generate(prompts, params)
     assert len(outputs[0].token_ids) < len(outputs[-1].token_ids)  # so the last slot moves
-    for answer, output in zip(answers.answer(hybrid, prompts, 8, (0, 2)), outputs, strict=True):
+    for answer, output in zip(answers.decode(hybrid, prompts, 8, (0, 2)), outputs, strict=True):
         assert answer.tokens.tolist() == output.prompt_token_ids + output.token_ids
         torch.testing.assert_close(answer.taps, hybrid.read(answer.tokens[:-1].long(), (0, 2))[1].bfloat16())
         assert answer.top_logp[:, 0].tolist() == pytest.approx(output.logprobs, abs=0.01)
+
+
+def test_a_logged_answer_is_scored_as_if_it_had_been_decoded(target, monkeypatch):
+    monkeypatch.setattr(answers, "SCORED_ROWS", 2)
+    (decoded,) = answers.decode(target, [[5, 6, 7]], 5, (0, 2))
+    scored = answers.score(target, [5, 6, 7], decoded.tokens[3:].tolist(), (0, 2))
+    torch.testing.assert_close(vars(scored), vars(decoded))
+
+
+def test_training_learns_from_a_logs_own_answers_and_says_what_it_read(train, tmp_path, capsys):
+    rows = [
+        {"prompt_token_ids": [7, 8], "response": [9, 10, 11]},
+        {"prompt_token_ids": [7] * 9, "response": [9]},
+    ]
+    sources = f"train.sources=[{{path:{write_jsonl(tmp_path / 'log.jsonl', rows)},weight:1}}]"
+    job = [tmp_path / "run", sources, "data.answers=logged", "train.steps=1", "train.max_prompt_tokens=8"]
+    assert train(*job) == 0
+    assert [answer.tokens.tolist() for answer in read_answers(tmp_path / "run")] == [[7, 8, 9, 10, 11]]
+    printed = capsys.readouterr().out
+    assert "prompts: 1 from log" in printed and "1 more are left out" in printed
+    write_jsonl(tmp_path / "log.jsonl", [rows[0] | {"response": [12]}])
+    assert "prompts was" in train(*job)
+
+
+@pytest.mark.parametrize("name", ["checkpoint.safetensors", "answers/00000.safetensors"])
+def test_a_zeroed_or_cut_file_is_named(train, overfitted, tmp_path, name):
+    file = shutil.copytree(overfitted["DFlash"][0], tmp_path / "run") / name
+    content = file.read_bytes()
+    for damage in (content[:-1000] + bytes(1000), content[:-1000]):
+        file.write_bytes(damage)
+        assert f"{file} is damaged" in train(tmp_path / "run", *OVERFIT)

@@ -105,7 +105,7 @@ def test_training_resumes_to_the_drafter_that_it_had(stored):
 
 
 def test_fitting_resumes_from_its_answers(stored):
-    with mock.patch("ddtree.experiments.harness.answers.answer", side_effect=AssertionError("generated")):
+    with mock.patch("ddtree.experiments.harness.answers.decode", side_effect=AssertionError("generated")):
         assert run(*COMMANDS["fit"]) == 0
     assert Path("fit/adaptive.head").exists()
 

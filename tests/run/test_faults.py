@@ -153,7 +153,7 @@ def test_a_full_disk(refused):
 
 def test_out_of_memory_says_what_to_lower(refused):
     on_a_gpu = torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB")
-    for fault in (on_a_gpu, lambda *_: torch.empty(2**60, dtype=torch.uint8)):
+    for fault in (on_a_gpu, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)):
         with mock.patch("ddtree.engine.engine.Batch", side_effect=fault):
             refused("out of memory; lower batch_size, tree.budget")
 

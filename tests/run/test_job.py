@@ -10,8 +10,8 @@ import torch
 from ddtree.experiments.compare.study import arm_names
 from ddtree.experiments.data.sets import SETS
 from ddtree.experiments.harness.redact import redact
-from ddtree.experiments.harness.setup import load_requests
 from ddtree.experiments.harness.studies import find_study
+from ddtree.experiments.harness.turns import Workload
 from ddtree.run import CONF
 from tests.cli import read_jsonl, run, settings, write_jsonl
 
@@ -66,7 +66,7 @@ def test_thinking_and_tools_reach_the_template(job, thinking, mark):
     Path("target/chat_template.jinja").write_text(mode + " {{ tools[0].name }} {{ messages[0].content }}")
     write_jsonl(Path("a.jsonl"), [{"prompt": "t10", "tools": [{"name": "t40"}]}])
     cfg = settings(*job, f"data.chat_template_kwargs.enable_thinking={thinking}")
-    assert load_requests(cfg)[0].ids == [mark, 40, 10]
+    assert Workload.read(cfg.target.path, cfg.data).first[0].ids == [mark, 40, 10]
 
 
 def test_text_is_saved_literally_and_secrets_not_at_all(job, monkeypatch, capsys):

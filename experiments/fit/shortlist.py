@@ -1,0 +1,54 @@
+"""Choosing the tokens that a drafter may offer, so that it reads only their rows of the target's lm_head."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ddtree.drafters import Drafter
+from ddtree.drafters.block import BlockDrafter
+from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
+from ddtree.experiments.harness.answers import Answer, token_mass
+from ddtree.experiments.harness.material import Material
+from ddtree.experiments.harness.setup import Models
+
+
+def choose_tokens(
+    answers: Sequence[Answer], special_ids: Iterable[int], vocab_size: int, size: int
+) -> Tensor:
+    """[size]: the special tokens, then the likeliest in these texts, then unseen ones by their ids.
+
+    A BPE vocabulary is numbered in the order of its merges, so a low id is a common token.
+    """
+    mass = token_mass(answers, vocab_size)
+    for answer in answers:  # Answers quote their prompts.
+        mass += torch.bincount(answer.tokens, minlength=vocab_size)
+    mass[[token for token in special_ids if token < vocab_size]] = torch.inf
+    return mass.argsort(descending=True, stable=True)[:size]
+
+
+def write_shortlist(material: Material, models: Models, size: int, folder: Path) -> None:
+    """It isn't put beside the drafter, where it would change the drafts of every later run."""
+    if size >= material.vocab_size:
+        print(f"No shortlist is written: fit.shortlist is not below the vocabulary's {material.vocab_size}.")
+        return
+    if not _takes_a_shortlist(models.drafter):
+        print("No shortlist is written: only a DFlash drafter that uses the target's lm_head takes one.")
+        return
+    special_ids = [*models.target.stop_ids, *getattr(models.tokenizer, "added_tokens_decoder", ())]
+    token_ids = choose_tokens(material.answers, special_ids, material.vocab_size, size)
+    file = (folder / SHORTLIST_FILE).absolute()
+    save_shortlist(file, token_ids)
+
+    held_out = torch.cat([trace.output for recording in material.recordings for trace in recording])
+    covered = torch.isin(held_out, token_ids).float().mean().item()
+    print(f"Saved {file}. Its {size:,} tokens cover {covered:.1%} of the {len(held_out):,} held-out ones.")
+    print(f'Set drafter.shortlist={file}, or "shortlist": {json.dumps(str(file))} in speculator_options.')
+
+
+def _takes_a_shortlist(drafter: Drafter | None) -> bool:
+    if not isinstance(drafter, BlockDrafter):
+        return False
+    return drafter.config.family == "DFlash" and not hasattr(drafter.backbone, "lm_head")

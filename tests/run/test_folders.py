@@ -1,0 +1,64 @@
+"""Stored results are never mixed or stale."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ddtree import DDTreeError
+from ddtree.experiments.harness.store import hold_folder, open_run
+from tests.cli import run, settings
+from tests.release.test_release import STORED
+
+
+def test_a_second_run_is_refused_a_folder_that_is_in_use(job):
+    Path("out").mkdir()
+    with hold_folder(Path("out")):
+        assert "another run is using" in run(*job)
+    assert not Path("out/run.json").exists()
+    assert run(*job, "drafter.path=null") == 0
+
+
+def test_runs_that_start_in_the_same_second_get_a_folder_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(3):
+        assert "unknown study" in run("study=nope")
+    folders = list(Path("outputs").glob("*/*"))
+    assert len(folders) == 3 and all(len(folder.name) == len("23-59-59-000000") for folder in folders)
+
+
+@pytest.mark.parametrize("name", ["run", "sweep", "train", "fit"])
+def test_results_without_their_record_are_refused(tmp_path, name):
+    folder = shutil.copytree(STORED / name, tmp_path / name, ignore=shutil.ignore_patterns("run.json"))
+    with pytest.raises(DDTreeError, match=r"holds results but no run\.json"):
+        open_run(folder, settings())
+
+
+def test_a_head_that_was_fitted_meanwhile_stops_only_a_run_that_would_use_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+    commands = json.loads(Path("commands.json").read_text())
+    for name in ("adaptive", "preset"):
+        record = json.loads(Path(name, "run.json").read_text())
+        del record["revisions"]["head"]
+        Path(name, "run.json").write_text(json.dumps(record))
+    assert "the head's files changed" in run(*commands["adaptive"])
+    assert run(*commands["preset"]) == 0
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "[]", '{"settings": {}}', '{"format": 1}', '{"format": 1, "settings": {}, "revisions": 3}'],
+)
+def test_a_damaged_record_is_named_and_kept(job, content):
+    Path("out").mkdir()
+    Path("out/run.json").write_text(content)
+    assert "out/run.json is damaged" in run(*job)
+    assert Path("out/run.json").read_text() == content
+
+
+def test_a_new_run_keeps_no_earlier_default(job):
+    """Only a run from before the presets' budget changed may differ from them unasked."""
+    preset = ["+experiment=qwen36_27b", *job, "baselines=[]", "data.limit=1"]
+    assert run(*preset, "tree.budget=64") == 0
+    assert "tree.budget was 64, is 63" in run(*preset)
