@@ -56,10 +56,6 @@ class TreeAttention:
             self.backend(layer, self._for_backend(query), key, value, kv_cache, metadata, rest, **options)
         return output
 
-    def commit(self, nodes: Nodes, path: Tensor, count: Tensor) -> None:
-        nodes = replace(nodes, table=self.table[: len(path)])
-        self.kernels.move_kv(self.layer.kv_cache[None], nodes, path, count)
-
     def _attend(self, query: Tensor, kv_cache: Tensor, nodes: Nodes, output: Tensor) -> None:
         layer = self.layer
         k_cache, v_cache = kv_cache.view(self.fp8_dtype or kv_cache.dtype).chunk(2, -1)

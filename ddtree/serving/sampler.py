@@ -87,10 +87,3 @@ class TreeSampler(RejectionSampler):
         trees.path[slots] = path
         trees.count[slots] = count
         return drawn.gather(1, path), count
-
-
-def needs_chain(sampler: Any, slot: int, params: Any) -> bool:
-    """Until the runner calls `Chains`."""
-    custom = len(sampler.logits_processors) > 3 and sampler.may_mask_logits[slot]
-    penalised = sampler.penalties_state.use_penalty[slot] or params.bad_words_token_ids
-    return bool(params.structured_outputs is not None or custom or penalised)

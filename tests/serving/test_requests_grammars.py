@@ -1,0 +1,86 @@
+"""Requests with a grammar or a thinking budget, on a target with a reasoning parser."""
+
+import logging
+import string
+
+import pytest
+
+from tests import tiny
+from tests.serving.harness import BUDGET, Served, greedy, vllm
+from tests.serving.test_server import save_tokenizer
+
+VOCAB, DEPTH, ANSWER = 288, 4, 12
+CLASSES = [string.digits, string.ascii_lowercase, string.ascii_uppercase]
+PATTERN = "([0-9][a-z][A-Z])+"  # Its mask differs from one position to the next.
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["async", "sync"])
+def served(request, models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grammars")
+    model = tiny.save_target(folder / "target", "qwen3", vocab_size=VOCAB)
+    save_tokenizer(folder / "target")
+    drafter = tiny.save_drafter(folder / "drafter", tiny.drafter_config(vocab_size=VOCAB))
+    settings = dict(reasoning_parser="qwen3", async_scheduling=request.param)
+    arguments = models.arguments("dense", speculation=dict(model=str(drafter)), **settings)
+    llm = vllm.LLM(**arguments | dict(model=str(folder / "target")))
+    yield Served(llm, folder / "target", model, drafter)
+    llm.llm_engine.engine_core.shutdown()
+
+
+def answer(served, start, thinking):
+    """Check a request that reasons for `thinking` tokens, or not at all, and return its rounds."""
+    encode = served.llm.get_tokenizer().encode
+    allowed = encode("".join(CLASSES))
+    prompt = encode(f"{start}</think>" if thinking is None else f"{start}<think>")
+    choices = [] if thinking is None else [allowed] * thinking + [encode("</think>")]
+    choices += [encode(CLASSES[place % 3]) for place in range(ANSWER)]
+    text = list(prompt)
+    for tokens in choices:
+        text.append(tokens[served.logprobs(text)[-1, tokens].argmax()])
+
+    served.expect([text])
+    grammar = vllm.sampling_params.StructuredOutputsParams(regex=PATTERN)
+    keys = dict(structured_outputs=grammar, allowed_token_ids=allowed, thinking_token_budget=thinking)
+    (output,) = served.generate([prompt], greedy(len(choices), logprobs=None, **keys))
+    assert prompt + list(output.outputs[0].token_ids) == text
+    answer_start = len(text) - ANSWER - 1  # the position of the marker that ends reasoning
+    reasoning = [r for r in served.rounds if r.context < answer_start]
+    return reasoning, served.rounds[len(reasoning) :]
+
+
+def test_reasoning_keeps_its_tree_and_may_end_anywhere_in_one(served):
+    end, places = served.llm.get_tokenizer().encode("</think>")[0], set()
+    for thinking in range(5, 10):
+        reasoning, answering = answer(served, "Go", thinking)
+        assert any(r.branched for r in reasoning)
+        assert any(len(r.path) > 1 for r in answering) and not any(r.branched for r in answering)
+        last = reasoning[-1]
+        if end in last.tokens:
+            places.add(last.parent[last.tokens.index(end) + 1] == last.tokens.index(end))
+    assert places == {True, False}  # The marker was drafted on the leading chain, and beside it.
+
+
+def test_once_masks_apply_a_chain_costs_only_its_own_rows(served):
+    _, answering = answer(served, "Hi", None)
+    assert len(answering) > 2
+    for done in answering:
+        assert len(done.tokens) <= DEPTH < BUDGET
+        assert done.parent == list(range(-1, len(done.tokens)))
+
+
+def test_the_log_names_the_first_fall_back_and_counts_the_others(served, caplog, monkeypatch):
+    monkeypatch.setattr("ddtree.serving.processors.chains.REPORT_SECONDS", 0)
+    chains = served.runner.rejection_sampler.chains
+    chains.counts.clear()
+    chains.reported_total = 0
+    logging.getLogger("vllm").addHandler(caplog.handler)
+    try:
+        answer(served, "A", None)
+        answer(served, "B", 2)
+        served.generate([[5, 6]], greedy(2, presence_penalty=1.0))
+    finally:
+        logging.getLogger("vllm").removeHandler(caplog.handler)
+    warnings = [r.message for r in caplog.records if "gets a chain" in r.message]
+    counts = [r.message for r in caplog.records if "fell back" in r.message]
+    assert len(warnings) == 1 and "a grammar" in warnings[0]
+    assert counts[-1].endswith("2 for a grammar")
