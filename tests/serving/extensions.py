@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 from .cpu.host import constant
@@ -31,7 +32,7 @@ class Packed(QuantizationConfig):
         return cls()
 
     def get_quant_method(self, layer, prefix):
-        return PackedLinear() if isinstance(layer, LinearBase) else None
+        return PackedLinear() if isinstance(layer, (LinearBase, ParallelLMHead)) else None
 
 
 class NoEcho(LogitsProcessor):

@@ -1,16 +1,19 @@
 """Bad options and unsupported set-ups stop the start, and name what to change."""
 
 import copy
-import json
 from importlib.metadata import entry_points
 from operator import attrgetter
 
 import pytest
+import torch
 
 import ddtree.serving
 from ddtree import DDTreeError
+from ddtree.drafters import load_drafter
+from ddtree.drafters.shortlist import save_shortlist
+from ddtree.target import load_target
 from tests import tiny
-from tests.drafters.common import dspark
+from tests.drafters.common import dspark, save_random
 from tests.serving.harness import vllm
 
 configs = pytest.importorskip("vllm.config")
@@ -48,10 +51,10 @@ def test_another_vllm_says_which_is_needed(models, monkeypatch):
 
 def test_the_block_follows_the_checkpoint_and_the_step_is_bounded(models):
     config = configure(
-        models, speculation=dict(num_speculative_tokens=None), max_num_seqs=64, max_num_batched_tokens=4096
+        models, speculation=dict(num_speculative_tokens=None), max_num_seqs=99, max_num_batched_tokens=4096
     )
     assert (config.num_speculative_tokens, config.num_lookahead_tokens) == (63, 5)
-    assert config.scheduler_config.max_num_active_seqs == 2048 // 64
+    assert config.scheduler_config.max_num_active_seqs == 4096 // 64
 
 
 @pytest.mark.parametrize(
@@ -61,10 +64,11 @@ def test_the_block_follows_the_checkpoint_and_the_step_is_bounded(models):
         (options(tree="oak"), {}, "unknown tree 'oak'"),
         (options(width=0), {}, "width must be"),
         (options(block_size=1), {}, "block_size must be"),
-        (options(head="unfitted"), {}, 'only "tree": "adaptive"'),
+        (options(shortlist=3), {}, "shortlist must be"),
+        (options(tree="ddtree", head="unfitted"), {}, 'only "tree": "adaptive"'),
         (dict(num_speculative_tokens=2000), {}, "budget must be"),
         (dict(num_speculative_tokens=40), {}, "--max-num-batched-tokens"),
-        (dict(model=None), {}, "needs a DFlash or DSpark checkpoint"),
+        (dict(model=None), {}, "needs a DFlash, DFlash2 or DSpark checkpoint"),
         ({}, dict(worker_cls="vllm.v1.worker.worker_base.WorkerBase"), "--worker-cls"),
     ],
 )
@@ -76,10 +80,41 @@ def test_bad_options(models, speculation, settings, message):
 def test_checkpoints_that_are_not_drafters_for_a_tree(models, tmp_path):
     with pytest.raises(ValueError, match="is a Qwen3ForCausalLM"):
         configure(models, speculation=dict(model=str(models.target("dense")[0])))
-    gated = tiny.drafter_config(**dspark("gated", architectures=["Qwen3DSparkModel"]))
-    (tmp_path / "config.json").write_text(json.dumps(gated))
-    with pytest.raises(ValueError, match="only vanilla Markov heads"):
+    with pytest.raises(ValueError, match=r"has no config\.json"):
         configure(models, speculation=dict(model=str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(sample_from_anchor="false"), "`sample_from_anchor` must be true or false"),
+        (dict(projector_type="other"), "projector_type"),
+        (dict(hidden_size=64), "for another target"),
+    ],
+)
+def test_a_config_that_the_loader_refuses_is_refused_alike(models, tmp_path, changes, message):
+    tiny.save_drafter(tmp_path, tiny.drafter_config(**changes), tiny.drafter_tensors(tiny.drafter_config()))
+    with pytest.raises(DDTreeError, match=message):
+        load_drafter(tmp_path, load_target(models.target("hybrid")[0], "cpu", "float32", "torch"))
+    with pytest.raises(ValueError, match=message):
+        configure(models, speculation=dict(model=str(tmp_path)))
+
+
+def test_an_rnn_head_that_needs_the_anchors_row_is_refused(models, tmp_path):
+    drafter = save_random(tmp_path, **dspark("rnn", sample_from_anchor=False))
+    with pytest.raises(ValueError, match="rnn Markov head with fill-in alignment"):
+        configure(models, speculation=dict(model=str(drafter)))
+
+
+def test_a_shortlist_that_cannot_be_used_is_refused(models, tmp_path):
+    file = tmp_path / "shortlist.json"
+    with pytest.raises(ValueError, match=r"shortlist\.json"):
+        configure(models, speculation=options(shortlist=str(file)))
+    save_shortlist(file, torch.tensor([3, tiny.VOCAB]))
+    with pytest.raises(ValueError, match=f"from 0 to {tiny.VOCAB - 1}"):
+        configure(models, speculation=options(shortlist=str(file)))
+    with pytest.raises(ValueError, match="is for a plain DFlash drafter"):
+        configure(models, "dspark", options(shortlist=str(file)))
 
 
 @pytest.mark.parametrize(

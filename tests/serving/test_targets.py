@@ -1,6 +1,22 @@
 """Other targets, drafters and settings. Each test starts an engine, so it covers several at once."""
 
-from tests.serving.harness import greedy, prompt
+import pytest
+import torch
+
+from ddtree.drafters.shortlist import save_shortlist
+from tests import tiny
+from tests.drafters.common import save_random
+from tests.serving.harness import TARGETS, greedy, prompt
+
+SHARED_KV = dict(
+    num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, num_kv_shared_layers=2
+)
+FAMILIES = {
+    "qwen3_next": dict(family="qwen3_next"),
+    "gpt_oss": dict(family="gpt_oss", swiglu_limit=7.0),  # vLLM knows no other limit.
+    "gemma4": dict(family="gemma4", **tiny.GEMMA4_EXPERTS),
+    "gemma4_shared_kv": dict(family="gemma4", **SHARED_KV),
+}
 
 
 def test_qwen3_with_dspark_and_synchronous_scheduling(models):
@@ -53,14 +69,32 @@ def test_triton_kernels_on_the_triton_backend(models):
         assert second.num_cached_tokens == 16
 
 
-def test_preempted_requests_resume_on_a_target_with_packed_weights(models):
+def test_preempted_requests_resume_on_a_target_with_packed_weights(models, tmp_path):
+    """Its lm_head is packed too, and the drafter's shortlist is copied out of that."""
     from tests.serving.extensions import Packed
 
+    drafter = save_random(tmp_path)
+    save_shortlist(drafter / "shortlist.json", torch.arange(1, tiny.VOCAB, 3))
     settings = dict(max_model_len=48, num_gpu_blocks_override=14, quantization=Packed.get_name())
-    with models.serve("hybrid", **settings) as served:
+    with models.serve("hybrid", speculation=dict(model=str(drafter)), **settings) as served:
+        served.drafter = drafter
+        projections = [served.runner.model.lm_head]
         for layer in served.runner.verifier.deltanets.values():
-            assert not any(hasattr(part, "weight") for part in (layer.in_proj_qkvz, layer.out_proj))
+            projections += [layer.in_proj_qkvz, layer.out_proj]
+        assert not any(hasattr(projection, "weight") for projection in projections)
         served.check_greedy([prompt(4), prompt(5)], 26)
         assert served.counter("num_preemptions") > 0
         assert any(r.branched for r in served.rounds)
         served.check_drafts()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_other_families_with_trees_deeper_than_their_windows(models, monkeypatch, name):
+    """The longer prompt is prefilled beside the other's trees, and leaves whole pages behind its window."""
+    monkeypatch.setitem(TARGETS, name, FAMILIES[name])
+    with models.serve(name, attention_backend="flash_attn") as served:
+        served.check_greedy([prompt(5), prompt(42)], 10)
+        assert any(r.branched and len(r.path) > tiny.WINDOW for r in served.rounds)
+        assert any(r.mixed for r in served.rounds)
+        if name != "gemma4_shared_kv":  # The standalone engine refuses that.
+            served.check_drafts()

@@ -102,8 +102,17 @@ def route(weights, experts, rows, logits, renormalize=False, *args, **kwargs):
 
 
 def run_experts(self, layer, x, topk_weights, topk_ids, **unused):
-    gate, up = torch.einsum("teih,th->tei", layer.w13_weight[topk_ids], x).chunk(2, -1)
-    return torch.einsum("tehi,tei,te->th", layer.w2_weight[topk_ids], F.silu(gate) * up, topk_weights)
+    inner = torch.einsum("teih,th->tei", layer.w13_weight[topk_ids], x)
+    if layer.activation.value == "swigluoai":  # gpt-oss, whose gate and up columns alternate
+        inner = inner + layer.w13_bias[topk_ids]
+        gate, up = inner[..., ::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)
+        inner, bias = (up + 1) * gate * torch.sigmoid(1.702 * gate), layer.w2_bias[topk_ids]
+    else:
+        gate, up = inner.chunk(2, -1)
+        gate = F.silu(gate) if layer.activation.value == "silu" else F.gelu(gate, approximate="tanh")
+        inner, bias = gate * up, 0
+    outputs = torch.einsum("tehi,tei->teh", layer.w2_weight[topk_ids], inner) + bias
+    return torch.einsum("teh,te->th", outputs, topk_weights)
 
 
 def repair_interpreter():
