@@ -1,23 +1,21 @@
-"""The keys of the serving benchmark."""
+"""The keys of the two serving benchmarks."""
 
 import shlex
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
 
 
-class ServeSection(Section):
-    arms: list[str] = Field(["plain", "dflash-5", "dflash-10", "dflash-15", "mtp-3", "ddtree"])
-    concurrency: list[Count] = Field([1, 4, 16])
+class ArmsSection(Section):
+    arms: list[str]
+    concurrency: list[Count]
     repeats: Count = 3
     args: str | list[Any] | None = ""
     speculation: dict[str, Any] = Field({})
-    url: str | None = None
-    start_timeout: Count = 1800
 
     @property
     def words(self) -> list[str]:
@@ -33,6 +31,13 @@ class ServeSection(Section):
             raise ValueError("must be a list without repeats")
         return values
 
+
+class ServeSection(ArmsSection):
+    arms: list[str] = Field(["plain", "dflash-5", "dflash-10", "dflash-15", "mtp-3", "ddtree"])
+    concurrency: list[Count] = Field([1, 4, 16])
+    url: str | None = None
+    start_timeout: Count = 1800
+
     @field_validator("url")
     @classmethod
     def _base_url(cls, url: str | None) -> str | None:
@@ -44,5 +49,24 @@ class ServeSection(Section):
         return url.rstrip("/").removesuffix("/v1")
 
 
+class StepsSection(ArmsSection):
+    context: Count
+    timed: Count
+    target: dict[str, Any]  # its config.json
+    drafter: dict[str, Any]  # its config.json, without the sizes that it shares with the target
+
+
+class ServeStepsSettings(Settings):
+    steps: StepsSection
+
+
 class ServeBenchSettings(Settings):
     serve: ServeSection = ServeSection()
+
+    @model_validator(mode="after")
+    def _check_data(self) -> "ServeBenchSettings":
+        if self.data.row_settings:
+            raise ValueError("serve_bench sends every request with sampling.*; drop data.row_settings")
+        if self.data.answers == "logged":
+            raise ValueError("serve_bench times a server's own answers; drop data.answers")
+        return self

@@ -1,189 +1,152 @@
 """Serving speed: start vLLM for each method in turn, and drive it with `vllm bench serve`."""
 
 import json
-import os
-import platform
-import re
 import secrets
-import shutil
-import signal
-import socket
 import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from importlib.metadata import PackageNotFoundError, version
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 from typing import Any
-from urllib.request import ProxyHandler, build_opener
 
-from ddtree.analysis.report.tables import Table
+from pydantic import BaseModel, ValidationError
+
+from ddtree.analysis.statistics import spread
 from ddtree.errors import DDTreeError
-from ddtree.experiments.data import load_examples
-from ddtree.experiments.harness.setup import load_encoder
-from ddtree.experiments.harness.store import environment, open_run
-from ddtree.files import write_json, write_text
+from ddtree.experiments.harness.store import open_run
+from ddtree.experiments.harness.turns import Workload
+from ddtree.files import check_format, damaged, write_json, write_text
 from ddtree.hub import locate, read_json
 from ddtree.sampling import continuation_settings
 
+from .arms import FORMAT, engine_flags, report, run_in_turn, split_arm
+from .server import VLLM, first_error, server, vllm_version, watch_running
 from .settings import ServeBenchSettings
 
-FORMAT = 1
-VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 OWN_FLAGS = ("--host", "--port", "--speculative-config")
-Runs = dict[tuple[str, int], list[dict[str, Any]]]  # results of `vllm bench serve`, by arm and concurrency
+WITHOUT_DRAFTER = ("mtp", "ngram", "ngram_gpu", "suffix")
+SPARE_TOKENS = 128  # past the longest text, so that the length limit cuts no draft
+
+
+class Measured(BaseModel):
+    """What the table needs from a result of `vllm bench serve`, which is stored whole."""
+
+    output_throughput: float
+    median_ttft_ms: float
+    mean_tpot_ms: float
+    spec_decode_acceptance_length: float | None = None  # Only vLLM's counters give one.
+    running: float | None = None  # the median reading of `watch_running`
 
 
 def run(settings: ServeBenchSettings, folder: Path) -> None:
-    url, levels = settings.serve.url, settings.serve.concurrency
-    commands = {"server": []} if url else {arm: serve_command(settings, arm) for arm in settings.serve.arms}
-    versions = environment() | {"vllm": _vllm_version()}
-    prompts = _prompt_file(settings, max(levels))
+    serve = settings.serve
+    arms = ["server"] if serve.url else serve.arms
+    for arm in serve.arms:  # A bad arm is refused before anything is fetched.
+        serve_command(settings, arm, longest_prompt=0)
+    vllm_version()
+    prompts, longest_prompt = _load_prompts(settings)
     open_run(folder, settings)
-    write_text(folder / "prompts.jsonl", prompts)
+    write_text(folder / "prompts.jsonl", "".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
 
-    runs: Runs = {(arm, level): [] for level in levels for arm in commands}
-    failures: dict[str, str] = {}
-    for repeat, arm in schedule(list(commands), settings.serve.repeats):
-        files = {level: folder / "results" / arm / f"{repeat}-{level}.json" for level in levels}
-        missing = {level: file for level, file in files.items() if not file.exists()}
-        if missing and arm not in failures:
-            print(f"repeat {repeat + 1} of {settings.serve.repeats}: {arm}")
-            log = folder / f"{arm}.log"
-            try:
-                with (
-                    nullcontext(url)
-                    if url
-                    else server(commands[arm], log, settings.serve.start_timeout) as base
-                ):
-                    for level, file in missing.items():
-                        write_json(file, _bench(settings, folder, base, level))
-            except DDTreeError as error:  # such as MTP on a checkpoint without its weights
-                failures[arm] = str(error)
-                print(f"{arm} failed: {error}")
-        for level, file in files.items():
-            runs[arm, level] += [read_json(file)] if file.exists() else []
+    def measure(arm: str, files: dict[int, Path]) -> None:
+        if serve.url:
+            serving: Any = nullcontext(serve.url)
+        else:
+            command = serve_command(settings, arm, longest_prompt)
+            serving = server(command, folder / f"{arm}.log", serve.start_timeout)
+        with serving as url:
+            for level, file in files.items():
+                write_json(file, {"format": FORMAT, **_bench(settings, folder, url, level, len(prompts))})
 
-    table = Table(summarise(runs))
-    machine = f"not known for {url}; the client had {_hardware()}" if url else _hardware()
-    about = {"hardware": machine, "versions": versions, "failures": failures}
-    write_json(folder / "serve_bench.json", {"format": FORMAT, **about, "rows": table.rows})
-    if not table.rows:
-        raise DDTreeError(f"nothing was measured: {next(iter(failures.values()))}")
-    write_text(folder / "serve_bench.csv", table.csv())
-    print(f"\nMedians, with the lowest and highest run. Hardware: {machine}. vLLM {versions['vllm']}.")
-    print(table.text(), *(f"{arm} failed: {cause}" for arm, cause in failures.items()), sep="\n")
-    print(f"Results are in {folder}")
+    runs = run_in_turn(arms, serve, folder, measure, _read_result)
+    report(folder / "serve_bench.json", summarise(runs.results), runs.failures, serve.url)
 
 
-def serve_command(settings: ServeBenchSettings, arm: str) -> list[str]:
-    """Without the address."""
-    extra = settings.serve.words
-    if taken := [word for word in extra if word.partition("=")[0].replace("_", "-") in OWN_FLAGS]:
-        raise DDTreeError(f"serve.args may not hold {taken[0]}, which the benchmark sets")
-    command = [*VLLM, "serve", str(settings.target.path), *extra]
+def serve_command(settings: ServeBenchSettings, arm: str, longest_prompt: int) -> list[str]:
+    """Without the address. With vLLM's own limits, a hybrid's speculative states outgrow an 80 GB card."""
+    limits = {
+        "--max-num-seqs": max(settings.serve.concurrency),
+        "--max-model-len": longest_prompt + settings.sampling.max_tokens + SPARE_TOKENS,
+    }
+    command = [*VLLM, "serve", settings.target.path, *engine_flags(settings.serve, limits, OWN_FLAGS)]
+    if settings.target.revision:
+        command += ["--revision", settings.target.revision]
     if arm == "plain":
         return command
-    if arm == "ddtree":
-        options = {"tree": settings.tree.name, "width": settings.tree.width, "head": settings.drafter.head}
-        options = {
-            k: v for k, v in (options | {"block_size": settings.drafter.block_size}).items() if v is not None
-        }
-        keys = {"method": arm, "num_speculative_tokens": settings.tree.budget, "speculator_options": options}
-    elif named := re.fullmatch(r"(\w+)-([1-9]\d*)", str(arm)):
-        keys = {"method": named[1], "num_speculative_tokens": int(named[2])}
-    else:
-        raise DDTreeError(f"unknown arm {arm!r}: use plain, ddtree, or METHOD-TOKENS such as dflash-15")
-    if keys["method"] not in ("mtp", "ngram", "ngram_gpu", "suffix"):
-        path = str(settings.drafter.path)
-        keys["model"] = str(locate(path)) if path.startswith("shipped:") else path
-    return [*command, "--speculative-config", json.dumps(keys | settings.serve.speculation)]
+    keys = _speculation(settings, arm) | settings.serve.speculation
+    return [*command, "--speculative-config", json.dumps(keys)]
 
 
-def schedule(arms: list[str], repeats: int) -> list[tuple[int, str]]:
-    """Each repeat runs every arm, starting one further on, so that drift favours none."""
-    return [(r, arms[(r + i) % len(arms)]) for r in range(repeats) for i in range(len(arms))]
-
-
-def summarise(runs: Runs) -> list[dict[str, Any]]:
+def summarise(results: dict[tuple[str, int], list[Measured]]) -> list[dict[str, Any]]:
     rows = []
-    for (arm, level), results in runs.items():
-        if not results:
+    for (arm, level), runs in results.items():
+        if not runs:
             continue
-        # Only vLLM's counters give an accept length.
-        lengths = [r.get("spec_decode_acceptance_length", 1.0 if arm == "plain" else None) for r in results]
+        lengths = [1.0 if arm == "plain" else run.spec_decode_acceptance_length for run in runs]
         columns = {
-            "tokens/s": [r["output_throughput"] for r in results],
-            "first token ms": [r["median_ttft_ms"] for r in results],
+            "running": [run.running for run in runs],
+            "tokens/s": [run.output_throughput for run in runs],
+            "first token ms": [run.median_ttft_ms for run in runs],
             "accept length": lengths,
-            "round ms": [n and n * r["mean_tpot_ms"] for n, r in zip(lengths, results, strict=True)],
+            "round ms": [
+                length and length * run.mean_tpot_ms for length, run in zip(lengths, runs, strict=True)
+            ],
         }
-        spreads = {name: _spread(values) for name, values in columns.items()}
-        rows.append({"arm": arm, "concurrency": level, "runs": len(results), **spreads})
+        spreads = {name: _spread_if_known(values) for name, values in columns.items()}
+        rows.append({"arm": arm, "concurrency": level, "runs": len(runs), **spreads})
     return rows
 
 
-def _spread(values: list[Any]) -> dict[str, float | None]:
-    if None in values:
-        return dict.fromkeys(("value", "low", "high"))
-    return {"value": median(values), "low": min(values), "high": max(values)}
+def _spread_if_known(values: Any) -> Any:
+    return dict.fromkeys(("value", "low", "high")) if None in values else spread(values)
 
 
-@contextmanager
-def server(command: list[str], log: Path, timeout: float) -> Iterator[str]:
-    """Run `vllm serve` on a free loopback port, and give its address once it answers."""
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        port = unused.getsockname()[1]
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # so that its workers can be stopped with it
-        )
-    try:
-        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + timeout
-        while not _is_healthy(url):
-            if process.poll() is not None:
-                raise DDTreeError(f"vllm serve ended with {_first_error(log)}")
-            if time.monotonic() > deadline:
-                raise DDTreeError(f"vllm serve was not ready in serve.start_timeout={timeout} s; see {log}")
-            time.sleep(0.5)
-        yield url
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(60)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def _speculation(settings: ServeBenchSettings, arm: str) -> dict[str, Any]:
+    drafter, tree = settings.drafter, settings.tree
+    keys: dict[str, Any]
+    if arm == "ddtree":
+        options = {
+            "tree": tree.name,
+            "width": tree.width,
+            "head": drafter.head,
+            "block_size": drafter.block_size,
+        }
+        options = {key: value for key, value in options.items() if value is not None}
+        keys = {"method": arm, "num_speculative_tokens": tree.budget, "speculator_options": options}
+    else:
+        method, tokens = split_arm(arm, others="plain, ddtree")
+        keys = {"method": method, "num_speculative_tokens": tokens}
+    if keys["method"] not in WITHOUT_DRAFTER:
+        checkpoint = settings.needed_drafter()
+        keys["model"] = str(locate(checkpoint)) if checkpoint.startswith("shipped:") else drafter.path
+        if drafter.revision:
+            keys["revision"] = drafter.revision
+    return keys
 
 
-def _is_healthy(url: str) -> bool:
-    try:
-        with build_opener(ProxyHandler({})).open(f"{url}/health", timeout=5):
-            return True
-    except OSError:
-        return False
+def _load_prompts(settings: ServeBenchSettings) -> tuple[list[str], int]:
+    """The rendered prompts, and how many tokens the longest has."""
+    workload = Workload.read(settings.target.checkpoint, settings.data)
+    prompts = [request.ids for request in workload.first]
+    level = max(settings.serve.concurrency)
+    if len(prompts) < level:
+        raise DDTreeError(f"concurrency {level} needs at least as many prompts, and there are {len(prompts)}")
+    return [workload.encoder.tokenizer.decode(ids) for ids in prompts], max(map(len, prompts))
 
 
-def _bench(settings: ServeBenchSettings, folder: Path, url: str, level: int) -> dict[str, Any]:
-    body = {
-        key: value for key, value in continuation_settings(settings.sampling).items() if value is not None
-    }
-    body["top_k"] = body["top_k"] or -1  # both servers read this as no limit
+def _bench(settings: ServeBenchSettings, folder: Path, url: str, level: int, prompts: int) -> dict[str, Any]:
+    sampling = continuation_settings(settings.sampling)
+    body = {key: value for key, value in sampling.items() if value is not None}
+    body["top_k"] = body["top_k"] or -1  # Both servers read this as no limit.
     # The prompts already hold their template, and a new salt keeps earlier runs out of the prefix cache.
     body |= {"add_special_tokens": False, "cache_salt": secrets.token_hex(8)}
-    result, log = folder / "bench.json", folder / "bench.log"
+    result = folder / "bench.json"
+    log = folder / "bench.log"
     options = {
         "base-url": url,
-        "tokenizer": settings.target.path,
+        "tokenizer": locate(settings.target.checkpoint, ("*.json", "*.jinja", "*.txt", "*.model")),
         "dataset-name": "custom",
         "dataset-path": folder / "prompts.jsonl",
-        "num-prompts": len((folder / "prompts.jsonl").read_text("utf-8").splitlines()),
+        "num-prompts": prompts,
         "custom-output-len": body.pop("max_tokens"),
         "max-concurrency": level,
         "num-warmups": level,
@@ -191,48 +154,23 @@ def _bench(settings: ServeBenchSettings, folder: Path, url: str, level: int) -> 
         "result-filename": result,
     }
     flags = ["--skip-chat-template", "--disable-shuffle", "--disable-tqdm", "--save-result"]
+    command = [*VLLM, "bench", "serve", *flags, *(f"--{key}={value}" for key, value in options.items())]
     result.unlink(missing_ok=True)
-    with log.open("w") as output:
-        command = [*VLLM, "bench", "serve", *flags, *(f"--{key}={value}" for key, value in options.items())]
+    with log.open("w") as output, watch_running(url) as running:
         subprocess.run(command, stdout=output, stderr=subprocess.STDOUT, check=False)
     if not result.exists():
-        raise DDTreeError(f"vllm bench serve ended with {_first_error(log)}")
+        raise DDTreeError(f"vllm bench serve ended with {first_error(log)}")
     measured = read_json(result)
     result.unlink()
     if measured["failed"]:
         raise DDTreeError(f"{measured['failed']} requests failed at concurrency {level}; see {log}")
-    return measured
+    return measured | {"running": median(running) if running else None}
 
 
-def _prompt_file(settings: ServeBenchSettings, least: int) -> str:
-    examples = load_examples(settings.data)
-    if len(examples) < least:
-        raise DDTreeError(
-            f"concurrency {least} needs at least as many prompts, and there are {len(examples)}"
-        )
-    encoder = load_encoder(settings)
-    texts = (encoder.tokenizer.decode(encoder.request(example).ids) for example in examples)
-    return "".join(json.dumps({"prompt": text}) + "\n" for text in texts)
-
-
-def _first_error(log: Path) -> str:
-    """The first error is the cause; vLLM's later ones only report that a process died."""
-    found = re.search(r"\w*(Error|error): .*", log.read_text("utf-8", "replace"))
-    return f"{found[0][:300] if found else 'no message'}; see {log}"
-
-
-def _vllm_version() -> str:
+def _read_result(file: Path) -> Measured:
+    stored = read_json(file)
+    check_format(file, stored.get("format", 1), FORMAT)  # Version 0.1.0 wrote no number here.
     try:
-        return version("vllm")
-    except PackageNotFoundError:
-        raise DDTreeError('serve_bench needs vLLM: pip install ".[vllm]"') from None
-
-
-def _hardware() -> str:
-    """Through nvidia-smi, since a CUDA context here would take memory from the server."""
-    found = [f"{os.cpu_count()} {platform.machine()} CPU cores"]
-    if shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
-        answer = subprocess.run(query, capture_output=True, text=True, check=False)
-        found += answer.stdout.splitlines() if answer.returncode == 0 else []
-    return "; ".join(found)
+        return Measured.model_validate(stored)
+    except ValidationError as error:
+        raise damaged(file, f"it has no usable {error.errors()[0]['loc'][0]}") from None

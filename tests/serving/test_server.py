@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ddtree.experiments.serve_bench.study import VLLM, server
+from ddtree.experiments.serve_bench.server import VLLM, server
 from ddtree.experiments.server_depth.study import parse
 from tests import tiny
 from tests.serving.harness import BUDGET
