@@ -7,6 +7,7 @@ sweep:
   budgets: [1, 3, 7, 15, 31, 63]  # with the root, these fill the tiles of a matrix product
   widths: [2, 4, 8, null]  # null is the tree's own
   block_sizes: [4, 8, null]  # null is the drafter's own
+  served_chain: null  # the num_speculative_tokens that you serve today; null is the longest chain swept
   shards: 1
   shard: 0  # takes prompts shard, shard + shards, ...
   report: true  # false leaves out report.html, the figures and the tables

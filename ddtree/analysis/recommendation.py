@@ -1,72 +1,159 @@
-"""The fastest setting to serve, from replayed accept lengths and measured costs."""
+"""What to serve: the simplest setting that the fastest one doesn't clearly beat."""
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ..hub import SHIPPED
+import numpy as np
 
-Row = Mapping[str, Any]
-SETTING = ("tree", "budget", "width", "block_size", "nodes", "accept_length")
-PLAIN = dict(zip(SETTING, ("plain", 0, None, None, 0, 1.0), strict=True))
+from ddtree.hub import SHIPPED
+
+from .diagnosis import Verdict
+from .speeds import PLAIN, Cost, Load, PointResult, Prediction, Setting, loads, predict
+from .statistics import DRAWS, Z_95, Estimate
+
+SIMPLEST_FIRST = ("plain", "chain", "fixed", "ddtree", "adaptive")  # A user's tree comes last.
+ALWAYS_NOISE, NEVER_NOISE = 1.01, 1.10  # ratios of speed, whatever their interval
 
 
-def predict(
-    points: Sequence[Row], costs: Sequence[Row], concurrency: int, context: int
-) -> list[dict[str, Any]]:
-    """Plain decoding and every point, fastest first. Speeds leave out prefill, and are predictions."""
-    ms = {
-        (cost["tree"], cost["nodes"], cost["block_size"]): cost["ms"]["value"]
-        for cost in costs
-        if (cost["concurrency"], cost["context"]) == (concurrency, context)
-    }
-    rows = []
-    for point in (PLAIN, *(point for point in points if point["nodes"])):
-        each = ms[point["tree"], point["nodes"], point["block_size"]]
-        speed = {
-            "ms_per_round": each,
-            "tokens_per_s": 1000 * concurrency * point["accept_length"] / each,
-            "speed_up": point["accept_length"] * ms["plain", 0, None] / each,
+@dataclass(frozen=True)
+class Deployment:
+    """How a server in any folder finds what was measured."""
+
+    drafter: str  # a hub id, "shipped:NAME" or an absolute path
+    revision: str | None = None
+    head: str | None = None  # an absolute path or "unfitted", if the sweep named one
+    python_paths: dict[str, str] = field(default_factory=dict)  # for users' trees that aren't installed
+    obstacle: str | None = None  # why the vLLM plugin can't run this drafter as it was measured
+
+    def speculative_config(self, setting: Setting) -> dict[str, Any] | None:
+        if self.obstacle or not setting.nodes:
+            return None
+        options = {
+            "tree": setting.tree,
+            "size": "fixed",
+            "width": setting.width,
+            "block_size": setting.block_size,
         }
-        rows.append({name: point[name] for name in SETTING} | speed)
-    # Of equals, the simplest: plain decoding, then the fewest nodes, then no width to set.
-    return sorted(rows, key=lambda row: (-row["tokens_per_s"], row["nodes"], row["width"] is not None))
+        if setting.tree == "adaptive":
+            options["head"] = self.head
+        return {
+            "method": "ddtree",
+            "model": self.drafter,
+            **({"revision": self.revision} if self.revision else {}),
+            "num_speculative_tokens": setting.nodes,
+            "speculator_options": {name: value for name, value in options.items() if value is not None},
+        }
+
+
+@dataclass(frozen=True)
+class Rival(Prediction):
+    gain: Estimate  # the recommended setting's speed over this one's, paired by prompt
+
+
+@dataclass(frozen=True)
+class Recommendation(Prediction):
+    concurrency: int
+    context: int
+    speculative_config: dict[str, Any] | None  # None for plain decoding, or where there is an `obstacle`
+    # Results of version 0.1.0 have none of the rest.
+    tokens_per_s_interval: Estimate | None = None
+    speed_up_interval: Estimate | None = None
+    runner_up: Rival | None = None  # the fastest with another tree or budget; it may be faster, within noise
+    served_chain: Rival | None = None
+    obstacle: str | None = None
+    python_path: str | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def flag(self) -> str:
+        """For a shell, after `vllm serve TARGET`."""
+        config = self.speculative_config
+        if not self.nodes:
+            return "no speculation: leave out --speculative-config"
+        if config is None:
+            width = json.dumps(self.width, separators=(",", ":"))
+            keys = f"tree.name={self.tree} tree.budget={self.nodes} tree.width={width}"
+            obstacle = self.obstacle or "the vLLM plugin takes block drafters only"
+            return f"{obstacle}; in ddtree, use {keys} drafter.block_size={self.block_size}"
+        if config["model"].startswith("shipped:"):
+            config = config | {"model": str(SHIPPED / config["model"].removeprefix("shipped:"))}
+        return f"--speculative-config {shlex.quote(json.dumps(config))}"
+
+
+class _Speeds:
+    """Speeds at one load, resampled over the prompts and over the noise of timing."""
+
+    def __init__(
+        self, points: Sequence[PointResult], draws: np.ndarray, costs: Sequence[Cost], load: Load
+    ) -> None:
+        self._concurrency, _ = load
+        self._accept_lengths = {point.label: own for point, own in zip(points, draws.T, strict=True)}
+        self._accept_lengths[PLAIN.label] = np.ones(1 + DRAWS)
+        rng = np.random.default_rng(0)
+        self._ms = {cost.shape: _timing_draws(cost.ms, rng) for cost in costs if cost.load == load}
+
+    def tokens_per_s(self, setting: Setting) -> np.ndarray:
+        """[1 + DRAWS]"""
+        return 1000 * self._concurrency * self._accept_lengths[setting.label] / self._ms[setting.shape]
+
+    def gain(self, setting: Setting, over: Setting) -> Estimate:
+        return Estimate.of(self.tokens_per_s(setting) / self.tokens_per_s(over))
+
+    def is_noise(self, faster: Prediction, slower: Prediction) -> bool:
+        ratio = faster.tokens_per_s / slower.tokens_per_s
+        return ratio < ALWAYS_NOISE or (ratio < NEVER_NOISE and self.gain(faster, slower).low <= 1)
+
+
+def _timing_draws(ms: Estimate, rng: np.random.Generator) -> np.ndarray:
+    """[1 + DRAWS]. The range of five timings is about a 95% interval for their median."""
+    normal = np.append(0, rng.standard_normal(DRAWS)) / Z_95
+    return ms.value * np.where(normal < 0, ms.value / ms.low, ms.high / ms.value) ** normal
+
+
+def _complexity(setting: Prediction) -> tuple[int, int, bool, float]:
+    tree = SIMPLEST_FIRST.index(setting.tree) if setting.tree in SIMPLEST_FIRST else len(SIMPLEST_FIRST)
+    return tree, setting.nodes, setting.width is not None, -setting.tokens_per_s
 
 
 def recommend(
-    points: Sequence[Row], costs: Sequence[Row], drafter: str | None, head: str | None = None
-) -> list[dict[str, Any]]:
-    """One row for each concurrency and context. `head` is the adaptive tree's, if the sweep named one.
-
-    `speculative_config` is None where plain decoding wins, and without a `drafter` that vLLM can load.
-    """
-    rows = []
-    for concurrency, context in dict.fromkeys((cost["concurrency"], cost["context"]) for cost in costs):
-        best = predict(points, costs, concurrency, context)[0]
-        options = {name: best[name] for name in ("tree", "width", "block_size") if best[name] is not None}
-        if head and best["tree"] == "adaptive":
-            options["head"] = head
-        config = {
-            "method": "ddtree",
-            "model": drafter,
-            "num_speculative_tokens": best["nodes"],
-            "speculator_options": options,
-        }
-        where = {"concurrency": concurrency, "context": context}
-        rows.append(where | best | {"speculative_config": config if best["nodes"] and drafter else None})
-    return rows
+    points: Sequence[PointResult],
+    draws: np.ndarray,
+    costs: Sequence[Cost],
+    deployment: Deployment,
+    served_chain: Setting | None,
+) -> list[Recommendation]:
+    """One for each load. `draws` [1 + DRAWS, points] are accept lengths on the same resamples of prompts."""
+    return [
+        _recommend(
+            predict(points, costs, load), _Speeds(points, draws, costs, load), load, deployment, served_chain
+        )
+        for load in loads(costs)
+    ]
 
 
-def flag(recommendation: Row) -> str:
-    """For a shell, after `vllm serve TARGET`."""
-    row, config = recommendation, recommendation["speculative_config"]
-    if not row["nodes"]:
-        return "no speculation: leave out --speculative-config"
-    if config is None:
-        keys = f"tree={row['tree']} tree.budget={row['nodes']} tree.width={json.dumps(row['width'])}"
-        keys += f" drafter.block_size={row['block_size']}"
-        return f"the vLLM plugin takes block drafters only; in ddtree, use {keys}"
-    if config["model"].startswith("shipped:"):
-        config = config | {"model": str(SHIPPED / config["model"].removeprefix("shipped:"))}
-    return f"--speculative-config {shlex.quote(json.dumps(config))}"
+def _recommend(
+    ranked: Sequence[Prediction], speeds: _Speeds, load: Load, deployment: Deployment, chain: Setting | None
+) -> Recommendation:
+    chosen = min((row for row in ranked if speeds.is_noise(ranked[0], row)), key=_complexity)
+    others = [row for row in ranked if (row.tree, row.nodes) != (chosen.tree, chosen.nodes)]
+    served = [row for row in ranked if chain and row.shape == chain.shape]
+
+    def rival(rows: Sequence[Prediction]) -> Rival | None:
+        return Rival(**vars(rows[0]), gain=speeds.gain(chosen, rows[0])) if rows else None
+
+    concurrency, context = load
+    return Recommendation(
+        **vars(chosen),
+        concurrency=concurrency,
+        context=context,
+        speculative_config=deployment.speculative_config(chosen),
+        tokens_per_s_interval=Estimate.of(speeds.tokens_per_s(chosen)),
+        speed_up_interval=speeds.gain(chosen, PLAIN),
+        runner_up=rival(others),
+        served_chain=rival(served),
+        obstacle=deployment.obstacle,
+        python_path=deployment.python_paths.get(chosen.tree),
+    )

@@ -1,33 +1,102 @@
-"""Acceptance statistics, from the number of tokens that each round emitted."""
+"""Estimates with 95% intervals. NaN stands for a number that the data can't give, and is stored as null."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BeforeValidator, PlainSerializer
 
 DRAWS = 1000
+Z_95 = 1.96
+
+Number = Annotated[
+    float,
+    BeforeValidator(lambda stored: math.nan if stored is None else stored),
+    PlainSerializer(lambda number: None if math.isnan(number) else float(number)),
+]
 
 
-def survival(accept_lengths: Sequence[int], depth: int) -> list[float]:
-    """Item d - 1 is the share of rounds that accepted at least d drafted tokens.
+@dataclass(frozen=True)
+class Estimate:
+    value: Number = math.nan
+    low: Number = math.nan
+    high: Number = math.nan
 
-    A round's last token is the target's own, so a round that emitted n accepted n - 1.
-    """
-    lengths = np.asarray(accept_lengths)
-    return [float((lengths > d).mean()) for d in range(1, depth + 1)]
+    @classmethod
+    def of(cls, draws: np.ndarray) -> "Estimate":
+        """From a statistic of `Bootstrap.totals`, [1 + DRAWS].
+
+        Resamples that all agree, as those of one prompt do, say nothing of the error and give no interval.
+        """
+        if not np.isfinite(draws[0]):
+            return Estimate()
+        value = round(float(draws[0]), 4)
+        resampled = draws[1:][np.isfinite(draws[1:])]
+        if not len(resampled):
+            return Estimate(value)
+        low, high = np.percentile(resampled, [2.5, 97.5]).round(4).tolist()
+        return Estimate(value, low, high) if low < high else Estimate(value)
+
+    @classmethod
+    def binomial(cls, hits: float, tries: float) -> "Estimate":
+        """A share of independent tries, with Wilson's interval."""
+        if not tries:
+            return Estimate()
+        centre = (hits + Z_95**2 / 2) / (tries + Z_95**2)
+        half = Z_95 * math.sqrt(hits * (tries - hits) / tries + Z_95**2 / 4) / (tries + Z_95**2)
+        return Estimate(*(round(float(x), 4) for x in (hits / tries, max(centre - half, 0), centre + half)))
+
+    @classmethod
+    def share(cls, hits: np.ndarray, tries: np.ndarray) -> "Estimate":
+        """From `Bootstrap.totals`, each [1 + DRAWS]. It is never surer than independent tries would be."""
+        resampled = cls.of(ratio(hits, tries))
+        independent = cls.binomial(hits[0], tries[0])
+        low = float(np.fmin(resampled.low, independent.low))
+        high = float(np.fmax(resampled.high, independent.high))
+        return Estimate(resampled.value, low, high)
+
+    @classmethod
+    def spread(cls, runs: Sequence[float]) -> "Estimate":
+        """Repeated timings as their median, lowest and highest."""
+        return Estimate(*(float(f"{x:.5g}") for x in (np.median(runs), min(runs), max(runs))))
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(*(round(x * factor, 4) for x in (self.value, self.low, self.high)))
+
+    def __format__(self, spec: str) -> str:
+        """`f"{share:.0%}"` gives "45% (40% to 50%)"."""
+        spec = spec or ".2f"
+        if math.isnan(self.value):
+            return ""
+        if not self.low < self.high:
+            return format(self.value, spec)
+        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
+    def __str__(self) -> str:
+        return format(self)
 
 
-def conditional(shares: Sequence[float]) -> list[float]:
-    """Acceptance at each depth given the depth before; NaN where no round got that far."""
-    return [
-        now / before if before else float("nan") for before, now in zip([1.0, *shares], shares, strict=False)
-    ]
+@dataclass(frozen=True)
+class CountedShare(Estimate):
+    """A share, with the number of tries that it rests on."""
+
+    tried: int = 0
+
+    @classmethod
+    def from_share(cls, share: Estimate, tried: Any) -> "CountedShare":
+        return cls(share.value, share.low, share.high, int(tried))
 
 
 class Bootstrap:
-    """Resamples whole prompts, because the rounds of one prompt aren't independent."""
+    """Resamples whole prompts, because the rounds of one prompt aren't independent.
 
-    def __init__(self, prompts: int, seed: int = 0) -> None:
-        drawn = np.random.default_rng(seed).multinomial(prompts, np.full(prompts, 1 / prompts), DRAWS)
+    Two of the same size draw the same prompts, so statistics of the same prompts are paired.
+    """
+
+    def __init__(self, prompts: int) -> None:
+        drawn = np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), DRAWS)
         self.weights = np.vstack([np.ones(prompts), drawn])
 
     def totals(self, counts: np.ndarray) -> np.ndarray:
@@ -40,16 +109,6 @@ def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return above / np.where(below > 0, below, np.nan)
 
 
-def estimate(values: np.ndarray) -> dict[str, float | None]:
-    """A statistic of `Bootstrap.totals` [1 + DRAWS], with its 95% interval. None stands for no data."""
-    drawn = values[1:][np.isfinite(values[1:])]
-    if not (np.isfinite(values[0]) and len(drawn)):
-        return {"value": None, "low": None, "high": None}
-    low, high = np.percentile(drawn, [2.5, 97.5])
-    return {"value": round(float(values[0]), 4), "low": round(float(low), 4), "high": round(float(high), 4)}
-
-
 def spread(runs: Sequence[float]) -> dict[str, float]:
-    """Repeated timings as their median, lowest and highest."""
-    found = {"value": np.median(runs), "low": min(runs), "high": max(runs)}
-    return {name: float(f"{value:.5g}") for name, value in found.items()}
+    """`Estimate.spread`, as it is stored."""
+    return asdict(Estimate.spread(runs))

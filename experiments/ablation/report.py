@@ -1,40 +1,43 @@
 """The report of `+experiment=ablation`."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from ddtree.analysis.report.page import Report, Section
-from ddtree.analysis.report.tables import Table
+from ddtree.analysis.report import Report, Section, Table, from_stored
 
 from .figures import depth_curves, ingredient_gains
-
-COLUMNS = {
-    "length": "adaptive",
-    "ratio": "over ddtree",
-    "deep": "share at depth 8",
-    "deep ratio": "share over ddtree's",
-}
+from .result import ABLATION_FILE, DEEP, AblationResult
 
 
-def ablation_report(result: Mapping[str, Any]) -> Report:
-    title, samplings = result["title"], result["samplings"]
-    rows = [
-        {"sampling": each["name"], **{COLUMNS.get(key, key): cell for key, cell in row.items()}}
-        for each in samplings
-        for row in each["rows"]
+def ablation_report(result: AblationResult) -> Report:
+    groups = [
+        {
+            "sampling": sampling.name,
+            "budget": row.budget,
+            "prompts": row.prompts,
+            "count": row.count,
+            "chain": row.chain,
+            "ddtree": row.ddtree,
+            "adaptive": row.length,
+            "over ddtree": row.ratio,
+            f"share at depth {DEEP}": row.deep,
+            "share over ddtree's": row.deep_ratio,
+        }
+        for sampling in result.samplings
+        for row in sampling.rows
     ]
+    first = result.samplings[0]
     text = ["Accept lengths by exact replay, with 95% intervals bootstrapped over prompts."]
-    figure = depth_curves(samplings[0]["curves"], f"{title}, {samplings[0]['name']}")
-    sections = [Section("adaptive_vs_depth", "The adaptive tree against ddtree", text, figure, Table(rows))]
-    if parts := {each["name"]: each["ingredients"] for each in samplings if each["ingredients"]}:
-        kept = ("tree", "budget", "count", "length", "ratio", "ratio without loops")
-        rows = [
-            {"sampling": name, **{key: row[key] for key in kept}} for name in parts for row in parts[name]
+    figure = depth_curves(first.curves, f"{result.title}, {first.name}")
+    sections = [Section("adaptive_vs_depth", "The adaptive tree against ddtree", text, figure, Table(groups))]
+
+    if by_sampling := {each.name: each.ingredients for each in result.samplings if each.ingredients}:
+        ingredients = [
+            {"sampling": name, "tree": row.tree, "budget": row.budget, "count": row.count}
+            | {"length": row.length, "ratio": row.ratio, "ratio without loops": row.ratio_without_loops}
+            for name, rows in by_sampling.items()
+            for row in rows
         ]
-        sections.append(
-            Section("ingredients", "Each ingredient alone", (), ingredient_gains(parts, title), Table(rows))
-        )
-    return Report(title, sections)
+        figure = ingredient_gains(by_sampling, result.title)
+        sections.append(Section("ingredients", "Each ingredient alone", (), figure, Table(ingredients)))
+    return Report(result.title, sections)
 
 
-REPORTS = {"ablation.json": ablation_report}
+REPORTS = {ABLATION_FILE: from_stored(AblationResult, ablation_report)}

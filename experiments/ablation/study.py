@@ -2,42 +2,46 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from pydantic import TypeAdapter
 from tqdm import tqdm
 
+from ddtree.analysis.acceptance import Acceptance, accept_length_draws, histogram, paired_gain, reach_counts
 from ddtree.analysis.recordings import Recording, replay
 from ddtree.analysis.report import RESULT_FORMAT
-from ddtree.analysis.statistics import Bootstrap, estimate, ratio
-from ddtree.builders import make_builder
+from ddtree.analysis.statistics import Bootstrap, Estimate, ratio
+from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.experiments.harness.material import Material
 from ddtree.experiments.harness.recordings import lazy_models, record
-from ddtree.experiments.harness.setup import Request, load_head, start_run
-from ddtree.files import atomic, write_json
-from ddtree.hub import read_json
+from ddtree.experiments.harness.setup import load_head, start_run
+from ddtree.files import atomic, damaged, read_stored, write_json, write_stored
 
 from .report import ablation_report
-from .settings import AblationSection, AblationSettings
+from .result import ABLATION_FILE, DEEP, AblationResult, Gain, GroupGain, IngredientGain, SamplingResult
+from .settings import AblationSettings
 
-# Each is fitted anew, with the calibrated scorer and this source alone.
+# Each is fitted anew, with the calibrated scorer and one source: the table, the context or the noise.
 INGREDIENTS = {
     "calibration": (False, False, False),
     "calibration + table": (True, False, False),
     "calibration + context": (False, True, False),
     "calibration + noise": (False, False, True),
 }
-DEEP = 8
-Lengths = list[list[int]]  # per prompt, the tokens that each round emitted
+COMPARED = ("chain", "ddtree", "adaptive")
+LOOP_GRAM = 8
+Histograms = list[list[int]]  # of each prompt's rounds
 
 
 def run(settings: AblationSettings, folder: Path) -> None:
-    study, models = settings.ablation, lazy_models(settings)
-    requests, head = start_run(settings, folder, models), load_head(settings)
+    study = settings.ablation
+    models = lazy_models(settings)
+    requests = start_run(settings, folder, models)
+    head = load_head(settings)
     material = cache(lambda: Material.gather(settings, folder / "fit", models))
 
     def head_of(arm: str) -> AdaptiveHead:
@@ -49,22 +53,27 @@ def run(settings: AblationSettings, folder: Path) -> None:
                 material().fit(*INGREDIENTS[arm]).save(partial)
         return AdaptiveHead.load(file, head.sources.vocab_size)
 
-    result: dict[str, Any] = {
-        "format": RESULT_FORMAT,
-        "title": Path(settings.target.path).name,
-        "samplings": [],
-    }
+    samplings = []
     for place, setting in enumerate(study.samplings):
         sampled = settings.changed(sampling=setting.sampling)
         chosen = [requests[i] for i in _first_of_each([r.source for r in requests], setting.limit)]
         recording = record(sampled, chosen, max(LATTICE_WIDTH, *study.budgets), models)
-        parts = ["unfitted"] * bool(head.scorer) + list(INGREDIENTS) * bool(settings.fit.sources)
-        parts = [arm for arm in parts if sampled.sampling.temperature or "noise" not in arm]
-        found = _study(
-            recording, chosen, study, parts if setting.ingredients else [], head_of, folder / f"{place}"
+        arms = _Arms(recording, head_of, folder / f"{place}")
+        variants = ["unfitted"] * bool(head.scorer) + list(INGREDIENTS) * bool(settings.fit.sources)
+        variants = [arm for arm in variants if sampled.sampling.temperature or "noise" not in arm]
+        few = _first_of_each(arms.sources, study.ingredient_limit)
+        shown = [*variants, "adaptive"] if variants and setting.ingredients else []
+        samplings.append(
+            SamplingResult(
+                name=setting.name,
+                rows=[row for budget in study.budgets for row in arms.by_group(budget)],
+                curves={str(budget): arms.curves(budget) for budget in study.budgets},
+                ingredients=[arms.ingredient(arm, study.budgets[0], few) for arm in shown],
+            )
         )
-        result["samplings"].append({"name": setting.name, **found})
-    write_json(folder / "ablation.json", result)
+    result = AblationResult(Path(settings.target.path).name, samplings)
+    stored = TypeAdapter(AblationResult).dump_python(result, mode="json", by_alias=True)
+    write_json(folder / ABLATION_FILE, {"format": RESULT_FORMAT, **stored})
     report = ablation_report(result)
     report.write(folder)
     print(f"\n{report.text()}")
@@ -82,82 +91,97 @@ def _first_of_each(sources: Sequence[str], limit: int | None) -> list[int]:
 
 def loops(tokens: Sequence[int]) -> bool:
     """Whether a third of an output's 8-grams repeat an earlier one."""
-    grams = [tuple(tokens[i : i + 8]) for i in range(len(tokens) - 7)]
+    grams = [tuple(tokens[i : i + LOOP_GRAM]) for i in range(len(tokens) - LOOP_GRAM + 1)]
     return len(set(grams)) < len(grams) * 2 / 3
 
 
-def _study(
-    recording: Recording,
-    requests: Sequence[Request],
-    study: AblationSection,
-    parts: Sequence[str],
-    head_of: Callable[[str], AdaptiveHead],
-    folder: Path,
-) -> dict[str, Any]:
-    depth, sources = recording[0].lattice.tokens.shape[1], [request.source for request in requests]
+@dataclass(frozen=True)
+class _Replayed:
+    lengths: dict[int, list[int]]  # by prompt: the tokens that each round emitted
 
-    def lengths(arm: str, budget: int, prompts: Sequence[int]) -> Lengths:
-        file = folder / f"{arm}-{budget}.json"
+
+@dataclass(frozen=True)
+class _Arms:
+    """The trees on one recording. Each one's rounds are saved in `folder`."""
+
+    recording: Recording
+    head_of: Callable[[str], AdaptiveHead]
+    folder: Path
+
+    @property
+    def sources(self) -> list[str]:
+        return [files.source for files in self.recording.files]
+
+    @cached_property
+    def without_loops(self) -> set[int]:
+        return {index for index, trace in enumerate(self.recording) if not loops(trace.output.tolist())}
+
+    def histograms(self, arm: str, budget: int, prompts: Sequence[int]) -> Histograms:
+        """The first call for an arm and a budget must name all the prompts that later ones do."""
+        file = self.folder / f"{arm}-{budget}.json"
         if not file.exists():
-            stock = arm in ("chain", "ddtree")
-            builder = make_builder(
-                arm if stock else "adaptive", depth, budget, None, None if stock else head_of(arm)
+            spec = TreeSpec(arm if arm in COMPARED else "adaptive", budget)
+            builder = spec.builder(
+                self.recording.facts.depth, self.head_of(arm) if spec.is_adaptive else None
             )
-            rounds = [
-                replay(recording[i], [builder])[0].emitted.tolist() for i in tqdm(prompts, f"{arm} {budget}")
-            ]
-            write_json(file, {"format": RESULT_FORMAT, "lengths": dict(zip(prompts, rounds, strict=True))})
-        saved = read_json(file)["lengths"]
-        return [saved[str(index)] for index in prompts]
+            lengths = {
+                index: replay(self.recording[index], [builder])[0].emitted.tolist()
+                for index in tqdm(prompts, f"{arm} {budget}")
+            }
+            write_stored(file, _Replayed(lengths), RESULT_FORMAT)
+        lengths = read_stored(file, _Replayed, RESULT_FORMAT).lengths
+        if missing := [index for index in prompts if not lengths.get(index)]:
+            raise damaged(file, f"it lacks prompt {missing[0]}")
+        return [histogram(lengths[index]) for index in prompts]
 
-    everything, looping = range(len(requests)), [loops(trace.output.tolist()) for trace in recording]
-    groups = {source: [i for i in everything if sources[i] == source] for source in dict.fromkeys(sources)}
-    groups |= {"all": list(everything), "all without loops": [i for i in everything if not looping[i]]}
-    rows, curves = [], {}
-    for budget in study.budgets:
-        arms = {arm: lengths(arm, budget, everything) for arm in ("chain", "ddtree", "adaptive")}
-        curves[str(budget)] = {arm: _curve(found) for arm, found in arms.items()}
-        for group, members in filter(lambda item: item[1], groups.items()):
-            chain, stock, ours = ([found[i] for i in members] for found in arms.values())
-            row = {"budget": budget, "prompts": group, "count": len(members)}
-            rows.append(
-                row | {"chain": _gain(chain, stock)["length"], "ddtree": _gain(stock, stock)["length"]}
-            )
-            rows[-1] |= _gain(ours, stock)
+    def by_group(self, budget: int) -> list[GroupGain]:
+        sources = self.sources
+        everything = range(len(sources))
+        groups = {name: [i for i in everything if sources[i] == name] for name in dict.fromkeys(sources)}
+        groups |= {"all": list(everything), "all without loops": sorted(self.without_loops)}
+        arms = [self.histograms(arm, budget, everything) for arm in COMPARED]
+        rows = []
+        for name, members in groups.items():
+            if members:
+                chain, ddtree, adaptive = ([arm[index] for index in members] for arm in arms)
+                gain = _gain(adaptive, ddtree, budget)
+                rows.append(
+                    GroupGain(**vars(gain), prompts=name, chain=_length(chain), ddtree=_length(ddtree))
+                )
+        return rows
 
-    budget, few, ingredients = study.budgets[0], _first_of_each(sources, study.ingredient_limit), []
-    for arm in [*parts, "adaptive"] if parts else []:
-        ours, stock = lengths(arm, budget, few), lengths("ddtree", budget, few)
-        clean = [
-            [found for found, i in zip(arm, few, strict=True) if not looping[i]] for arm in (ours, stock)
-        ]
-        row = {"budget": budget, "tree": arm, "count": len(few), **_gain(ours, stock)}
-        ingredients.append(row | {"ratio without loops": _gain(*clean)["ratio"] if clean[0] else None})
-    return {"rows": rows, "curves": curves, "ingredients": ingredients}
+    def curves(self, budget: int) -> dict[str, list[Estimate]]:
+        everything = range(len(self.recording))
+        return {
+            arm: Acceptance.of(self.histograms(arm, budget, everything)).survival_intervals
+            for arm in COMPARED
+        }
+
+    def ingredient(self, arm: str, budget: int, prompts: Sequence[int]) -> IngredientGain:
+        def both(chosen: Sequence[int]) -> tuple[Histograms, Histograms]:
+            return self.histograms(arm, budget, chosen), self.histograms("ddtree", budget, chosen)
+
+        gain = _gain(*both(prompts), budget)
+        clean = [index for index in prompts if index in self.without_loops]
+        return IngredientGain(
+            **vars(gain), tree=arm, ratio_without_loops=paired_gain(*both(clean)) if clean else None
+        )
 
 
-def _counts(lengths: Lengths) -> np.ndarray:
-    """[prompts, 3]: tokens, rounds, and rounds that reach the depth DEEP."""
-    return np.array([[sum(each), len(each), sum(n > DEEP for n in each)] for each in lengths])
+def _length(histograms: Histograms) -> Estimate:
+    return Estimate.of(accept_length_draws(histograms))
 
 
-def _gain(ours: Lengths, stock: Lengths) -> dict[str, Any]:
+def _gain(ours: Histograms, ddtree: Histograms, budget: int) -> Gain:
     bootstrap = Bootstrap(len(ours))
-    (tokens, rounds, deep), (_, stock_rounds, stock_deep) = (
-        bootstrap.totals(_counts(x)).T for x in (ours, stock)
+    reached, ddtree_reached = (bootstrap.totals(reach_counts(own, DEEP)) for own in (ours, ddtree))
+    deep = reached[:, DEEP] / reached[:, 0]
+    ddtree_deep = ddtree_reached[:, DEEP] / ddtree_reached[:, 0]
+    return Gain(
+        budget=budget,
+        count=len(ours),
+        length=_length(ours),
+        ratio=paired_gain(ours, ddtree),
+        deep=Estimate.share(reached[:, DEEP], reached[:, 0]),
+        deep_ratio=Estimate.of(ratio(deep, ddtree_deep)),
     )
-    return {
-        "length": estimate(tokens / rounds),
-        "ratio": estimate(stock_rounds / rounds),  # both emit the same tokens
-        "deep": estimate(deep / rounds),
-        "deep ratio": estimate(ratio(deep / rounds, stock_deep / stock_rounds)),
-    }
-
-
-def _curve(lengths: Lengths) -> list[dict[str, Any]]:
-    """The share of rounds that reach depths 1, 2, ..., with intervals."""
-    deepest = max(map(max, lengths))
-    reached = Bootstrap(len(lengths)).totals(
-        np.array([[sum(n > d for n in each) for d in range(deepest)] for each in lengths])
-    )
-    return [estimate(reached[:, depth] / reached[:, 0]) for depth in range(1, deepest)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from tabulate import tabulate
 
@@ -44,27 +43,47 @@ def find_published(name: str | None) -> Published | None:
     return None if name is None else PUBLISHED[name]
 
 
+@dataclass(frozen=True)
+class ComparedRow:
+    set: str
+    tree: str
+    block: int
+    our_budget: int
+    measured_length: float | None
+    published_length: float | None
+    measured_rate: float | None
+    published_rate: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    source: str
+    rows: list[ComparedRow]
+
+
 def beside_published(
-    published: Published, measure: Callable[[str, int], tuple[int, Mapping[str, Any]]]
-) -> dict[str, Any]:
-    """`measure(tree, block size)` gives the budget that it ran with, and its totals by data set."""
+    published: Published, measure: Callable[[str, int], tuple[int, Mapping[str, float]]]
+) -> Comparison:
+    """`measure(tree, block size)` gives the budget that it ran with, and its accept length by data set."""
     rows = []
     for (tree, block), theirs in published.lengths.items():
         budget, ours = measure(tree, block)
         for name in dict.fromkeys([*theirs, *ours]):
-            lengths = {"measured": ours.get(name, {}).get("accept_length"), "published": theirs.get(name)}
-            row = {"set": name, "tree": tree, "block": block, "our_budget": budget}
-            row |= {f"{kind}_length": length for kind, length in lengths.items()}
-            for kind, length in lengths.items():
-                row[f"{kind}_rate"] = None if length is None else (length - 1) / (block - 1)
-            rows.append(row)
-    return {"format": PUBLISHED_FORMAT, "source": published.source, "rows": rows}
+            lengths = ours.get(name), theirs.get(name)
+            rates = _rate(lengths[0], block), _rate(lengths[1], block)
+            rows.append(ComparedRow(name, tree, block, budget, *lengths, *rates))
+    return Comparison(published.source, rows)
 
 
-def published_table(comparison: Mapping[str, Any]) -> str:
-    headers = {key: key.replace("_", "\n") for key in comparison["rows"][0]}
+def _rate(length: float | None, block: int) -> float | None:
+    return None if length is None else (length - 1) / (block - 1)
+
+
+def published_table(comparison: Comparison) -> str:
+    rows = [vars(row) for row in comparison.rows]
+    headers = {key: key.replace("_", "\n") for key in rows[0]}
     return (
-        f"{tabulate(comparison['rows'], headers, floatfmt='.3f', missingval='-')}\n"
-        f"Measured: this run. Published: {comparison['source']}.\n"
+        f"{tabulate(rows, headers, floatfmt='.3f', missingval='-')}\n"
+        f"Measured: this run. Published: {comparison.source}.\n"
         "The rate is (length - 1) / (block - 1)."
     )

@@ -1,88 +1,134 @@
-"""The report of the main job, from the content of summary.json."""
+"""The report of the main job."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from ddtree.analysis.report.depth import acceptance_vs_depth
-from ddtree.analysis.report.page import Report, Section, thinking_mode
-from ddtree.analysis.report.tables import Table
+from ddtree.analysis.acceptance import Acceptance
+from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
+from ddtree.analysis.report.page import thinking_mode
 
-Arms = Mapping[str, Mapping[str, Any]]
+from .summary import SUMMARY_FILE, Arm, Part, Summary
+
+SHOWN_DIFFERENCES = 3  # per arm, in the terminal
 ROUNDING = (
     "A step is the spacing of the target's dtype at these logits. In 16 bits, a gap of a few steps is a tie "
-    "that rounding broke either way, and target.dtype=float32 removes it. Without penalties, a gap of 0.01 "
-    "or more in float32 is a bug."
+    "that rounding broke either way, and target.dtype=float32 removes it. A larger gap is a bug, unless "
+    "rounding moved one of the two tokens across the edge of top_k, top_p or min_p."
 )
+NEAR_TIES = (
+    "Near ties: the target scores two tokens alike within the rounding of its dtype, so either is its own "
+    "output. report.html lists them, and target.dtype=float32 removes nearly all."
+)
+LOGGED = "The logged answers were scored by replay, so nothing was timed; +experiment=sweep predicts speeds."
 
 
-def compare_report(summary: Mapping[str, Any]) -> Report:
-    arms, title = summary["arms"], summary.get("title", "")
-    deepest = max(len(arm["survival"]) for arm in arms.values())
+def compare_report(summary: Summary) -> Report:
+    arms = summary.arms
+    drafting = {name: arm for name, arm in arms.items() if arm.survival}
+    curves = [
+        Curve(name, name, arm.acceptance or Acceptance.pooled(arm.rounds, arm.survival))
+        for name, arm in drafting.items()
+    ]
     shares = [
-        {"depth": d + 1}
-        | {name: arm["survival"][d] for name, arm in arms.items() if d < len(arm["survival"])}
-        for d in range(deepest)
+        {"depth": place + 1}
+        | {name: arm.survival[place] for name, arm in drafting.items() if place < len(arm.survival)}
+        for place in range(max(len(arm.survival) for arm in arms.values()))
     ]
-    parts = [
-        {"split": kind, "part": label, "arm": name, "rounds": part["rounds"]}
-        | {"accept length": part["accept_length"]}
-        for kind, key in (("data set", "sources"), ("phase", "phases"))
-        for name, arm in arms.items()
-        for label, part in arm.get(key, {}).items()
-        if arm["survival"]
-    ]
+    about_speed = LOGGED if summary.logged_answers else "Tokens per second include prefill."
     sections = [
-        Section("arms", "Speed", ["Tokens per second include prefill."], table=arms_table(arms)),
+        Section("arms", "Speed", [about_speed], table=arms_table(arms)),
         Section(
             "acceptance_vs_depth",
             "Acceptance versus depth",
             ["To learn why a curve falls, run the same command with +experiment=sweep."],
-            acceptance_vs_depth(arms, title),
+            acceptance_vs_depth(curves, summary.title),
             Table(shares) if shares else None,
         ),
     ]
-    if parts:
-        text = [f"Thinking: {thinking_mode(summary.get('enable_thinking'))}."]
-        sections.append(Section("splits", "By data set and reasoning", text, table=Table(parts)))
-    if differences := differences_section(arms):
+    if parts := [row for name, arm in drafting.items() for row in _split_rows(name, arm)]:
+        parts.sort(key=lambda row: str(row["split"]))
+        text = [f"Thinking: {thinking_mode(summary.enable_thinking)}."]
+        sections.append(Section("splits", "By kind of text", text, table=Table(parts)))
+    if differences := _differences_section(arms):
         sections.append(differences)
-    return Report(title, sections)
+    return Report(summary.title, sections)
 
 
-def arms_table(arms: Arms) -> Table:
+def terminal_text(summary: Summary) -> str:
+    """The table of arms, and the differences from plain decoding that rounding doesn't explain."""
+    lines = [arms_table(summary.arms).text()]
+    unexplained = {name: arm for name, arm in summary.arms.items() if not _has_only_near_ties(arm)}
+    if section := _differences_section(unexplained, SHOWN_DIFFERENCES):
+        lines.append(Report("", [section]).text() + "\n")
+    elif any(arm.differences for arm in summary.arms.values()):
+        lines.append(NEAR_TIES)
+    if summary.logged_answers:
+        lines.append(LOGGED)
+    return "\n".join(lines)
+
+
+def arms_table(arms: Mapping[str, Arm]) -> Table:
     rows = []
     for name, arm in arms.items():
-        row = {
-            "arm": name,
-            "accept length": arm["accept_length"],
-            "ms/round": arm["ms_per_round"],
-            "tokens/s": arm["tokens_per_s"],
-        }
+        row = {"arm": name, "accept length": arm.accept_length}
+        if arm.seconds > 0:
+            row |= {"ms/round": arm.ms_per_round, "tokens/s": arm.tokens_per_s}
         if "plain" in arms:
-            differing = arm["prompts"] - arm["prompts_equal_to_plain"]
-            row["speed-up"] = arm["tokens_per_s"] / arms["plain"]["tokens_per_s"]
-            row["equals plain"] = f"no: {differing} of {arm['prompts']} differ" if differing else "yes"
+            row["speed-up"] = arm.tokens_per_s / arms["plain"].tokens_per_s
+            row["equals plain"] = _equals_plain(arm)
         rows.append(row)
     return Table(rows)
 
 
-def differences_section(arms: Arms, limit: int | None = None) -> Section | None:
+def _differing(arm: Arm) -> int:
+    return 0 if arm.prompts_equal_to_plain is None else arm.prompts - arm.prompts_equal_to_plain
+
+
+def _has_only_near_ties(arm: Arm) -> bool:
+    """An output that merely ends elsewhere than plain decoding's has no first difference, and is no tie."""
+    return sum(difference.is_near_tie for difference in arm.differences) == _differing(arm)
+
+
+def _equals_plain(arm: Arm) -> str:
+    if not _differing(arm):
+        return "yes"
+    if _has_only_near_ties(arm):
+        return f"up to near ties, in {_differing(arm)} of {arm.prompts}"
+    return f"no: {_differing(arm)} of {arm.prompts} differ"
+
+
+def _split_rows(name: str, arm: Arm) -> Iterator[dict[str, object]]:
+    sources = {label: Part(own.tokens, own.rounds, own.accept_length) for label, own in arm.sources.items()}
+    for kind, parts in {"data set": sources, "phase": arm.phases, **arm.splits}.items():
+        for label, part in parts.items():
+            accept_length = part.interval or part.accept_length
+            yield {
+                "split": kind,
+                "part": label,
+                "arm": name,
+                "rounds": part.rounds,
+                "accept length": accept_length,
+            }
+
+
+def _differences_section(arms: Mapping[str, Arm], limit: int | None = None) -> Section | None:
     """The `limit` largest gaps of each arm, or all of them."""
-    columns = {
-        "prompt": "index",
-        "output token": "position",
-        "plain has": "plain_text",
-        "arm has": "text",
-        "logit gap": "gap",
-        "step": "step",
-    }
     rows = [
-        {"arm": name} | {title: found[key] for title, key in columns.items()}
+        {
+            "arm": name,
+            "prompt": found.index,
+            "output token": found.position,
+            "plain has": found.plain_text,
+            "arm has": found.text,
+            "logit gap": found.gap,
+            "step": found.step,
+            "near tie": "yes" if found.is_near_tie else "no",
+        }
         for name, arm in arms.items()
-        for found in sorted(arm.get("differences", ()), key=lambda found: -found["gap"])[:limit]
+        for found in sorted(arm.differences, key=lambda found: (found.is_near_tie, -found.gap))[:limit]
     ]
     title = "Where outputs first leave plain decoding"
     return Section("differences", title, [ROUNDING], table=Table(rows)) if rows else None
 
 
-REPORTS = {"summary.json": compare_report}
+REPORTS = {SUMMARY_FILE: from_stored(Summary, compare_report)}

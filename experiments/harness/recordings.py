@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ddtree.analysis.recordings import Recorder, Recording
-from ddtree.drafters import Drafter
-from ddtree.hub import fingerprint, locate
-from ddtree.target import Target
+from ddtree.experiments.data import Request
+from ddtree.hub import identity
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from .settings import Settings
-from .setup import Models, Request
-
-MODEL_FILES = ("config.json", "generation_config.json", "shortlist.json", "model*.safetensors")
+from .setup import Models
 
 
 def lazy_models(settings: Settings) -> Callable[[], Models]:
@@ -34,23 +31,15 @@ def identify(settings: Settings) -> dict[str, dict[str, Any]]:
 
 
 def _files(name: str) -> dict[str, str]:
-    if name == "ngram":
-        return {"name": name}
-    folder = locate(name)
-    return {file.name: fingerprint(file) for pattern in MODEL_FILES for file in sorted(folder.glob(pattern))}
+    return {"name": name} if name == "ngram" else identity(name)
 
 
 def make_recorder(settings: Settings, models: Callable[[], Models]) -> Recorder:
     """`models` is called only if something has to be recorded."""
-
-    def load() -> tuple[Target, Drafter]:
-        drafter = models().drafter
-        assert drafter is not None
-        return models().target, drafter
-
-    names, where = identify(settings), settings.recordings
-    folder = Path(where.folder).expanduser()
-    return Recorder(folder, names["target"], names["drafter"], settings.sampling, load, where.batch_size)
+    names = identify(settings)
+    folder = Path(settings.recordings.folder).expanduser()
+    batch_size = settings.recordings.batch_size
+    return Recorder(folder, names["target"], names["drafter"], settings.sampling, models, batch_size)
 
 
 def record(
@@ -59,4 +48,4 @@ def record(
     """The configured drafter at its configured block size, with `width` candidates per state."""
     recorder = make_recorder(settings, models or lazy_models(settings))
     size = recorder.facts(settings.drafter.block_size).block_size
-    return recorder.record([r.ids for r in requests], [r.source for r in requests], {size: width})[size]
+    return recorder.record(requests, {size: width})[size]

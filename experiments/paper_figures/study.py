@@ -3,18 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from ddtree.analysis.report import RESULT_FORMAT
+from pydantic import ValidationError
+
+from ddtree.analysis.report import RESULT_FORMAT, Report
+from ddtree.analysis.report.style import Look, Width, drawn_as
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.schema import OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.studies import reports
-from ddtree.files import check_format, write_json
+from ddtree.files import check_format, damaged, write_json
 from ddtree.hub import read_json
 
 
 class PaperSection(Section):
     folder: str = "paper_figures"
     add: OneOrMore[str] | None = None
+    width: Width | None = None
+    titles: bool = True
 
 
 class PaperSettings(Settings):
@@ -22,20 +27,32 @@ class PaperSettings(Settings):
 
 
 def run(settings: PaperSettings, folder: Path) -> None:
-    home, added = Path(settings.paper.folder), settings.paper.add or []
+    home = Path(settings.paper.folder)
     copies: dict[Path, dict[str, Any]] = {}
-    for entry in added:
+    for entry in settings.paper.add or []:
         name, _, source = entry.partition(":")
         if not (source and name.replace("-", "_").isidentifier()):
             raise DDTreeError(f"paper.add takes NAME:RUN_FOLDER with a plain name, not {entry!r}")
         copies |= {home / name / file.name: _read(file) for file in _results(Path(source), "")}
     for file, result in copies.items():
-        if "example" in result:  # an output can restate its prompt, and no figure shows this text
+        if result.get("example"):  # An output can restate its prompt, and no figure shows this text.
             result["example"]["context"] = ""
         write_json(file, result)
-    for file in _results(home, "*/"):
-        reports()[file.name](_read(file)).write(file.parent, page=False)
-        print(f"drew {file}")
+    with drawn_as(Look(settings.paper.width, settings.paper.titles)):
+        for file in _results(home, "*/"):
+            _report(file).write(file.parent, page=False)
+            print(f"drew {file}")
+
+
+def _report(file: Path) -> Report:
+    advice = "add its run again"
+    try:
+        return reports()[file.name](_read(file))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise damaged(file, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}", advice) from None
+    except KeyError as error:
+        raise damaged(file, f"it has no {error}", advice) from None
 
 
 def _results(folder: Path, pattern: str) -> list[Path]:

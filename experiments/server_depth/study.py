@@ -1,33 +1,29 @@
-"""Acceptance versus depth from the counters of a vLLM server."""
+"""Acceptance versus depth, and a verdict, from the counters of a vLLM server."""
 
 import time
-from collections import Counter
-from http.client import HTTPException
+from itertools import accumulate, takewhile
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import urlopen
 
-from prometheus_client.parser import text_string_to_metric_families
 from pydantic import Field
 
+from ddtree.analysis.diagnosis.counters import judge_counters
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.schema import Section
 from ddtree.experiments.harness.settings import Settings
-from ddtree.files import write_json
+from ddtree.files import write_stored
 
-from .report import server_report
+from .metrics import Counters, by_model, fetch, parse
+from .report import SERVER_FILE, ServedModel, ServerResult, server_report
 
-ROUNDS = "vllm:spec_decode_num_drafts_total"
-ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
-MAX_BYTES = 2**26
-Counts = Counter[tuple[str, int]]  # by model and depth: the rounds that got there; depth 0 is all of them
+LONGEST_CHAIN = 16  # that servers usually draft
+NEARLY_ALL = 0.98  # A position is judged if this share of rounds drafted it.
 
 
 class ServerSection(Section):
     metrics: str | None = None
     seconds: float = Field(0, ge=0)
+    tree: bool | None = None
 
 
 class ServerDepthSettings(Settings):
@@ -35,67 +31,59 @@ class ServerDepthSettings(Settings):
 
 
 def run(settings: ServerDepthSettings, folder: Path) -> None:
-    source, seconds = settings.server.metrics, settings.server.seconds
-    if source is None:
+    server = settings.server
+    if server.metrics is None:
         raise DDTreeError("set server.metrics to the server's address, such as http://127.0.0.1:8000")
-    counts = parse(fetch(source))
-    if seconds:
-        time.sleep(seconds)
-        before, counts = counts, parse(fetch(source))
-        counts.subtract(before)
-        if min(counts.values()) < 0:
-            raise DDTreeError("the server's counters went down, so it was restarted; try again")
-    arms = {model: _arm(counts, model) for (model, depth), count in counts.items() if count and not depth}
-    if not arms:
+    samples = parse(fetch(server.metrics))
+    if server.seconds:
+        time.sleep(server.seconds)
+        earlier = samples
+        samples = parse(fetch(server.metrics))
+        samples.subtract(earlier)
+    if min(samples.values()) < 0:
+        raise DDTreeError("the server's counters went down, so it was restarted; try again")
+    models = by_model(samples)
+    if not models:
         raise DDTreeError("the server has run no speculative round in that time; send it some requests")
-    result = {"format": RESULT_FORMAT, "arms": arms}
-    write_json(folder / "server.json", result)
+
+    trees = [
+        name
+        for name, own in models.items()
+        if (_looks_like_trees(own) if server.tree is None else server.tree)
+    ]
+    result = ServerResult(
+        arms={name: _served_model(own) for name, own in models.items()},
+        verdicts={
+            name: judge_counters(own.rounds, _always_drafted(own), name in trees)
+            for name, own in models.items()
+        },
+        trees=trees,
+    )
+    write_stored(folder / SERVER_FILE, result, RESULT_FORMAT)
     report = server_report(result)
     report.write(folder)
-    print(*(section.table.text() for section in report.sections if section.table), sep="\n")
-    print(f"Results are in {folder}")
+    print(f"{report.text()}\n\nResults are in {folder}")
 
 
-def fetch(source: str) -> str:
-    shown = source
-    try:
-        address = urlsplit(source)
-        if address.scheme not in ("http", "https"):
-            stream: Any = Path(source).expanduser().open("rb")
-        elif "@" in address.netloc:
-            shown = "that address"
-            raise ValueError("it holds a password; save the page with curl, and pass the file")
-        else:
-            address = address._replace(path=address.path.rstrip("/").removesuffix("/v1") or "/metrics")
-            shown = address._replace(query="").geturl()
-            stream = urlopen(address.geturl(), timeout=10)
-        with stream:
-            content: bytes = stream.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise ValueError(f"it has more than {MAX_BYTES >> 20} MiB")
-        return content.decode("utf-8-sig")
-    except (OSError, ValueError, HTTPException) as error:
-        raise DDTreeError(f"can't read metrics from {shown}: {error}") from error
+def _deepest(counters: Counters) -> int:
+    return sum(map(bool, counters.accepted))
 
 
-def parse(text: str) -> Counts:
-    """A model's engines are added up."""
-    counts = Counts()
-    lines = "\n".join(line for line in text.splitlines() if line.startswith((ROUNDS, ACCEPTED)))
-    try:
-        for family in text_string_to_metric_families(lines):
-            for sample in family.samples:
-                depth = int(sample.labels["position"]) + 1 if sample.name == ACCEPTED else 0
-                counts[sample.labels.get("model_name", "server"), depth] += int(sample.value)
-    except (ValueError, KeyError, IndexError, OverflowError) as error:
-        raise DDTreeError(f"the server's speculation metrics are malformed: {error!r}") from error
-    if not any(depth for _, depth in counts):
-        raise DDTreeError(f"the metrics have no {ACCEPTED}; is it vLLM, started with --speculative-config?")
-    return counts
+def _looks_like_trees(counters: Counters) -> bool:
+    """A tree's counters go up to its budget, far past its depth."""
+    return len(counters.accepted) > max(LONGEST_CHAIN, 2 * _deepest(counters))
 
 
-def _arm(counts: Counts, model: str) -> dict[str, Any]:
-    """A tree's counters go up to its budget, far past its depth, so one empty depth is kept and no more."""
-    rounds, *reached = (counts[model, d] for d in range(1 + sum(m == model and d > 0 for m, d in counts)))
-    survival = [count / rounds for count in reached[: sum(map(bool, reached)) + 1]]
-    return {"rounds": rounds, "accept_length": 1 + sum(survival), "survival": survival}
+def _always_drafted(counters: Counters) -> list[int]:
+    """The accepted counts, as far as drafts reach. A draft that ends early would look like a rejection."""
+    if not any(counters.verified):
+        return counters.accepted
+    drafted = takewhile(lambda count: count >= NEARLY_ALL * counters.rounds, counters.verified)
+    return counters.accepted[: len(list(drafted))]
+
+
+def _served_model(counters: Counters) -> ServedModel:
+    """One empty depth is kept, and no more."""
+    rounds, *reached = accumulate([counters.rounds, *counters.accepted[: _deepest(counters) + 1]], min)
+    survival = [count / rounds for count in reached]
+    return ServedModel(rounds, 1 + sum(survival), survival)

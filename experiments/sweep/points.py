@@ -1,50 +1,61 @@
 """The settings that a sweep covers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-from ddtree.analysis.recordings import DrafterFacts, Recorder
-from ddtree.builders import Builder, TreeSpec
+from ddtree.analysis.recordings import Recorder
+from ddtree.analysis.speeds import Setting
+from ddtree.analysis.sweep.prompt import Point
+from ddtree.builders import TreeSpec
 from ddtree.engine import Engine
 from ddtree.experiments.harness.setup import Models, load_head
 
 from .settings import SweepSettings
 
-
-@dataclass(frozen=True)
-class Point:
-    tree: str
-    budget: int | None
-    width: int | list[int] | None
-    facts: DrafterFacts
-    builder: Builder
-
-    def fields(self) -> dict[str, Any]:
-        """`nodes` is the budget that the builder uses, which a chain caps at the block's depth."""
-        asked = {"tree": self.tree, "budget": self.budget, "width": self.width}
-        return asked | {"block_size": self.facts.block_size, "nodes": self.builder.budget}
+DIAGNOSIS_WIDTH = 16  # for top-k recall, however narrow the trees are
 
 
 def make_points(settings: SweepSettings, recorder: Recorder) -> tuple[list[Point], Point]:
     """The sweep's points, and the configured one, which is diagnosed."""
-
     head = cache(lambda: load_head(settings))
 
     def point(spec: TreeSpec) -> Point:
         facts = recorder.facts(spec.block_size)
-        builder = spec.builder(facts.depth, head() if spec.is_adaptive else None)
-        width = list(spec.width) if isinstance(spec.width, Sequence) else spec.width
-        return Point(spec.name, spec.budget, width, facts, builder)
+        return Point(spec, facts, spec.builder(facts.depth, head() if spec.is_adaptive else None))
 
-    points = [point(spec) for spec in settings.sweep.grid()]
-    return list({str(p.fields()): p for p in points}.values()), point(settings.tree_spec)
+    diagnosed = point(settings.tree_spec)
+    specs = settings.sweep.grid()
+    if tokens := settings.sweep.served_chain:
+        # vLLM drafts a chain with the smallest block that holds it.
+        block_size = tokens + diagnosed.facts.block_size - diagnosed.facts.depth
+        specs.append(TreeSpec("chain", tokens, None, block_size))
+    # A block size of null and the drafter's own are the same point.
+    distinct = {repr(each.setting): each for each in map(point, specs)}
+    return list(distinct.values()), diagnosed
 
 
-def live_engine(models: Models, setting: Any, batch_size: int) -> Engine:
-    """The engine for `Point.fields`. It gets the replayed size, where a null budget would be chosen anew."""
-    if setting["tree"] == "plain":
+def served_chain(settings: SweepSettings, points: Sequence[Point]) -> Setting | None:
+    """The chain that the user has named, or else the longest, at the smallest block that has it."""
+    chains = [point.setting for point in points if point.spec.name == "chain" and point.builder.budget]
+    if tokens := settings.sweep.served_chain:
+        chains = [chain for chain in chains if chain.nodes == tokens]
+    return min(chains, key=lambda chain: (-chain.nodes, chain.block_size or 0), default=None)
+
+
+def recorded_widths(points: Sequence[Point], diagnosed: Point) -> dict[int, int]:
+    """For each block size, how many candidates its points need."""
+    widths = {diagnosed.facts.block_size: DIAGNOSIS_WIDTH}
+    for point in (diagnosed, *points):
+        size = point.facts.block_size
+        widths[size] = max(widths.get(size, 1), point.builder.width)
+    return widths
+
+
+def live_engine(models: Models, setting: Setting, batch_size: int) -> Engine:
+    """For a setting of this run. It gets the replayed size, where a null budget would be chosen anew."""
+    if setting.tree == "plain":
         return models.engine("plain", batch_size=batch_size)
-    options = {"budget": setting["nodes"], "width": setting["width"], "block_size": setting["block_size"]}
-    return models.engine(setting["tree"], batch_size=batch_size, **options)
+    # A user's class is called as it was for replay, since it may take less than the budget that it is given.
+    budget = setting.nodes if TreeSpec(setting.tree).is_built_in else setting.budget
+    sizes = {"budget": budget, "width": setting.width, "block_size": setting.block_size}
+    return models.engine(setting.tree, batch_size=batch_size, **sizes)

@@ -3,22 +3,23 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field
 from tqdm import tqdm
 
-from ddtree.analysis.recommendation import predict
 from ddtree.analysis.report import RESULT_FORMAT
-from ddtree.analysis.statistics import spread
+from ddtree.analysis.speeds import Prediction, predict
+from ddtree.analysis.statistics import Estimate
+from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
+from ddtree.experiments.data import Request
 from ddtree.experiments.harness.recordings import lazy_models
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.setup import start_run
-from ddtree.files import write_json
+from ddtree.files import write_stored
 
-from .check_reports import check_report
 from .points import live_engine
+from .report import CHECK_FILE, Checked, CheckResult, check_report
 from .settings import SweepSettings
 from .speed import concurrencies
 from .study import sweep
@@ -37,15 +38,52 @@ class CheckSettings(SweepSettings):
 def run(settings: CheckSettings, folder: Path) -> None:
     if not concurrencies(settings) or settings.sweep.shards != 1:
         raise DDTreeError("the check needs a cost.concurrency, and runs in one shard")
-    models, params = lazy_models(settings), settings.sampling
-    found = sweep(settings, folder, models)
-    assert found is not None
-    batch, context = (found["recommendations"][0][name] for name in ("concurrency", "context"))
-    tried = contenders(predict(found["points"], found["costs"], batch, context), settings.check.rivals)
-    requests, count = start_run(settings, folder, models), settings.check.prompts * batch
-    prompts = [requests[index * len(requests) // count].ids for index in range(count)]  # from every data set
+    if settings.data.answers == "logged":
+        raise DDTreeError(
+            "the check decodes live, so it can't take data.answers=logged; use +experiment=sweep"
+        )
+    models = lazy_models(settings)
+    swept = sweep(settings, folder, models)
+    assert swept is not None
+    chosen = swept.recommendations[0]
+    ranked = predict(swept.points, swept.costs, (chosen.concurrency, chosen.context))
+    ranked.sort(key=lambda row: row.label != chosen.label)
+    tried = contenders(ranked, settings.check.rivals)
 
-    engines = [live_engine(models(), setting, batch) for setting in tried]
+    requests = start_run(settings, folder, models)
+    count = settings.check.prompts * chosen.concurrency
+    from_every_set = [requests[index * len(requests) // count] for index in range(count)]
+    engines = [live_engine(models(), setting, chosen.concurrency) for setting in tried]
+    speeds = _tokens_per_s(engines, from_every_set, settings)
+    result = CheckResult(
+        title=swept.title,
+        device=str(swept.device),
+        concurrency=chosen.concurrency,
+        prompts=count,
+        repeats=settings.check.repeats,
+        settings=[Checked(**vars(row), measured=speed) for row, speed in zip(tried, speeds, strict=True)],
+        share_of_best=speeds[0].value / max(speed.value for speed in speeds),
+    )
+    write_stored(folder / CHECK_FILE, result, RESULT_FORMAT)
+    report = check_report(result)
+    report.write(folder, page=False)
+    print(f"\n{report.text()}")
+
+
+def contenders(ranked: Sequence[Prediction], rivals: int) -> list[Prediction]:
+    """The first of `ranked`. Then each tree's best, plain decoding too, and the best of other budgets."""
+    by_tree = {row.tree: row for row in reversed(ranked)}
+    by_budget = {row.nodes: row for row in reversed(ranked) if row.tree not in ("plain", "chain")}
+    others = [row for row in ranked[1:] if by_budget.get(row.nodes) is row][:rivals]
+    chosen = [row for row in ranked if by_tree[row.tree] is row] + others
+    return [row for place, row in enumerate(chosen) if row not in chosen[:place]]
+
+
+def _tokens_per_s(
+    engines: Sequence[Engine], requests: Sequence[Request], settings: CheckSettings
+) -> list[Estimate]:
+    prompts = [request.ids for request in requests]
+    params = [request.params(settings.sampling) for request in requests]
     for engine in engines:
         engine.warm_up(prompts, params)
     speeds: list[list[float]] = [[] for _ in engines]
@@ -54,28 +92,4 @@ def run(settings: CheckSettings, folder: Path) -> None:
             start = time.perf_counter()
             tokens = sum(len(output.token_ids) for output in engine.generate(prompts, params))
             runs.append(tokens / (time.perf_counter() - start))
-
-    rows = [setting | {"measured": spread(runs)} for setting, runs in zip(tried, speeds, strict=True)]
-    result = {
-        "format": RESULT_FORMAT,
-        "title": found["title"],
-        "device": found["device"],
-        "concurrency": batch,
-        "prompts": count,
-        "repeats": settings.check.repeats,
-        "settings": rows,
-        "share_of_best": rows[0]["measured"]["value"] / max(row["measured"]["value"] for row in rows),
-    }
-    write_json(folder / "recommendation_check.json", result)
-    report = check_report(result)
-    report.write(folder, page=False)
-    print(f"\n{report.text()}")
-
-
-def contenders(ranked: Sequence[dict[str, Any]], rivals: int) -> list[dict[str, Any]]:
-    """The recommendation first. Then each tree's best, plain decoding too, and the best of other budgets."""
-    by_tree = {row["tree"]: row for row in reversed(ranked)}
-    by_budget = {row["nodes"]: row for row in reversed(ranked) if row["tree"] not in ("plain", "chain")}
-    others = [row for row in ranked[1:] if by_budget.get(row["nodes"]) is row][:rivals]
-    chosen = [row for row in ranked if by_tree[row["tree"]] is row] + others
-    return [row for place, row in enumerate(chosen) if row not in chosen[:place]]
+    return [Estimate.spread(runs) for runs in speeds]

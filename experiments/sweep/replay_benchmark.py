@@ -6,23 +6,27 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ddtree.analysis.report import RESULT_FORMAT
-from ddtree.analysis.statistics import spread
+from ddtree.analysis.speeds import PLAIN, PointResult
+from ddtree.analysis.statistics import Estimate
+from ddtree.analysis.sweep.merge import merge
+from ddtree.analysis.sweep.prompt import prompt_files
 from ddtree.errors import DDTreeError
+from ddtree.experiments.data import Request
 from ddtree.experiments.harness.recordings import lazy_models, make_recorder
 from ddtree.experiments.harness.schema import Count, Section
-from ddtree.experiments.harness.setup import Models, Request, describe_device, start_run
-from ddtree.files import write_json
+from ddtree.experiments.harness.setup import Models, describe_device, start_run
+from ddtree.files import write_stored
 
-from .check_reports import benchmark_report
-from .merge import merge
 from .points import live_engine, make_points
 from .prompts import replay_prompts
+from .report import BENCHMARK_FILE, BenchmarkResult, PeakMemory, benchmark_report
 from .settings import SweepSettings
 from .study import title
 
@@ -39,55 +43,53 @@ class BenchmarkSettings(SweepSettings):
 
 
 def run(settings: BenchmarkSettings, folder: Path) -> None:
-    sizes, models = settings.benchmark, lazy_models(settings)
+    if settings.data.answers == "logged":
+        raise DDTreeError("the benchmark decodes live, so it can't take data.answers=logged")
+    sizes = settings.benchmark
+    models = lazy_models(settings)
     requests = start_run(settings, folder, models)
     if len(requests) < (needed := sizes.prompts * sizes.scale):
         raise DDTreeError(f"the benchmark needs {needed} prompts, and the data has {len(requests)}")
-    few, params = requests[: sizes.prompts], settings.sampling
-    prompts = [request.ids for request in few]
-    live_engine(models(), {"tree": "plain"}, len(few)).warm_up(prompts, params)
+    few = requests[: sizes.prompts]
+    live_engine(models(), PLAIN, len(few)).warm_up([request.ids for request in few], settings.sampling)
 
-    # First, because memory that live engines leave with the allocator would hide growth.
+    # This comes first, because memory that live engines leave with the allocator would hide growth.
     memory = [
-        {"prompts": len(part), "peak_mib": _peak_mib(_sweep, settings, part, models(), folder)}
+        PeakMemory(len(part), _peak_mib(_sweep, settings, part, models(), folder))
         for part in (few, requests[:needed])
     ]
 
-    draw, replayed, live, equal = random.Random(0), [], [], 0
+    rng = random.Random(0)
+    replay_seconds = []
+    live_seconds = []
+    has_equal_rounds = []
     for _ in range(sizes.repeats):
         start = time.perf_counter()
         points = _sweep(settings, few, models(), folder)
-        replayed.append(time.perf_counter() - start)
-        # One point from each range of sizes, since cost follows size.
-        ordered, count = sorted(points, key=lambda p: p["nodes"]), min(sizes.live_points, len(points))
+        replay_seconds.append(time.perf_counter() - start)
+        sample = _sample(points, sizes.live_points, rng)
         seconds = 0.0
-        for part in range(count):
-            point = draw.choice(ordered[part * len(points) // count : (part + 1) * len(points) // count])
-            engine = live_engine(models(), point, len(few))
-            if engine.target.device.type == "cuda":  # compiling and capturing aren't decoding
-                engine.warm_up(prompts, params)
-            start = time.perf_counter()
-            outputs = engine.generate(prompts, params)
-            seconds += time.perf_counter() - start
-            equal += sum(output.rounds for output in outputs) == point["rounds"]
-        live.append(seconds / count * len(points))
+        for point in sample:
+            elapsed, rounds = _live(point, few, settings, models())
+            seconds += elapsed
+            has_equal_rounds.append(rounds == point.rounds)
+        live_seconds.append(seconds / len(sample) * len(points))
 
-    result = {
-        "format": RESULT_FORMAT,
-        "title": title(settings),
-        "device": describe_device(models().target),
-        "points": len(points),
-        "prompts": len(few),
-        "tokens": points[0]["tokens"],
-        "repeats": sizes.repeats,
-        "live_points": count * sizes.repeats,
-        "live_points_with_equal_rounds": equal,
-        "replay_seconds": spread(replayed),
-        "estimated_live_seconds": spread(live),
-        "estimated_ratio": spread([a / b for a, b in zip(live, replayed, strict=True)]),
-        "memory": memory,
-    }
-    write_json(folder / "replay_benchmark.json", result)
+    result = BenchmarkResult(
+        title=title(settings),
+        device=describe_device(models().target),
+        points=len(points),
+        prompts=len(few),
+        tokens=points[0].tokens,
+        repeats=sizes.repeats,
+        live_points=len(has_equal_rounds),
+        live_points_with_equal_rounds=sum(has_equal_rounds),
+        replay_seconds=Estimate.spread(replay_seconds),
+        estimated_live_seconds=Estimate.spread(live_seconds),
+        estimated_ratio=Estimate.spread([a / b for a, b in zip(live_seconds, replay_seconds, strict=True)]),
+        memory=memory,
+    )
+    write_stored(folder / BENCHMARK_FILE, result, RESULT_FORMAT)
     report = benchmark_report(result)
     report.write(folder)
     print(f"\n{report.text()}\n\nResults are in {folder}")
@@ -95,21 +97,44 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
 
 def _sweep(
     settings: BenchmarkSettings, requests: Sequence[Request], models: Models, folder: Path
-) -> list[Any]:
+) -> list[PointResult]:
     """Record, replay, diagnose and merge, with nothing cached."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         fresh = settings.changed(recordings={"folder": scratch, "batch_size": settings.benchmark.prompts})
         recorder = make_recorder(fresh, lambda: models)
-        points, focus = make_points(settings, recorder)
-        todo = {Path(scratch) / f"{index}.json": request for index, request in enumerate(requests)}
-        replay_prompts(todo, points, focus, recorder, models.tokenizer)
-        return list(merge(list(todo), points, focus)["points"])
+        points, diagnosed = make_points(settings, recorder)
+        files = prompt_files(Path(scratch), len(requests))
+        replay_prompts(dict(zip(files, requests, strict=True)), points, diagnosed, recorder, models.tokenizer)
+        return merge(files, points, diagnosed, labels=[{}] * len(files)).result.points
+
+
+def _sample(points: Sequence[PointResult], count: int, rng: random.Random) -> list[PointResult]:
+    """One point from each range of sizes, since cost follows size."""
+    ordered = sorted(points, key=lambda point: point.nodes)
+    count = min(count, len(points))
+    edges = [part * len(points) // count for part in range(count + 1)]
+    return [rng.choice(ordered[start:end]) for start, end in pairwise(edges)]
+
+
+def _live(
+    point: PointResult, requests: Sequence[Request], settings: BenchmarkSettings, models: Models
+) -> tuple[float, int]:
+    """The seconds and the rounds of decoding at one point."""
+    prompts = [request.ids for request in requests]
+    params = [request.params(settings.sampling) for request in requests]
+    engine = live_engine(models, point, len(requests))
+    if engine.target.device.type == "cuda":  # Compiling and capturing aren't decoding.
+        engine.warm_up(prompts, params)
+    start = time.perf_counter()
+    outputs = engine.generate(prompts, params)
+    return time.perf_counter() - start, sum(output.rounds for output in outputs)
 
 
 def _peak_mib(work: Callable[..., Any], *arguments: Any) -> int:
     """The process's resident memory, sampled: the system's own peak would remember loading the models."""
     gc.collect()
-    process, done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    done = threading.Event()
     peak = process.memory_info().rss
 
     def watch() -> None:

@@ -28,6 +28,7 @@ class SweepSection(Section):
     shards: Count = 1
     shard: int = Field(0, ge=0)
     report: bool = True
+    served_chain: Size | None = None
 
     def grid(self) -> list[TreeSpec]:
         return [

@@ -1,28 +1,36 @@
 """What a round of each point costs on this device."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from ddtree.analysis.recordings import Recorder
-from ddtree.analysis.recordings.trace import opened
-from ddtree.analysis.statistics import spread
+from ddtree.analysis.recordings.stored import Text
+from ddtree.analysis.speeds import PLAIN, Cost, Load, Shape
+from ddtree.analysis.statistics import Estimate
+from ddtree.analysis.sweep.prompt import Point
 from ddtree.builders import Builder
 from ddtree.engine.cost import round_seconds
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.setup import Models, Request, describe_device
-from ddtree.files import check_format, write_json
-from ddtree.hub import read_json
+from ddtree.experiments.data import Request
+from ddtree.experiments.harness.setup import Models, describe_device
+from ddtree.files import damaged, read_stored, write_stored
+from ddtree.sampling import SamplingParams
 from ddtree.target.load import resolve_device
 
-from .points import Point
 from .settings import SweepSettings
 
 COST_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Timings:
+    device: str | None
+    costs: list[Cost]
 
 
 def concurrencies(settings: SweepSettings) -> list[int]:
@@ -39,71 +47,65 @@ def measure(
     recorder: Recorder,
     models: Callable[[], Models],
     folder: Path,
-) -> dict[str, Any]:
-    """`device` and `costs`. Each concurrency and context is saved in `folder` as it ends."""
-    contexts = settings.cost.contexts or [length - 1]
-    found: dict[str, Any] = {"device": None, "costs": []}
-    for batch, context in product(concurrencies(settings), contexts):
-        file = folder / f"{batch}-requests-{context}-tokens.json"
+) -> Timings:
+    """Each load is saved in `folder` as it ends. `length` is the texts' median."""
+    shapes = {PLAIN.shape, *(point.setting.shape for point in points if point.builder.budget)}
+    timings = Timings(None, [])
+    for concurrency, context in product(concurrencies(settings), settings.cost.contexts or [length - 1]):
+        file = folder / f"{concurrency}-requests-{context}-tokens.json"
         if not file.exists():
-            # Real text, because acceptance and the choice of experts are part of the cost.
-            near = sorted(requests, key=lambda request: abs(len(request.ids) - length // 2))[:batch]
-            texts = [_read(text) for text in recorder.continue_prompts([request.ids for request in near])]
-            costs = _costs(settings, points, models(), recorder, texts, batch, context)
-            write_json(
-                file, {"format": COST_FORMAT, "device": describe_device(models().target), "costs": costs}
-            )
-        saved = read_json(file)
-        check_format(file, saved.get("format"), COST_FORMAT)
-        found = {"device": saved["device"], "costs": found["costs"] + saved["costs"]}
-    return found
-
-
-def _read(file: Path) -> list[int]:
-    with opened(file) as content:
-        return list(content.get_tensor("tokens")[:-1].tolist())
+            # The text is real, because acceptance and the choice of experts are part of the cost.
+            typical = sorted(requests, key=lambda request: abs(len(request.ids) - length // 2))[:concurrency]
+            texts = [Text.read(text).tokens[:-1].tolist() for text in recorder.continue_prompts(typical)]
+            params = typical[0].params(settings.sampling)
+            costs = _costs(settings, points, models(), texts, params, (concurrency, context))
+            write_stored(file, Timings(describe_device(models().target), costs), COST_FORMAT)
+        saved = read_stored(file, Timings, COST_FORMAT)
+        if shapes != {cost.shape for cost in saved.costs if 0 < cost.ms.low <= cost.ms.value <= cost.ms.high}:
+            raise damaged(file, "it doesn't have a time for each of this sweep's points")
+        timings = Timings(saved.device, timings.costs + saved.costs)
+    return timings
 
 
 def _costs(
     settings: SweepSettings,
     points: Sequence[Point],
     models: Models,
-    recorder: Recorder,
     texts: list[list[int]],
-    batch: int,
-    context: int,
-) -> list[dict[str, Any]]:
+    params: SamplingParams,
+    load: Load,
+) -> list[Cost]:
     """Points that differ only in width share the cost of the widest."""
     assert models.drafter is not None
-    blocks: dict[int, dict[tuple[str, int], Builder]] = {}
+    concurrency, context = load
+    by_block: dict[int, dict[Shape, Builder]] = {}
     for point in sorted(points, key=lambda point: point.builder.width):
-        shapes = blocks.setdefault(point.facts.block_size, {})
+        builders = by_block.setdefault(point.facts.block_size, {})
         if point.builder.budget:
-            shapes[point.tree, point.builder.budget] = point.builder
-    seconds: dict[tuple[str, int, int | None], list[float]] = {("plain", 0, None): []}
-    for size, shapes in tqdm(sorted(blocks.items()), f"timing rounds of {batch} requests"):
+            builders[point.setting.shape] = point.builder
+    seconds: dict[Shape, list[float]] = {PLAIN.shape: []}
+    for size, builders in tqdm(sorted(by_block.items()), f"timing rounds of {concurrency} requests"):
         try:
             plain, *others = round_seconds(
                 models.target,
                 models.drafter,
-                [None, *shapes.values()],
-                batch,
+                [None, *builders.values()],
+                concurrency,
                 context,
                 block_size=size,
                 texts=texts,
-                params=recorder.params,
+                params=params,
                 repeats=settings.cost.repeats,
                 cuda_graphs=settings.target.cuda_graphs,
             )
         except torch.OutOfMemoryError as error:
             raise DDTreeError(
-                f"out of memory with {batch} requests of {context} tokens; "
+                f"out of memory with {concurrency} requests of {context} tokens; "
                 "lower cost.concurrency, cost.contexts or sweep.budgets"
             ) from error
-        seconds["plain", 0, None] += plain
-        seconds |= {(*shape, size): times for shape, times in zip(shapes, others, strict=True)}
-    where = {"concurrency": batch, "context": context}
+        seconds[PLAIN.shape] += plain
+        seconds.update(zip(builders, others, strict=True))
     return [
-        where | {"tree": tree, "nodes": nodes, "block_size": size, "ms": spread([1000 * t for t in times])}
-        for (tree, nodes, size), times in seconds.items()
+        Cost(concurrency, context, *shape, Estimate.spread([1000 * each for each in times]))
+        for shape, times in seconds.items()
     ]

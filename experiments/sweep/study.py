@@ -1,91 +1,186 @@
 """A sweep from start to end, in one process or as one shard of many."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from tqdm import tqdm
 
-from ddtree.analysis.recommendation import recommend
-from ddtree.analysis.recordings.record import digest
-from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.diagnosis import Verdict, judge, summarise, tally
+from ddtree.analysis.recommendation import Recommendation, recommend
+from ddtree.analysis.recordings import Recorder, Trace, replay
+from ddtree.analysis.recordings.stored import digest
+from ddtree.analysis.report.decoded import Decoded, write_decoded
+from ddtree.analysis.report.sweep import conclusion, points_csv, sweep_report
+from ddtree.analysis.splits import Markers, field_labels
+from ddtree.analysis.sweep.example import decode
+from ddtree.analysis.sweep.merge import merge
+from ddtree.analysis.sweep.prompt import Point, PromptResult, prompt_files
+from ddtree.analysis.sweep.result import SweepResult
+from ddtree.experiments.data import Request
 from ddtree.experiments.harness.recordings import identify, lazy_models, make_recorder
 from ddtree.experiments.harness.saved import first_form
-from ddtree.experiments.harness.setup import Models, Request, revisions, start_run
-from ddtree.experiments.harness.store import open_run
-from ddtree.files import write_json, write_text
+from ddtree.experiments.harness.setup import Models, revisions, start_run
+from ddtree.experiments.harness.store import MERGED_PREFIX, open_run
+from ddtree.files import write_text
 from ddtree.prompts import load_tokenizer
 from ddtree.sampling import continuation_settings
 
-from .merge import merge
-from .points import make_points
+from .deployment import deployment
+from .points import make_points, recorded_widths, served_chain
 from .prompts import decode_prompts, replay_prompts
-from .report import conclusion, points_table, sweep_report
 from .settings import SweepSettings
 from .speed import measure
 
 OWN_TO_A_SHARD = ("sweep.shard", "target.device", "recordings")
+NOT_KEPT = "(An earlier version decoded this, and kept no text.)"
 
 
 def run(settings: SweepSettings, folder: Path) -> None:
     sweep(settings, folder, lazy_models(settings))
 
 
-def sweep(settings: SweepSettings, folder: Path, models: Callable[[], Models]) -> dict[str, Any] | None:
-    """The content of sweep.json, or None while other shards have prompts to finish."""
-    requests, recorder = start_run(settings, folder, models), make_recorder(settings, models)
-    points, focus = make_points(settings, recorder)
-    if settings.sweep.shards > 1:
+def sweep(settings: SweepSettings, folder: Path, models: Callable[[], Models]) -> SweepResult | None:
+    """None while other shards have prompts to finish."""
+    requests = start_run(settings, folder, models)
+    labels = field_labels([request.fields for request in requests], settings.split_by)
+    recorder = make_recorder(settings, models)
+    points, diagnosed = make_points(settings, recorder)
+    is_sharded = settings.sweep.shards > 1
+    if is_sharded:
         shared = first_form(settings, OWN_TO_A_SHARD) | _shared_facts(settings, requests)
-        folder = folder.parent / f"merged-{digest(shared)[:8]}"
-    files = [folder / "prompts" / f"{index:06d}.json" for index in range(len(requests))]
-    own = list(zip(files, requests, strict=True))[settings.sweep.shard :: settings.sweep.shards]
-    if todo := {file: request for file, request in own if not file.exists()}:
-        if focus.facts.replayable:
-            replay_prompts(todo, points, focus, recorder, load_tokenizer(settings.target.checkpoint))
-        else:
-            print("This drafter can't be replayed exactly, so every point runs live.")
-            decode_prompts(todo, points, recorder, models)
-    if waiting := sum(not file.exists() for file in files):
+        folder = folder.parent / f"{MERGED_PREFIX}{digest(shared)[:8]}"
+
+    job = _Sweep(settings, folder, requests, points, diagnosed, recorder, models)
+    job.count_own_prompts()
+    if waiting := sum(not file.exists() for file in job.files):
         print(
             f"Shard {settings.sweep.shard} is done. The last shard merges {folder}; "
             f"{waiting} prompts are to come."
         )
         return None
 
-    with FileLock(folder / ".lock"):  # two shards can end together
-        if settings.sweep.shards > 1:
+    with FileLock(folder / ".lock"):  # Two shards can end together.
+        if is_sharded:
             open_run(
                 folder, settings, revisions(settings), OWN_TO_A_SHARD, **_shared_facts(settings, requests)
             )
-        result = {"format": RESULT_FORMAT, **_about(settings), **merge(files, points, focus)}
-        result |= measure(
-            settings, points, requests, result["median_length"], recorder, models, folder / "costs"
-        )
-        model = settings.drafter.path if focus.facts.reads_target else None
-        result["recommendations"] = recommend(result["points"], result["costs"], model, settings.drafter.head)
-        write_json(folder / "sweep.json", result)
-        write_text(folder / "sweep.csv", points_table(result, exact=True).csv())
+        result = job.result(labels)
+        result.write(folder)
+        write_text(folder / "sweep.csv", points_csv(result))
+        write_decoded(folder, job.decoded())
         if settings.sweep.report:
             sweep_report(result).write(folder)
-    print(f"\n{conclusion(result)}\n\nResults are in {folder}")
+    print(f"\n{conclusion(result).text()}\n\nResults are in {folder}")
     return result
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    settings: SweepSettings
+    folder: Path
+    requests: list[Request]
+    points: list[Point]
+    diagnosed: Point
+    recorder: Recorder
+    models: Callable[[], Models]
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return prompt_files(self.folder, len(self.requests))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.settings.target.checkpoint)
+
+    def count_own_prompts(self) -> None:
+        """Those of this shard that have no file yet."""
+        everything = list(zip(self.files, self.requests, strict=True))
+        own = everything[self.settings.sweep.shard :: self.settings.sweep.shards]
+        todo = {file: request for file, request in own if not file.exists()}
+        if todo and self.diagnosed.facts.replayable:
+            replay_prompts(todo, self.points, self.diagnosed, self.recorder, self.tokenizer)
+        elif todo:
+            decode_prompts(todo, self.points, self.recorder, self.models)
+
+    def result(self, labels: Sequence[dict[str, str]]) -> SweepResult:
+        settings = self.settings
+        merged = merge(self.files, self.points, self.diagnosed, labels)
+        length = merged.result.median_length
+        timings = measure(
+            settings, self.points, self.requests, length, self.recorder, self.models, self.folder / "costs"
+        )
+        result = replace(
+            merged.result,
+            title=title(settings),
+            sampling=continuation_settings(settings.sampling),
+            enable_thinking=settings.data.enable_thinking,
+            logged_answers=any(request.answer is not None for request in self.requests),
+            markers=Markers.of(self.tokenizer),
+            device=timings.device,
+            costs=timings.costs,
+        )
+        where = deployment(settings, self.diagnosed.facts)
+        chain = served_chain(settings, self.points)
+        recommendations = recommend(result.points, merged.draws, result.costs, where, chain)
+        return replace(result, recommendations=self._with_verdicts(recommendations, result))
+
+    def decoded(self) -> Iterator[Decoded]:
+        for file, request in zip(self.files, self.requests, strict=True):
+            output = PromptResult.read(file).output
+            yield Decoded(
+                request.source, decode(self.tokenizer, request.ids), NOT_KEPT if output is None else output
+            )
+
+    def _with_verdicts(
+        self, recommendations: list[Recommendation], result: SweepResult
+    ) -> list[Recommendation]:
+        """Each recommended setting takes a pass of its own, since only the costs tell which it is."""
+        if result.verdict is None:
+            return recommendations
+        points = {point.setting.label: point for point in self.points}
+        verdicts = {result.diagnosed.label: result.verdict}
+        for chosen in recommendations:
+            if chosen.nodes and chosen.label not in verdicts:
+                verdicts[chosen.label] = self._diagnose(points[chosen.label], result.markers)
+        return [replace(chosen, verdict=verdicts.get(chosen.label)) for chosen in recommendations]
+
+    def _diagnose(self, point: Point, markers: Markers) -> Verdict:
+        window = point.facts.window
+        traces = tqdm(self._traces(point.facts.block_size), "diagnosing the recommendation", len(self.files))
+        tallies = [
+            tally(trace, point.builder, replay(trace, [point.builder])[0], window, markers)
+            for trace in traces
+        ]
+        return judge(summarise(tallies, window), point.facts)
+
+    def _traces(self, block_size: int) -> Iterator[Trace]:
+        """From where each shard left them. What isn't there is looked up or recorded by this one."""
+        width = recorded_widths(self.points, self.diagnosed)[block_size]
+        for file, request in zip(self.files, self.requests, strict=True):
+            recorded_at = PromptResult.read(file).recorded_at
+            files = recorded_at and recorded_at.files(self.folder, block_size)
+            if files and files.recorded_width() >= width:
+                yield files.read(width)
+            else:
+                yield self.recorder.record([request], {block_size: width})[block_size][0]
 
 
 def _shared_facts(settings: SweepSettings, requests: Sequence[Request]) -> dict[str, str]:
     """What the shards of one sweep agree on, beside their settings."""
-    prompts = digest([request.ids for request in requests if request.turn == 1])
-    return {"prompts": prompts, "models": digest(identify(settings))}
+    prompts = [
+        [request.ids, dict(request.sampling), request.answer]
+        if request.sampling or request.answer
+        else request.ids
+        for request in requests
+        if request.turn == 1
+    ]
+    return {"prompts": digest(prompts), "models": digest(identify(settings))}
 
 
 def title(settings: SweepSettings) -> str:
     paths = settings.target.path, settings.needed_drafter()
     return " with ".join(Path(path.removeprefix("shipped:")).name for path in paths)
-
-
-def _about(settings: SweepSettings) -> dict[str, Any]:
-    return {
-        "title": title(settings),
-        "sampling": continuation_settings(settings.sampling),
-        "enable_thinking": settings.data.enable_thinking,
-    }

@@ -3,7 +3,6 @@ import torch
 
 from ddtree import Engine, SamplingParams
 from ddtree.analysis.diagnosis.lossless import first_difference
-from ddtree.analysis.diagnosis.thinking import by_phase
 from ddtree.drafters.ngram import NgramDrafter
 from ddtree.kernels.noise_ref import gumbel_noise
 from ddtree.target import load_target
@@ -24,15 +23,15 @@ def test_the_first_differing_token_comes_with_its_logit_gap(checkpoint, temperat
     assert best.indices[0] == plain[4]
     other = [*plain[:4], int(best.indices[2]), 0]
     found = first_difference(target, PROMPT, plain, other, params)
-    assert (found["position"], found["plain"], found["token"]) == (4, plain[4], other[4])
-    assert found["gap"] == pytest.approx(float(best.values[0] - best.values[2]), abs=1e-4)
+    assert (found.position, found.plain, found.token) == (4, plain[4], other[4])
+    assert found.gap == pytest.approx(float(best.values[0] - best.values[2]), abs=1e-4)
+    assert not found.is_near_tie
     rounded = first_difference(load_target(folder, "cpu", "bfloat16"), PROMPT, plain, other, params)
-    assert rounded["step"] > 1000 * found["step"] > 0
+    assert rounded.step > 1000 * found.step > 0
 
 
 @pytest.mark.filterwarnings("ignore:almost no drafted token")
 def test_float32_is_equal_and_bfloat16_differs_only_at_near_ties(checkpoint):
-    """Row 11 of the known faults."""
     prompts, params = [[11, 12, n] for n in range(20, 52)], SamplingParams(24, 0, ignore_eos=True)
     found = {}
     for dtype in ("float32", "bfloat16"):
@@ -43,17 +42,15 @@ def test_float32_is_equal_and_bfloat16_differs_only_at_near_ties(checkpoint):
         )
         outputs = zip(prompts, *(engine.generate(prompts, params) for engine in engines), strict=True)
         each = (first_difference(target, p, a.token_ids, b.token_ids, params) for p, a, b in outputs)
-        found[dtype] = [difference["gap"] / difference["step"] for difference in each if difference]
+        found[dtype] = [difference for difference in each if difference]
     assert found["float32"] == []
-    assert max(found["bfloat16"], default=0) < 16
+    assert all(difference.is_near_tie for difference in found["bfloat16"]), found
 
 
-def test_rounds_are_split_where_the_reasoning_ends():
-    think, end = 8, 9
-    text = {"token_ids": [1, 1, end, 2, 2, 2, 2], "accept_lengths": [1, 2, 4]}
-    on = by_phase([text | {"prompt_token_ids": [think, end, 3, think]}], (think, end))
-    assert {name: (part["tokens"], part["rounds"]) for name, part in on.items()} == {
-        "reasoning": (3, 2),
-        "answer": (4, 1),
-    }
-    assert list(by_phase([text | {"prompt_token_ids": [3, think, end]}], (think, end))) == ["answer"]
+def test_the_gap_is_taken_after_the_penalties_and_the_bias(checkpoint):
+    folder, model = checkpoint("llama")
+    target = load_target(folder, "cpu")
+    first, second = model(torch.tensor([[*PROMPT, 20]])).logits[0, -1, [20, 21]].tolist()
+    tied = SamplingParams(temperature=0, presence_penalty=1.5, logit_bias={21: first - 1.5 - second})
+    assert first_difference(target, PROMPT, [20, 20], [20, 21], tied).is_near_tie
+    assert not first_difference(target, PROMPT, [20, 20], [20, 21], SamplingParams(temperature=0)).is_near_tie

@@ -1,21 +1,23 @@
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.analysis.recordings import Recorder, replay, tree_at
-from ddtree.analysis.recordings.trace import write
-from ddtree.builders import TREES, make_builder
+from ddtree.builders import TREES, TreeSpec
 from ddtree.drafters import load_drafter
-from ddtree.engine.batch import Speculation
+from ddtree.experiments.data import Request
+from ddtree.files import write_tensors
 from ddtree.target import load_target
 from ddtree.tree import Tree
 from tests.drafters.common import DFLASH2, dspark, save_random
 from tests.tiny import drafter_config, save_drafter, save_target
 
 PROMPTS = [[3, 4, 5, 6, 7], [5], [7, 3, 3]]
-SOURCES = ["a", "b", "a"]
+REQUESTS = [Request(source, ids) for source, ids in zip("aba", PROMPTS, strict=True)]
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
 SAMPLED = SamplingParams(max_tokens=20, temperature=1.5, top_k=7, seed=5)
 SHAPES = {"chain": [(2, None)], "fixed": [(None, [3, 2, 1]), (9, 4)]}
@@ -34,20 +36,21 @@ def models(tmp_path_factory):
 def recorder(folder, models, params=GREEDY, target="t", drafter="d"):
     def load():
         assert models, "a model was loaded"
-        return models
+        return SimpleNamespace(target=models[0], drafter=models[1], tokenizer=None)
 
     return Recorder(folder, {"name": target}, {"name": drafter}, params, load)
 
 
 @pytest.mark.parametrize(("params", "block"), [(GREEDY, 5), (SAMPLED, 3)])
 def test_replay_gives_the_rounds_of_live_decoding(tmp_path, models, params, block, monkeypatch):
-    monkeypatch.setattr("ddtree.analysis.recordings.record.ANCHORS_PER_PASS", 7)
+    monkeypatch.setattr("ddtree.analysis.recordings.record.CHUNK", 7)
+    monkeypatch.setattr("ddtree.analysis.recordings.record.KEPT_TAPS", 21)
     target, drafter = models
     points = [(tree, *shape) for tree in TREES for shape in SHAPES.get(tree, BUDGETS_AND_WIDTHS)]
     engines = [Engine(target, None, drafter, *point, block_size=block) for point in points]
     builders = [engine.speculation.builder for engine in engines]
     widths = {block: max(builder.width for builder in builders)}
-    recording = recorder(tmp_path, models, params).record(PROMPTS, SOURCES, widths)[block]
+    recording = recorder(tmp_path, models, params).record(REQUESTS, widths)[block]
     replayed = [replay(trace, builders) for trace in recording]
     seen = set()
     for place, engine in enumerate(engines):
@@ -71,7 +74,7 @@ def test_lattices_of_many_states_replay_at_widths_below_the_recorded_one(tmp_pat
         load_drafter(kind if kind == "ngram" else folder, target),
         replace(SAMPLED, ignore_eos=True),
     )
-    trace = recorder(tmp_path, (target, drafter), params).record(PROMPTS[:1], ["a"], {4: 64})[4][0]
+    trace = recorder(tmp_path, (target, drafter), params).record(REQUESTS[:1], {4: 64})[4][0]
     for point in [("ddtree", 20, 3), ("fixed", None, [4, 2]), ("adaptive", 9, 4)]:
         engine = Engine(target, None, drafter, *point, block_size=4)
         live = engine.generate(PROMPTS[:1], params)[0].accept_lengths
@@ -98,9 +101,8 @@ class Echo:
 def test_a_builder_gets_the_history_at_visited_anchors_and_not_the_future(tmp_path, models):
     target, drafter = models
     params = replace(SAMPLED, presence_penalty=-2.0, frequency_penalty=-1.0, ignore_eos=True)
-    trace = recorder(tmp_path, models, params).record(PROMPTS[:1], ["a"], {3: 1})[3][0]
-    echo, engine = Echo(0), Engine(target)
-    engine.speculation = Speculation(drafter, Echo(0), 3)
+    trace = recorder(tmp_path, models, params).record(REQUESTS[:1], {3: 1})[3][0]
+    echo, engine = Echo(0), Engine(target, None, drafter, Echo(0), block_size=3)
     emitted = replay(trace, [echo])[0].emitted.tolist()
     assert emitted == engine.generate(PROMPTS[:1], params)[0].accept_lengths
     assert max(emitted) > 3
@@ -109,8 +111,8 @@ def test_a_builder_gets_the_history_at_visited_anchors_and_not_the_future(tmp_pa
 
 
 def test_the_path_of_a_round_spells_its_text(tmp_path, models):
-    trace = recorder(tmp_path, models).record(PROMPTS[:1], ["a"], {5: 8})[5][0]
-    builder = make_builder("ddtree", 4, 60, 8)
+    trace = recorder(tmp_path, models).record(REQUESTS[:1], {5: 8})[5][0]
+    builder = TreeSpec("ddtree", 60, 8).builder(4)
     rounds = replay(trace, [builder])[0]
     anchor, emitted = max(zip(rounds.anchors[:-1], rounds.emitted, strict=False), key=lambda pair: pair[1])
     tree, path = tree_at(trace, builder, int(anchor))
@@ -119,11 +121,13 @@ def test_the_path_of_a_round_spells_its_text(tmp_path, models):
 
 
 def test_recordings_are_reused_only_where_everything_matches(tmp_path, models):
-    first = recorder(tmp_path, models).record(PROMPTS, SOURCES, {5: 4})[5]
-    again = recorder(tmp_path, None).record(PROMPTS[1:], SOURCES[1:], {5: 2})[5]
-    assert [trace.source for trace in again] == SOURCES[1:]
+    first = recorder(tmp_path, models).record(REQUESTS, {5: 4})[5]
+    again = recorder(tmp_path, None).record(REQUESTS[1:], {5: 2})[5]
+    assert [trace.source for trace in again] == ["b", "a"]
     assert again[0].lattice.tokens.equal(first[1].lattice.tokens[..., :2])
-    assert recorder(tmp_path, None, drafter="other").continue_prompts(PROMPTS) == first.texts
+    assert recorder(tmp_path, None, drafter="other").continue_prompts(REQUESTS) == [
+        own.text for own in first.files
+    ]
     for changes, prompts, widths in [
         ({"target": "other"}, PROMPTS, {5: 4}),
         ({"drafter": "other"}, PROMPTS, {5: 4}),
@@ -133,16 +137,69 @@ def test_recordings_are_reused_only_where_everything_matches(tmp_path, models):
         ({}, PROMPTS, {5: 5}),
     ]:
         with pytest.raises(AssertionError, match="a model was loaded"):
-            recorder(tmp_path, None, **changes).record(prompts, SOURCES, widths)
+            recorder(tmp_path, None, **changes).record([Request("a", ids) for ids in prompts], widths)
 
 
-def test_narrower_damaged_and_newer_files_are_refused(tmp_path, models):
-    recording = recorder(tmp_path, models).record(PROMPTS[:2], SOURCES, {3: 2})[3]
+def test_a_row_is_recorded_with_its_own_settings_or_along_its_logged_answer(tmp_path, models):
+    own = {"temperature": 1.5, "seed": 9, "max_tokens": 6}
+    answer = [1, 2, 3] * 10
+    requests = [REQUESTS[0], replace(REQUESTS[0], sampling=own), replace(REQUESTS[0], answer=answer)]
+    usual, sampled, logged = recorder(tmp_path, models).record(requests, {3: 4})[3]
+    (live,) = Engine(models[0]).generate(PROMPTS[:1], replace(GREEDY, **own))
+    assert (sampled.output.tolist(), sampled.seed, sampled.temperature) == (live.token_ids, 9, 1.5)
+    assert (len(usual.output), usual.temperature) == (20, 0)
+    assert (logged.output.tolist(), len(logged.lattice.tokens)) == (answer, 30)
+
+    along_its_own = replace(REQUESTS[0], answer=usual.output.tolist())
+    (same,) = recorder(tmp_path, models, SAMPLED).record([along_its_own], {3: 4})[3]
+    assert same.lattice.logq.equal(usual.lattice.logq) and same.temperature == 0
+
+
+def test_candidates_are_recorded_again_when_their_text_was_replaced(tmp_path, models):
+    unseeded = replace(SAMPLED, seed=None, ignore_eos=True)
+    stale = recorder(tmp_path, models, unseeded).record(REQUESTS[:1], {3: 2})[3]
+    before = stale[0]
+    stale.files[0].text.unlink()
+    recorder(tmp_path, models, unseeded).continue_prompts(REQUESTS[:1])
+    with pytest.raises(DDTreeError, match="follows another text"):
+        stale[0]
+    after = recorder(tmp_path, models, unseeded).record(REQUESTS[:1], {3: 2})[3][0]
+    assert not after.lattice.logq.equal(before.lattice.logq)
+
+
+def zero_the_body(file):
+    content = file.read_bytes()
+    header = 8 + int.from_bytes(content[:8], "little")
+    file.write_bytes(content[:header] + bytes(len(content) - header))
+
+
+@pytest.mark.parametrize("part", ["text", "lattice"])
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_a_zeroed_file_is_named(tmp_path, models, part, has_checksum):
+    recording = recorder(tmp_path, models).record(REQUESTS[:1], {3: 2})[3]
+    file = getattr(recording.files[0], part)
+    if not has_checksum:
+        before = recording[0]
+        notes = {"format": "1", "width": "2", "prompt_length": "5", "seed": "0", "temperature": "0.0"}
+        save_file(
+            {name: tensor.clone() for name, tensor in load_file(file).items() if name != "entropy"},
+            file,
+            notes,
+        )
+        assert recording[0].lattice.logq.equal(before.lattice.logq)
+    zero_the_body(file)
+    with pytest.raises(DDTreeError, match=f"{file} is damaged"):
+        recording[0]
+
+
+def test_narrower_truncated_and_newer_files_are_refused(tmp_path, models):
+    recording = recorder(tmp_path, models).record(REQUESTS, {3: 2})[3]
     with pytest.raises(DDTreeError, match="fewer candidates"):
         replace(recording, width=3)[0]
-    recording.lattices[0].write_bytes(recording.lattices[0].read_bytes()[:-9])
-    write(recording.texts[1], {"tokens": torch.zeros(1)}, format=99)
-    with pytest.raises(DDTreeError, match="damaged"):
-        recording[0]
-    with pytest.raises(DDTreeError, match="format 99"):
-        recording[1]
+    truncated, newer, emptied = recording.files
+    truncated.lattice.write_bytes(truncated.lattice.read_bytes()[:-9])
+    write_tensors(newer.text, {"tokens": torch.zeros(1)}, 99)
+    write_tensors(emptied.text, {"tokens": torch.zeros(1)}, 1)
+    for index, cause in enumerate(["damaged", "format 99", "has no 'prompt_length'"]):
+        with pytest.raises(DDTreeError, match=cause):
+            recording[index]

@@ -9,6 +9,7 @@ import torch
 
 from ddtree.analysis.report import Report, Section, Table
 from ddtree.analysis.report.tree import round_tree
+from ddtree.analysis.sweep.example import ExampleNode, ExampleRound
 from ddtree.tree import Tree
 
 AWKWARD = ["<script>x", "$a_$", r"\$\frac", "${x}", "=1+1", "a|b&%#", "[1]*", "*a", "{{ 7*7 }}"]
@@ -31,10 +32,8 @@ def test_text_stays_text_in_tables():
 
 
 def test_text_stays_text_in_the_page_and_its_figures(tmp_path):
-    nodes = [
-        {"node": n, "parent": (n - 1) // 2, "text": text, "chance": 0.5} for n, text in enumerate(AWKWARD)
-    ]
-    figure = round_tree({"nodes": nodes, "path": [0, 2, 5], "next": "\n你", "size": 7})
+    nodes = [ExampleNode(n, (n - 1) // 2, text, 0.5) for n, text in enumerate(AWKWARD)]
+    figure = round_tree(ExampleRound(True, False, "", 7, nodes, [0, 2, 5], "\n你"))
     section = Section("s", AWKWARD[0], AWKWARD, figure, TABLE, AWKWARD)
     Report(AWKWARD[0], [section]).write(tmp_path)
     page = (tmp_path / "report.html").read_text()

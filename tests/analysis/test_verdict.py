@@ -4,40 +4,28 @@ import numpy as np
 import pytest
 import torch
 
-from ddtree.analysis.diagnosis import diagnose, judge, tally
-from ddtree.analysis.recordings import DrafterFacts, Trace
-from ddtree.analysis.statistics import Bootstrap, estimate
-from ddtree.builders import make_builder
+from ddtree.analysis.api import diagnose
+from ddtree.analysis.diagnosis import judge, summarise, tally
+from ddtree.analysis.diagnosis.simulation import SimulatedDrafter, false_alarms, outcomes, steps_found
+from ddtree.analysis.recordings import DrafterFacts, Trace, replay
+from ddtree.analysis.splits import Markers
+from ddtree.analysis.statistics import Bootstrap, Estimate
+from ddtree.builders import TreeSpec
 from ddtree.tree import Lattice
+from tests.analysis.constructed import END_THINK, PROMPT, THINK, constructed
 
 FACTS = DrafterFacts("constructed", 16, 16, 15, window=0, replayable=True)
-THINK, END_THINK = 900, 901
-PROMPT = 8
+MARKERS = Markers(reasoning=(THINK, END_THINK))
 
 
-def constructed(right, stated, seed, length=200, thinking=0):
-    """A drafter whose first choice is right with chance right(position, depth), and which states `stated`.
-
-    When it is wrong, the true token ranks second, third or fourth, or is missing.
-    """
-    rng = np.random.default_rng(seed)
-    tokens = torch.tensor(rng.integers(0, 100, PROMPT + length))
-    if thinking:
-        tokens[PROMPT - 1], tokens[PROMPT + thinking] = THINK, END_THINK
-    position, depth = np.arange(length)[:, None] + PROMPT - 1, np.arange(1, 16)
-    truth = tokens[np.minimum(position + depth, len(tokens) - 1)]
-    wrong = rng.choice([1, 2, 3, 9], truth.shape, p=[0.4, 0.2, 0.1, 0.3])
-    rank = torch.tensor(np.where(rng.random(truth.shape) < right(position, depth), 0, wrong))
-    candidates = (truth[..., None] + 1000 * (torch.arange(4) - rank[..., None]).remainder(16))[:, :, None]
-    logq = torch.tensor([stated, *((1 - stated) * share for share in (0.4, 0.2, 0.1))]).log()
-    lattice = Lattice(candidates, logq.expand(candidates.shape), torch.zeros_like(candidates))
-    return Trace("ab"[seed % 2], tokens, PROMPT, 0, 0.0, lattice)
+def count(trace, builder, window=0, markers=MARKERS):
+    return tally(trace, builder, replay(trace, [builder])[0], window, markers)
 
 
-def study(right, stated, budget=16, prompts=8, facts=FACTS, tree="ddtree", **text):
-    builder = make_builder(tree, 15, budget, 4)
+def study(right, stated, budget=16, prompts=8, facts=FACTS, tree="ddtree", markers=MARKERS, **text):
+    builder = TreeSpec(tree, budget, 4).builder(15)
     traces = [constructed(right, stated, seed, **text) for seed in range(prompts)]
-    found = diagnose([tally(t, builder, facts.window, (THINK, END_THINK)) for t in traces], facts.window)
+    found = summarise([count(trace, builder, facts.window, markers) for trace in traces], facts.window)
     return found, judge(found, facts)
 
 
@@ -49,13 +37,13 @@ def fails_at(depth):
 def test_constant_acceptance_is_no_cliff(chance, budget):
     found, verdict = study(lambda *_: chance, chance, budget, facts=replace(FACTS, window=100), thinking=90)
     assert verdict.name == "no cliff"
-    for row in found["depths"][:3]:
-        assert row["first_choice"]["value"] == pytest.approx(chance, abs=0.08)
-        assert row["recall"]["2"]["value"] == pytest.approx(chance + 0.4 * (1 - chance), abs=0.05)
+    for row in found.depths[:3]:
+        assert row.first_choice.value == pytest.approx(chance, abs=0.08)
+        assert row.recall["2"].value == pytest.approx(chance + 0.4 * (1 - chance), abs=0.05)
     # The guide is a fit to the whole curve, so it gives about the same tokens per round.
-    guide = 1 + sum(row["constant"] for row in found["depths"])
-    assert guide == pytest.approx(found["accept_length"]["value"], rel=0.08)
-    assert [b["stated"] for b in found["calibration"]] == [pytest.approx(chance)]
+    guide = 1 + sum(row.constant for row in found.depths)
+    assert guide == pytest.approx(found.accept_length.value, rel=0.08)
+    assert [b.stated for b in found.calibration] == [pytest.approx(chance)]
 
 
 @pytest.mark.parametrize(("depth", "stated"), [(7, 0.9), (7, 0.6), (4, 0.9)])
@@ -66,27 +54,26 @@ def test_a_drafter_that_fails_is_blamed_at_that_depth(depth, stated):
 
 
 def test_an_underconfident_drafter_makes_a_budget_cliff():
-    """Row 23 of the known faults: right 90% of the time, stating 60%, at budget 16."""
     found, verdict = study(lambda *_: 0.9, 0.6)
-    deepest = max(row["depth"] for row in found["depths"] if row["accepted"])
+    deepest = max(row.depth for row in found.depths if row.accepted)
     assert (verdict.name, verdict.depth) == ("budget cliff", deepest + 1)
-    assert "under-confident" in verdict.evidence[-1] and "tree=chain" in verdict.next_step
+    assert "under-confident" in verdict.evidence[2] and "tree=chain" in verdict.next_step
     chain, same_drafter = study(lambda *_: 0.9, 0.6, tree="chain")
-    assert chain["accept_length"] == found["ceilings"]["1"]
-    assert chain["accept_length"]["low"] > found["accept_length"]["high"]
+    assert chain.accept_length == found.ceilings["1"]
+    assert chain.accept_length.low > found.accept_length.high
     assert same_drafter.name == "no cliff"
 
 
 def test_a_budget_cliff_is_where_the_chain_is_cut_and_not_where_side_branches_end():
     found, verdict = study(lambda *_: 0.8, 0.7, budget=12, prompts=24)
-    deepest = max(row["depth"] for row in found["depths"] if row["accepted"])
+    deepest = max(row.depth for row in found.depths if row.accepted)
     assert (verdict.name, verdict.depth) == ("budget cliff", deepest + 1)
 
 
 def test_the_shallower_of_two_cliffs_is_the_verdict():
     _, verdict = study(fails_at(9), 0.9, budget=3, tree="chain")
     assert (verdict.name, verdict.depth) == ("budget cliff", 4)
-    assert verdict.evidence[-1].startswith("Also: At depth 9")
+    assert any(line.startswith("Also: At depth 9") for line in verdict.evidence)
 
 
 @pytest.mark.parametrize(
@@ -119,11 +106,11 @@ def test_a_longer_block_is_advised_only_where_the_drafter_can_run_one():
 def test_splits_share_out_the_rounds():
     facts = replace(FACTS, window=100)
     found, _ = study(lambda p, d: np.where(p < PROMPT + 90, 0.4, 0.85), 0.8, facts=facts, thinking=90)
-    assert list(found["splits"]["context"]) == ["0 to 49", "50 to 99", "100 to 199", "200 or more"]
-    assert [part["prompts"] for part in found["splits"]["data set"].values()] == [4, 4]
-    for parts in found["splits"].values():
-        assert sum(part["rounds"] for part in parts.values()) == found["rounds"]
-    shares = {name: part["first_choice"]["value"] for name, part in found["splits"]["phase"].items()}
+    assert list(found.splits["context"]) == ["0 to 49", "50 to 99", "100 to 199", "200 or more"]
+    assert [part.prompts for part in found.splits["data set"].values()] == [4, 4]
+    for parts in found.splits.values():
+        assert sum(part.rounds for part in parts.values()) == found.rounds
+    shares = {name: part.first_choice.value for name, part in found.splits["phase"].items()}
     assert shares == pytest.approx({"reasoning": 0.4, "answer": 0.85}, abs=0.04)
 
 
@@ -135,8 +122,7 @@ def test_too_few_rounds_get_no_verdict(size):
 def test_a_drafter_that_offers_nothing_is_suspected():
     trace = constructed(lambda *_: 0.9, 0.9, 0, length=40)
     trace = replace(trace, lattice=replace(trace.lattice, logq=trace.lattice.logq - torch.inf))
-    found = diagnose([tally(trace, make_builder("ddtree", 15, 8, 4))] * 4)
-    assert judge(found, FACTS).name == "suspected misconfiguration"
+    assert diagnose([trace] * 4, "ddtree", 8, 4).verdict.name == "suspected misconfiguration"
 
 
 def test_each_cause_of_a_stop_is_counted_along_the_states_of_the_true_path():
@@ -150,15 +136,71 @@ def test_each_cause_of_a_stop_is_counted_along_the_states_of_the_true_path():
     lattice = Lattice(
         tokens, torch.tensor([0.6, 0.3]).log().expand(9, 2, 2, 2), torch.arange(2).expand(9, 2, 2, 2)
     )
-    counts = tally(Trace("", text, 1, 0, 0.0, lattice), make_builder("ddtree", 2, 3, 2))
+    counts = count(Trace("", text, 1, 0, 0.0, lattice), TreeSpec("ddtree", 3, 2).builder(2))
     # Rounds at anchors 0 (whole block), 3 (a second choice twice), 5 (then a miss) and 7 (to the end).
-    assert counts["stops"] == [[0, 1, 0], [0, 1, 0], [0, 0, 1], [0, 1, 0]]
-    assert (counts["tried"], counts["accepted"]) == ([4, 3], [4, 1])
-    assert counts["ceiling_rounds"].pop(0) == 4
+    assert counts.stops == [[0, 1, 0], [0, 1, 0], [0, 0, 1], [0, 1, 0]]
+    assert (counts.tried, counts.accepted) == ([4, 3], [4, 1])
+    assert counts.ceiling_rounds.pop(0) == 4
 
 
 def test_intervals_come_from_prompts_and_not_from_rounds():
-    bootstrap = Bootstrap(4)
-    alike, unlike = (estimate(bootstrap.totals(np.array(x)) / 4000) for x in ([500] * 4, [0, 1000] * 2))
-    assert alike == {"value": 0.5, "low": 0.5, "high": 0.5}
-    assert unlike == {"value": 0.5, "low": 0.0, "high": 1.0}
+    totals = Bootstrap(4).totals
+    tries = totals(np.array([1000] * 4))
+    alike, unlike = (Estimate.share(totals(np.array(hits)), tries) for hits in ([500] * 4, [0, 1000] * 2))
+    assert (alike.low, alike.high) == pytest.approx((0.4845, 0.5155))  # as sure as 4,000 coins, and no surer
+    assert unlike == Estimate(0.5, 0.0, 1.0)
+
+
+def test_two_rounds_give_a_wide_interval_or_none():
+    totals = Bootstrap(2).totals
+    tries = totals(np.array([1, 1]))
+    assert f"{Estimate.share(tries, tries):.0%}" == "100% (34% to 100%)"
+    assert str(Estimate.of(tries / tries)) == "1.00"
+
+
+def test_a_drop_from_85_to_55_is_a_cliff_with_its_cost():
+    _, verdict = study(lambda _, depth: np.where(depth < 7, 0.85, 0.55), 0.85, tree="chain", length=500)
+    assert verdict.headline == "drafter cliff at depth 7"
+    lost = 0.85**6 * sum(0.85**d - 0.55**d for d in range(1, 10))
+    assert verdict.tokens_lost.low < lost < verdict.tokens_lost.high < 1.5 * lost
+    assert f"{verdict.tokens_lost.value:.2f}" in verdict.evidence[0]
+
+
+def test_a_drafter_that_is_rarely_right_is_weak():
+    _, verdict = study(lambda *_: 0.07, 0.07)
+    assert verdict.name == "weak drafter" and "another model or fine-tune" in verdict.next_step
+
+
+def test_a_steady_decline_is_not_taken_for_a_cliff():
+    _, verdict = study(lambda _, depth: 0.93 - 0.03 * depth, 0.8, tree="chain", length=500)
+    assert (verdict.name, verdict.depth) == ("drafter decline", None)
+    assert verdict.tokens_lost.value == pytest.approx(7.9 - 4.9, abs=0.8)
+
+
+def test_no_cliff_is_said_only_of_depths_that_the_data_reaches():
+    _, verdict = study(lambda _, depth: np.where(depth < 10, 0.5, 0.0), 0.5, tree="chain")
+    assert verdict.name == "no cliff" and 2 <= verdict.judged_depth <= 5
+    assert verdict.headline == f"no cliff down to depth {verdict.judged_depth}"
+    assert f"down to depth {verdict.judged_depth} of 15" in verdict.evidence[-1]
+
+
+def test_a_significant_fall_that_costs_next_to_nothing_is_only_mentioned():
+    found, _ = study(lambda _, depth: np.where(depth < 7, 0.85, 0.55), 0.85, tree="chain", length=500)
+    cheap = replace(found.trend, fall=replace(found.trend.fall, share_lost=0.001))
+    verdict = judge(replace(found, trend=cheap), FACTS)
+    assert verdict.name == "no cliff" and "too cheap to matter" in verdict.evidence[1]
+
+
+def test_tool_calls_are_split_from_prose():
+    markers = Markers(tool_call=(THINK, END_THINK))
+    found, _ = study(lambda p, d: np.where(p < PROMPT + 90, 0.9, 0.5), 0.7, markers=markers, thinking=90)
+    shares = {name: part.first_choice.value for name, part in found.splits["content"].items()}
+    assert shares == pytest.approx({"tool call": 0.9, "prose": 0.5}, abs=0.04)
+
+
+@pytest.mark.parametrize(("rate", "spread"), [(0.7, 0.0), (0.85, 0.1)])
+def test_simulated_steps_are_found_and_constant_drafters_are_left_alone(rate, spread):
+    rng = np.random.default_rng(1)
+    assert np.mean(steps_found(rate, spread, 0.15, 4, rng)) >= 0.9
+    assert false_alarms(rate, spread, 40, rng) <= 0.05
+    assert outcomes(SimulatedDrafter(rate, spread, decline=0.04), 5, rng)["drafter decline", None] >= 4

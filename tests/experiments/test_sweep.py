@@ -2,20 +2,26 @@ import csv
 import json
 import multiprocessing
 import os
+import shlex
+import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from ddtree import Engine, SamplingParams
-from ddtree.analysis.recordings import Trace
-from ddtree.builders import make_builder
+from ddtree import DDTreeError, Engine, SamplingParams
+from ddtree.analysis.api import diagnose, load_recording, replay
+from ddtree.analysis.recordings import Rounds, Trace
+from ddtree.analysis.sweep.example import example_round
+from ddtree.builders import TreeSpec
 from ddtree.drafters.block import BlockDrafter
-from ddtree.experiments.sweep.prompts import example_round
+from ddtree.experiments.harness.recordings import identify
 from ddtree.experiments.sweep.recommendation_check import contenders
 from ddtree.tree import Lattice
-from tests.cli import run, write_jsonl
+from tests.cli import run, settings, write_jsonl
 from tests.drafters.common import dspark, save_random
 from tests.tiny import drafter_config, drafter_tensors, save_drafter, save_target
 
@@ -122,7 +128,7 @@ def test_the_configured_tree_is_swept_and_a_null_budget_is_one_size_live_too(
 
 
 def test_thinking_is_saved_and_splits_the_rounds(tmp_path):
-    """Row 5 of the known faults, with a template that opens the reasoning, or opens and closes it."""
+    """The template opens the reasoning, or opens and closes it."""
     target = tmp_path / "target"
     save_target(target, "llama")
     words = (target / "tokenizer.json").read_text()
@@ -147,9 +153,9 @@ def test_the_drawn_round_does_not_quote_the_prompt():
     truth = tokens[(anchors + 10 + torch.arange(4)).clamp(max=49)]
     guess = (truth * (torch.arange(4) < torch.where(anchors < 10, 4, 2)))[:, :, None, None]
     trace = Trace("", tokens, 10, 0, 0.0, Lattice(guess, guess * 0.0, guess * 0))
-    example = example_round(trace, make_builder("chain", 4, None, None), None)
-    assert len(example["path"]) == 3 and not example["quotes"]
-    assert example["context"] == " ".join(map(str, range(30, 42)))
+    example = example_round(trace, TreeSpec("chain").builder(4), Rounds(np.array([5, 5] + [3] * 10)), None)
+    assert len(example.path) == 3 and not example.quotes
+    assert example.context == " ".join(map(str, range(30, 42)))
 
 
 def test_a_drafter_that_cannot_be_replayed_runs_live(sweep, single, tmp_path, monkeypatch, capsys):
@@ -246,8 +252,8 @@ def test_the_check_tries_every_tree_and_other_budgets():
         "adaptive 7, adaptive 7, adaptive 15, ddtree 7, adaptive 3, ddtree 15, ddtree 31, chain 3, plain 0"
     )
     pairs = enumerate(setting.split() for setting in order.split(", "))
-    ranked = [{"place": place, "tree": tree, "nodes": int(nodes)} for place, (tree, nodes) in pairs]
-    assert [row["place"] for row in contenders(ranked, 2)] == [0, 3, 7, 8, 2, 4]
+    ranked = [SimpleNamespace(place=place, tree=tree, nodes=int(nodes)) for place, (tree, nodes) in pairs]
+    assert [row.place for row in contenders(ranked, 2)] == [0, 3, 7, 8, 2, 4]
 
 
 def test_the_benchmark_compares_replay_with_the_same_points_live(sweep, tmp_path):
@@ -259,18 +265,98 @@ def test_the_benchmark_compares_replay_with_the_same_points_live(sweep, tmp_path
     assert "needs 20 prompts" in sweep(tmp_path / "more", study="replay_benchmark")
 
 
-def test_the_main_job_shows_where_an_output_leaves_plain_decoding(pair, tmp_path, capsys):
-    job = [*pair, "data.limit=2", "baselines=[plain]", f"hydra.run.dir={tmp_path}"]
-    assert run(*job) == 0
-    arm = json.loads((tmp_path / "summary.json").read_text())["arms"]["ddtree"]
-    assert arm["differences"] == [] and arm["phases"]["answer"]["rounds"] == arm["rounds"]
+def test_a_sweep_is_replayed_and_diagnosed_from_python_wherever_it_is_moved(single, tmp_path):
+    moved = shutil.copytree(single, tmp_path / "moved")
+    found = json.loads((moved / "sweep.json").read_text())
+    for point in found["points"][-2:]:
+        recording = load_recording(moved, point["block_size"])
+        result = replay(recording, point["tree"], point["budget"], point["width"])
+        assert (result.rounds, result.tokens) == (point["rounds"], 60)
+        assert result.survival == pytest.approx(point["survival"], abs=1e-4)
+    assert all(moved in own.lattice.parents for own in recording.files)
+    assert [trace.tokens[: trace.prompt_length].tolist() for trace in recording[1:]] == PROMPTS[1:]
+    diagnosed = diagnose(load_recording(moved), "ddtree", found["diagnosed"]["budget"])
+    assert diagnosed.diagnosis.stops == found["diagnosis"]["stops"]
 
-    file = tmp_path / "results" / "ddtree" / "000001.json"
-    row = json.loads(file.read_text())
-    row["token_ids"][5] = changed = (row["token_ids"][5] + 1) % 8
-    file.write_text(json.dumps(row))
-    assert run(*job) == 0
-    (found,) = json.loads((tmp_path / "summary.json").read_text())["arms"]["ddtree"]["differences"]
-    assert (found["index"], found["position"], found["text"]) == (1, 5, f"t{changed}")
-    assert "logit gap" in capsys.readouterr().out
-    assert f"<td>{found['gap']:.2f}</td>" in (tmp_path / "report.html").read_text()
+    with pytest.raises(DDTreeError, match=r"block sizes \[3, 5\], not at 4"):
+        load_recording(moved, 4)
+    with pytest.raises(DDTreeError, match="finished sweep"):
+        load_recording(tmp_path)
+
+
+def test_a_sweep_of_the_first_version_finds_its_recording(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "release/v0.1.0", tmp_path / "old")
+    for sweep_folder in (folder / "sweep", *folder.glob("shards/merged-*")):
+        point = json.loads((sweep_folder / "sweep.json").read_text())["points"][-1]
+        recording = load_recording(sweep_folder, point["block_size"])
+        assert replay(recording, "ddtree", 3).tokens == point["tokens"]
+        for trace, file in zip(recording, sorted(sweep_folder.glob("prompts/*.json")), strict=True):
+            assert len(trace.tokens) == json.loads(file.read_text())["length"]
+
+
+def test_rows_keep_their_settings_fields_and_text(home, sweep, tmp_path):
+    rows = [
+        {"prompt_token_ids": ids, "max_tokens": 4 + n, "topic": "xy"[n % 2]} for n, ids in enumerate(PROMPTS)
+    ]
+    data = f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "data.row_settings=true"
+    assert sweep(tmp_path / "out", *BARE, *data) == 0
+    topics = json.loads((tmp_path / "out/sweep.json").read_text())["diagnosis"]["splits"]["topic"]
+    assert {name: part["tokens"] for name, part in topics.items()} == {"x": 4 + 6 + 8, "y": 5 + 7}
+    tokenizer = Engine.from_pretrained(home / "target", device="cpu").tokenizer
+    output = tokenizer.decode(load_recording(tmp_path / "out")[1].output.tolist())
+    assert f"1 (rows) =====\nt5\n----- output -----\n{output}\n" in (tmp_path / "out/decoded.txt").read_text()
+    assert "no row of the prompts has a short field 'genre'" in sweep(
+        tmp_path / "out", *BARE, *data, "split_by=genre"
+    )
+
+
+def test_the_recommendation_names_what_was_measured_from_any_folder(
+    home, sweep, single, tmp_path, monkeypatch, capsys
+):
+    def seconds(target, drafter, builders, *args, **kwargs):
+        return [[1.0 if builder and builder.budget == 12 else 9.0] for builder in builders]
+
+    monkeypatch.setattr("ddtree.experiments.sweep.speed.round_seconds", seconds)
+    monkeypatch.chdir(home)
+    more = [
+        "drafter.path=./drafter",
+        "sampling.presence_penalty=1.5",
+        "sweep.served_chain=3",
+        "sweep.report=false",
+    ]
+    assert sweep(tmp_path, *more) == 0
+    printed = capsys.readouterr().out
+    _, config = shlex.split(next(line for line in printed.splitlines() if line.startswith("--spec")))
+    found = json.loads((tmp_path / "sweep.json").read_text())
+    (chosen,) = found["recommendations"]
+    assert json.loads(config) == chosen["speculative_config"]
+    assert chosen["speculative_config"]["model"] == str(home / "drafter")
+    assert chosen["speculative_config"]["speculator_options"]["size"] == "fixed"
+    assert [chosen["served_chain"][name] for name in ("tree", "nodes", "block_size")] == ["chain", 3, 4]
+    own = diagnose(load_recording(tmp_path, chosen["block_size"]), "ddtree", 12, chosen["width"])
+    assert chosen["verdict"]["evidence"] == own.verdict.evidence != found["verdict"]["evidence"]
+
+
+@pytest.mark.parametrize("key", ["length", "tally", "histograms"])
+def test_a_damaged_result_is_named(sweep, single, tmp_path, key):
+    assert sweep(tmp_path, *BARE, "data.limit=2", recordings=single / "recordings") == 0
+    file = tmp_path / "prompts" / "000001.json"
+    content = json.loads(file.read_text())
+    content["histograms"].pop() if key == "histograms" else content.pop(key)
+    file.write_text(json.dumps(content))
+    assert f"{file} is damaged" in sweep(tmp_path, *BARE, "data.limit=2", recordings=single / "recordings")
+
+
+def test_a_folder_that_has_lost_its_record_is_refused(sweep, single, tmp_path):
+    shutil.copytree(single / "prompts", tmp_path / "prompts")
+    assert "holds results but no run.json" in sweep(tmp_path, *BARE, "sampling.seed=1")
+
+
+def test_weights_under_any_name_are_part_of_a_recordings_identity(home, tmp_path):
+    target = shutil.copytree(home / "target", tmp_path / "snapshots" / "latest")
+    weights = (target / "model.safetensors").rename(target / "part-1.safetensors")
+    (target / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": weights.name}}))
+    given = settings(f"target.path={target}", "drafter.path=ngram")
+    before = identify(given)
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
+    assert identify(given) != before

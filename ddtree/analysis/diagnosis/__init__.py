@@ -1,7 +1,8 @@
 """Why acceptance falls with depth: counts per prompt, intervals over prompts, and a verdict."""
 
-from .summary import diagnose
-from .tally import tally
-from .verdict import judge
+from .judge import judge
+from .summary import Diagnosis, summarise
+from .tally import Tally, tally
+from .verdict import Verdict
 
-__all__ = ["diagnose", "judge", "tally"]
+__all__ = ["Diagnosis", "Tally", "Verdict", "judge", "summarise", "tally"]

@@ -1,130 +1,213 @@
-"""From the prompts' counts to shares with intervals."""
+"""From the prompts' counts to shares with intervals. docs/cliff.md explains the fields."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
-from ..statistics import Bootstrap, estimate, ratio
-from .tally import CAUSES, context_names, recall_widths
-
-Tally = Mapping[str, Any]
-
-
-class _Totals(dict[str, np.ndarray]):
-    """Each count summed over the prompts that have it, as [1 + draws, ...]."""
-
-    def __init__(self, bootstrap: Bootstrap, tallies: Sequence[Tally | None]) -> None:
-        example = next(t for t in tallies if t)
-        for name in example.keys() - {"splits"}:
-            nothing = np.zeros(np.shape(example[name]))
-            self[name] = bootstrap.totals(np.array([t[name] if t else nothing for t in tallies]))
-        self.prompts = sum(t is not None for t in tallies)
+from ..statistics import Bootstrap, CountedShare, Estimate, ratio
+from .tally import CAUSES, Counts, Tally, context_names, recall_widths
+from .trend import FirstChoices, Trend
 
 
-def diagnose(tallies: Sequence[Tally], window: int = 0) -> dict[str, Any]:
-    """docs/cliff.md lists the fields. `window` is what `tally` was given."""
+@dataclass(frozen=True)
+class Overview:
+    prompts: int
+    rounds: int
+    tokens: int
+    accept_length: Estimate
+    first_choice: Estimate  # how often it is right, given that the earlier ones were, over all depths
+    by_depth: list[CountedShare]  # the tree's acceptance, given the depth before
+
+
+@dataclass(frozen=True)
+class Depth:
+    depth: int
+    tried: int
+    accepted: int
+    given: Estimate
+    fall: Estimate
+    reach: Estimate
+    constant: float
+    # The rest is of the drafter, and so is empty past the end of its block.
+    first_tried: int = 0
+    seen: int = 0
+    ceiling: Estimate = field(default_factory=Estimate)
+    offered: Estimate = field(default_factory=Estimate)
+    lost: Estimate = field(default_factory=Estimate)
+    first_choice: Estimate = field(default_factory=Estimate)
+    first_choice_fall: Estimate = field(default_factory=Estimate)
+    stated: Estimate = field(default_factory=Estimate)
+    recall: dict[str, Estimate] = field(default_factory=dict)  # by width
+
+
+@dataclass(frozen=True)
+class CalibrationBin:
+    count: int
+    stated: float
+    right: Estimate
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """The first choice in one part of the texts against the rest."""
+
+    here: Estimate
+    elsewhere: Estimate
+    kept: Estimate  # the length of its runs here, over that elsewhere
+    rounds: int  # of the smaller part
+
+
+@dataclass(frozen=True)
+class Diagnosis(Overview):
+    depths: list[Depth]
+    stops: dict[str, list[int]]  # by cause and depth
+    calibration: list[CalibrationBin]
+    ceilings: dict[str, Estimate]  # a perfect selector's accept length, by width
+    splits: dict[str, dict[str, Overview]]  # by kind and label
+    past_window: Contrast | None
+    in_reasoning: Contrast | None
+    trend: Trend | None = None  # Results of version 0.1.0 have none.
+
+    @property
+    def drafted(self) -> list[Depth]:
+        """The depths inside the drafter's block."""
+        return [row for row in self.depths if row.recall]
+
+
+class _Part:
+    """Some part of each prompt, or None where a prompt has no such part."""
+
+    def __init__(self, bootstrap: Bootstrap, counts: Sequence[Counts | None]) -> None:
+        self.prompts = sum(own is not None for own in counts)
+        self._bootstrap = bootstrap
+        self._counts = counts
+        self.total: Callable[[str], np.ndarray] = cache(self._total)
+
+    def _total(self, name: str) -> np.ndarray:
+        """A field of the counts, summed over the prompts as [1 + DRAWS, ...]."""
+        nothing = np.zeros_like(next(getattr(own, name) for own in self._counts if own))
+        values = [getattr(own, name) if own else nothing for own in self._counts]
+        return self._bootstrap.totals(np.array(values))
+
+
+def summarise(tallies: Sequence[Tally], window: int) -> Diagnosis:
+    """`window` is what `tally` was given."""
     bootstrap = Bootstrap(len(tallies))
-    total = _Totals(bootstrap, tallies)
-    splits: dict[str, dict[str, _Totals]] = {}
-    for kind in tallies[0]["splits"]:
-        labels = list(dict.fromkeys(label for t in tallies for label in t["splits"][kind]))
-        if kind == "context":
-            labels.sort(key=context_names(window).index)
-        splits[kind] = {x: _Totals(bootstrap, [t["splits"][kind].get(x) for t in tallies]) for x in labels}
-    widths = recall_widths(2 ** (total["recalled"].shape[1] - 1))
-    contexts, phases = splits["context"], splits["phase"]
-    within = context_names(window)[:2] if window else list(contexts)
-    count, stated, right = total["bins"].transpose(1, 0, 2)
-    return _overview(total) | {
-        "depths": _depths(total, widths),
-        "stops": dict(zip(CAUSES, total["stops"][0].astype(int).tolist(), strict=True)),
-        "calibration": [
-            {
-                "count": int(n),
-                "stated": round(stated[0, b] / n, 4),
-                "right": estimate(ratio(right, count)[:, b]),
-            }
-            for b, n in enumerate(count[0])
-            if n
-        ],
-        "ceilings": {
-            str(name): estimate(ratio(total["tokens"], total["ceiling_rounds"][:, place]))
-            for place, name in enumerate(["tree", *widths])
-        },
-        "splits": {kind: {x: _overview(t) for x, t in found.items()} for kind, found in splits.items()},
-        "past_window": _contrast(
-            [t for x, t in contexts.items() if x not in within],
-            [t for x, t in contexts.items() if x in within],
-        ),
-        "in_reasoning": _contrast(
-            *([t for x, t in phases.items() if x == p] for p in ("reasoning", "answer"))
-        ),
-    }
-
-
-def _overview(total: _Totals) -> dict[str, Any]:
-    given = ratio(total["accepted"], total["tried"])
-    return {
-        "prompts": total.prompts,
-        "rounds": int(total["rounds"][0]),
-        "tokens": int(total["tokens"][0]),
-        "accept_length": estimate(ratio(total["tokens"], total["rounds"])),
-        "first_choice": estimate(_accuracy([total])),
-        "by_depth": [{"tried": int(n), **estimate(given[:, d])} for d, n in enumerate(total["tried"][0])],
-    }
-
-
-def _accuracy(parts: Sequence[_Totals]) -> np.ndarray:
-    """How often the first choice is right, given that the earlier ones were, over all depths."""
-    right, tried = (
-        np.sum([part[name].sum(1) for part in parts], 0) for name in ("first_right", "first_tried")
+    whole = _Part(bootstrap, tallies)
+    total = whole.total
+    splits = _splits(bootstrap, tallies, window)
+    widths = recall_widths(2 ** (len(tallies[0].recalled) - 1))
+    ceilings = ratio(total("tokens")[:, None], total("ceiling_rounds"))
+    past_window = context_names(window)[2:] if window else []
+    return Diagnosis(
+        **vars(_overview(whole)),
+        depths=[_depth(whole, place, widths) for place in range(len(tallies[0].tried))],
+        stops=dict(zip(CAUSES, total("stops")[0].astype(int).tolist(), strict=True)),
+        calibration=_calibration(total("bins")),
+        ceilings={str(name): Estimate.of(ceilings[:, place]) for place, name in enumerate(["tree", *widths])},
+        splits={kind: {x: _overview(part) for x, part in parts.items()} for kind, parts in splits.items()},
+        past_window=_contrast(splits["context"], past_window),
+        in_reasoning=_contrast(splits["phase"], ["reasoning"]),
+        trend=FirstChoices(total("first_right"), total("first_tried"), len(tallies)).trend(),
     )
-    return ratio(right, tried)
 
 
-def _contrast(here: Sequence[_Totals], there: Sequence[_Totals]) -> dict[str, Any] | None:
-    """The drafter in one part of the texts against another. `kept` compares its runs of first choices."""
-    if not (here and there):
+def _splits(bootstrap: Bootstrap, tallies: Sequence[Tally], window: int) -> dict[str, dict[str, _Part]]:
+    """The kinds that every prompt has. One that an earlier version counted has fewer."""
+    splits = {}
+    for kind in tallies[0].splits:
+        if all(kind in own.splits for own in tallies):
+            labels = list(dict.fromkeys(label for own in tallies for label in own.splits[kind]))
+            if kind == "context":
+                labels.sort(key=context_names(window).index)
+            splits[kind] = {x: _Part(bootstrap, [own.splits[kind].get(x) for own in tallies]) for x in labels}
+    return splits
+
+
+def _overview(part: _Part) -> Overview:
+    accepted = part.total("accepted").T
+    tried = part.total("tried").T
+    return Overview(
+        prompts=part.prompts,
+        rounds=int(part.total("rounds")[0]),
+        tokens=int(part.total("tokens")[0]),
+        accept_length=Estimate.of(ratio(part.total("tokens"), part.total("rounds"))),
+        first_choice=Estimate.share(*_first_choices([part])),
+        by_depth=[
+            CountedShare.from_share(Estimate.share(hits, tries), tries[0])
+            for hits, tries in zip(accepted, tried, strict=True)
+        ],
+    )
+
+
+def _first_choices(parts: Sequence[_Part]) -> tuple[np.ndarray, np.ndarray]:
+    """Those that were right and those that were tried, over all depths, each [1 + DRAWS]."""
+    right = np.sum([part.total("first_right").sum(1) for part in parts], 0)
+    tried = np.sum([part.total("first_tried").sum(1) for part in parts], 0)
+    return right, tried
+
+
+def _contrast(parts: dict[str, _Part], labels: Sequence[str]) -> Contrast | None:
+    here = [part for label, part in parts.items() if label in labels]
+    elsewhere = [part for label, part in parts.items() if label not in labels]
+    if not (here and elsewhere):
         return None
-    sides, depths = (_accuracy(here), _accuracy(there)), np.arange(here[0]["first_tried"].shape[1]) + 1
-    runs = [(side[:, None] ** depths).sum(1) for side in sides]
-    return {
-        "here": estimate(sides[0]),
-        "elsewhere": estimate(sides[1]),
-        "kept": estimate(ratio(runs[0], runs[1])),
-        "rounds": min(int(sum(part["rounds"][0] for part in parts)) for parts in (here, there)),
-    }
+    counts = [_first_choices(side) for side in (here, elsewhere)]
+    depths = np.arange(here[0].total("first_tried").shape[1]) + 1
+    runs = [(ratio(*side)[:, None] ** depths).sum(1) for side in counts]
+    return Contrast(
+        here=Estimate.share(*counts[0]),
+        elsewhere=Estimate.share(*counts[1]),
+        kept=Estimate.of(ratio(*runs)),
+        rounds=min(int(sum(part.total("rounds")[0] for part in side)) for side in (here, elsewhere)),
+    )
 
 
-def _fall(right: np.ndarray, tried: np.ndarray) -> np.ndarray:
-    """The share right at each depth, over the share at all depths before it."""
-    return ratio(ratio(right, tried), ratio(right.cumsum(1) - right, tried.cumsum(1) - tried))
+def _calibration(bins: np.ndarray) -> list[CalibrationBin]:
+    """From the totals [1 + DRAWS, 3, BINS]."""
+    return [
+        CalibrationBin(int(count[0]), round(float(stated[0] / count[0]), 4), Estimate.share(right, count))
+        for count, stated, right in bins.transpose(2, 1, 0)
+        if count[0]
+    ]
 
 
-def _depths(t: _Totals, widths: Sequence[int]) -> list[dict[str, Any]]:
-    """Past the block's end, a row has only the tree's columns."""
-    block = t["seen"].shape[1]
-    shares = {
-        "given": ratio(t["accepted"], t["tried"]),
-        "fall": _fall(t["accepted"], t["tried"]),
-        "reach": ratio(t["accepted"], t["rounds"][:, None]),
-        "ceiling": ratio(t["ceiling_accepted"], t["ceiling_rounds"][:, :1]),
-        "offered": ratio(t["offered"], t["tried"][:, :block]),
-        "lost": ratio(t["lost"][:, ::-1].cumsum(1)[:, ::-1], t["tokens"][:, None]),
-        "first_choice": ratio(t["first_right"], t["first_tried"]),
-        "first_choice_fall": _fall(t["first_right"], t["first_tried"]),
-        "stated": ratio(t["stated"], t["seen"]),
-    }
-    recall, rows = ratio(t["recalled"], t["seen"][:, None]), []
-    # Over all depths: a tree is widest at the first, so that depth's rate would make any curve look bad.
-    constant = t["accepted"][0].sum() / max(t["tried"][0].sum(), 1)
-    for d in range(t["tried"].shape[1]):
-        row: dict[str, Any] = {"depth": d + 1, "constant": round(constant ** (d + 1), 4)}
-        counts = ("tried", "accepted", "first_tried", "seen") if d < block else ("tried", "accepted")
-        row |= {name: int(t[name][0, d]) for name in counts}
-        row |= {name: estimate(share[:, d]) for name, share in shares.items() if d < share.shape[1]}
-        if d < block:
-            row["recall"] = {str(k): estimate(recall[:, place, d]) for place, k in enumerate(widths)}
-        rows.append(row)
-    return rows
+def _depth(whole: _Part, place: int, widths: Sequence[int]) -> Depth:
+    total = whole.total
+
+    def here(name: str) -> np.ndarray:
+        return total(name)[..., place]
+
+    def fall(right: str, tried: str) -> Estimate:
+        """The share right here, over the share at all depths before."""
+        before = ratio(total(right)[:, :place].sum(1), total(tried)[:, :place].sum(1))
+        return Estimate.of(ratio(ratio(here(right), here(tried)), before))
+
+    # The rate is over all depths, since a tree is widest at the first and that rate would flatter the guide.
+    overall_rate = total("accepted")[0].sum() / max(total("tried")[0].sum(), 1)
+    row = Depth(
+        depth=place + 1,
+        tried=int(here("tried")[0]),
+        accepted=int(here("accepted")[0]),
+        given=Estimate.share(here("accepted"), here("tried")),
+        fall=fall("accepted", "tried"),
+        reach=Estimate.share(here("accepted"), total("rounds")),
+        constant=round(float(overall_rate ** (place + 1)), 4),
+    )
+    if place >= total("seen").shape[1]:
+        return row
+    recalled = here("recalled").T
+    return replace(
+        row,
+        first_tried=int(here("first_tried")[0]),
+        seen=int(here("seen")[0]),
+        ceiling=Estimate.share(here("ceiling_accepted"), total("ceiling_rounds")[:, 0]),
+        offered=Estimate.share(here("offered"), here("tried")),
+        lost=Estimate.of(ratio(total("lost")[:, place:].sum(1), total("tokens"))),
+        first_choice=Estimate.share(here("first_right"), here("first_tried")),
+        first_choice_fall=fall("first_right", "first_tried"),
+        stated=Estimate.of(ratio(here("stated"), here("seen"))),
+        recall={str(k): Estimate.share(hits, here("seen")) for k, hits in zip(widths, recalled, strict=True)},
+    )

@@ -1,19 +1,55 @@
-"""One prompt's counts. They are plain lists that add up over prompts, so shards can be merged."""
+"""One prompt's counts. They add up over prompts, so shards can be merged.
 
-from typing import Any
+A is the number of anchors, R the number of rounds and `block` the depth of the drafter's lattice.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
 
 from ddtree.builders import Builder
 
-from ..recordings import Rounds, Trace, replay
-from .thinking import Markers, phases
+from ..recordings import Rounds, Trace
+from ..splits import Markers, split_name
 
 CAUSES = ("not a candidate", "cut by the budget", "end of block", "end of text")
 MISS, BUDGET, BLOCK, TEXT = range(4)
 BINS = 10  # of stated probability
 NO_RANK = 2**30
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Of a prompt or a part of one. Item d - 1 of a list is depth d."""
+
+    rounds: int
+    tokens: int
+    tried: list[int]  # rounds that got to try a depth
+    accepted: list[int]
+    first_tried: list[int]  # drafts, from every anchor, whose first choices were right until a depth
+    first_right: list[int]
+
+
+@dataclass(frozen=True)
+class Tally(Counts):
+    stops: list[list[int]]  # [cause, depth]: the rounds that stopped there
+    offered: list[int]  # tries in which the first choice was right
+    lost: list[int]  # tokens that the chain of first choices would add to the rounds that stop here
+    seen: list[int]  # drafts whose earlier true tokens were all candidates
+    recalled: list[list[int]]  # [recall width, depth]: of those, how many hold the true token
+    stated: list[float]  # and the sum of their first choices' probabilities
+    bins: list[list[float]]  # [3, BINS]: drafts, their stated probability, and how many were right
+    ceiling_rounds: list[int]  # of a perfect selector, at the tree's width and at each recall width
+    ceiling_accepted: list[int]  # at the tree's width
+    splits: dict[str, dict[str, Counts]]  # by kind and label
+
+    def labelled(self, labels: Mapping[str, str]) -> "Tally":
+        """With further splits, in each of which the whole prompt has one label."""
+        whole = Counts(**{field.name: getattr(self, field.name) for field in fields(Counts)})
+        further = {split_name(name): {label: whole} for name, label in labels.items()}
+        return replace(self, splits=self.splits | further)
 
 
 def recall_widths(width: int) -> list[int]:
@@ -29,91 +65,93 @@ def context_names(window: int) -> list[str]:
     return [*(f"{a} to {b - 1}" for a, b in zip([0, *edges], edges, strict=False)), f"{edges[-1]} or more"]
 
 
-def tally(trace: Trace, builder: Builder, window: int = 0, markers: Markers = None) -> dict[str, Any]:
-    """Item d - 1 of a list by depth is depth d. `window` is the drafter's, or 0.
-
-    A text's last token is never drafted for: a round emits it whatever the tree holds.
-    """
-    rank, stated = _truth(trace)
+def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: Markers) -> Tally:
+    """`rounds` are the builder's on this trace. `window` is the drafter's attention window, or 0."""
+    rank, stated = true_ranks(trace)
     length, block = rank.shape
-    depth, rounds = max(block, builder.max_depth), replay(trace, [builder])[0]
-    anchors, emitted = rounds.anchors, rounds.emitted
     levels = np.arange(block)
-    inside = np.arange(length)[:, None] + levels < length - 1  # [A, block]
-    rank = np.where(inside, rank, NO_RANK)
 
-    # The drafter alone, from every anchor: its first choices in a row, and all its candidates in a row.
-    run = _run(rank == 0)
-    first_tried, first_right = inside & (levels <= run[:, None]), levels < run[:, None]
-    seen = inside & (levels <= _run(rank < NO_RANK)[:, None]) & (stated > 0)  # a leaf offers nothing
+    # This part is the drafter alone, from every anchor.
+    inside = drafted_positions(length, block)
+    rank = np.where(inside, rank, NO_RANK)
+    first_tried, first_right = first_choices(rank == 0)
+    seen = inside & (levels <= _run(rank < NO_RANK)[:, None]) & (stated > 0)  # A leaf offers nothing.
+    bins = np.minimum(stated[seen] * BINS, BINS - 1).astype(int)
     widths = recall_widths(trace.lattice.tokens.shape[-1])
     ceilings = [Rounds.walk(_run(rank < k).tolist().__getitem__, length) for k in (builder.width, *widths)]
-    bins = np.minimum(stated[seen] * BINS, BINS - 1).astype(int)
 
-    # The tree's rounds. Each stops at depth `emitted`, the first that it didn't accept.
+    # This part is the tree's rounds. Each stops at depth `emitted`, the first that it didn't accept.
+    anchors = rounds.anchors
+    emitted = rounds.emitted
+    depth = max(block, builder.max_depth)
     ahead = np.pad(rank[anchors], ((0, 0), (0, depth + 1 - block)), constant_values=NO_RANK)  # [R, depth + 1]
     stopped = np.arange(depth + 1) == emitted[:, None] - 1
     conditions = [anchors + emitted == length, emitted > block, ahead[stopped] < builder.width]
     cause = np.select(conditions, [TEXT, BLOCK, BUDGET], MISS)
     accepted = np.arange(depth + 1) < emitted[:, None] - 1
     tried = accepted | stopped & (cause != TEXT)[:, None]
-    # What the chain of first choices would have added. Side branches end early in any tree, and don't count.
+    # Side branches end early in any tree, so only what the first choices would have added counts as lost.
     lost = (_run(ahead == 0) - (emitted - 1)).clip(0)
 
-    def split(labels: np.ndarray) -> dict[str, Any]:
-        """Counts for each label of the anchors [A]."""
-        found = {}
-        for label in dict.fromkeys(labels.tolist()):
-            own = labels == label
-            found[label] = {
-                "rounds": int(own[anchors].sum()),
-                "tokens": int(emitted[own[anchors]].sum()),
-                "tried": tried[own[anchors], :depth].sum(0).tolist(),
-                "accepted": accepted[own[anchors], :depth].sum(0).tolist(),
-                "first_tried": first_tried[own].sum(0).tolist(),
-                "first_right": first_right[own].sum(0).tolist(),
-            }
-        return found
+    def count(chosen: np.ndarray) -> Counts:
+        """Of the anchors that are chosen [A], and the rounds that start at them."""
+        started = chosen[anchors]
+        return Counts(
+            rounds=int(started.sum()),
+            tokens=int(emitted[started].sum()),
+            tried=tried[started, :depth].sum(0).tolist(),
+            accepted=accepted[started, :depth].sum(0).tolist(),
+            first_tried=first_tried[chosen].sum(0).tolist(),
+            first_right=first_right[chosen].sum(0).tolist(),
+        )
 
     positions = np.arange(length) + trace.prompt_length - 1
-    contexts = np.array(context_names(window))[np.digitize(positions, context_edges(window))]
-    counts = {
-        "stops": np.array([stopped[cause == c].sum(0) for c in range(len(CAUSES))]),
-        "offered": (tried & (ahead == 0)).sum(0)[:block],
-        "lost": (stopped * lost[:, None]).sum(0)[:block],
-        "seen": seen.sum(0),
-        "recalled": np.array([(seen & (rank < k)).sum(0) for k in widths]),
-        "stated": (stated * seen).sum(0).round(4),
-        "bins": np.array([np.bincount(bins, w, BINS) for w in (None, stated[seen], rank[seen] == 0)]).round(
-            4
-        ),
-        "ceiling_rounds": np.array([len(r.emitted) for r in ceilings]),
-        "ceiling_accepted": (ceilings[0].emitted[:, None] > levels + 1).sum(0),
+    labels = {
+        "data set": np.full(length, trace.source, object),
+        "context": np.array(context_names(window))[np.digitize(positions, context_edges(window))],
+        **markers.label(trace.tokens.tolist(), trace.prompt_length),
     }
-    return {
-        **split(np.full(length, "all"))["all"],
-        **{name: array.tolist() for name, array in counts.items()},
-        "splits": {
-            "data set": split(np.full(length, trace.source, object)),
-            "context": split(contexts),
-            "phase": split(phases(trace.tokens.tolist(), markers)[positions]),
+    binned = [np.bincount(bins, weights, BINS) for weights in (None, stated[seen], rank[seen] == 0)]
+    return Tally(
+        **vars(count(np.ones(length, bool))),
+        stops=[stopped[cause == each].sum(0).tolist() for each in range(len(CAUSES))],
+        offered=(tried & (ahead == 0)).sum(0)[:block].tolist(),
+        lost=(stopped * lost[:, None]).sum(0)[:block].tolist(),
+        seen=seen.sum(0).tolist(),
+        recalled=[(seen & (rank < k)).sum(0).tolist() for k in widths],
+        stated=(stated * seen).sum(0).round(4).tolist(),
+        bins=np.round(binned, 4).tolist(),
+        ceiling_rounds=[len(ceiling.emitted) for ceiling in ceilings],
+        ceiling_accepted=(ceilings[0].emitted[:, None] > levels + 1).sum(0).tolist(),
+        splits={
+            kind: {label: count(of_anchor == label) for label in dict.fromkeys(of_anchor.tolist())}
+            for kind, of_anchor in labels.items()
         },
-    }
+    )
 
 
-def _run(right: np.ndarray) -> np.ndarray:
-    """How many of each row [n, depth] are true before the first that isn't."""
-    return right.cumprod(1).sum(1)
+def drafted_positions(length: int, block: int) -> np.ndarray:
+    """[A, block]: what lies before the text's last token, which a round emits whatever the tree holds."""
+    return np.arange(length)[:, None] + np.arange(block) < length - 1
 
 
-def _truth(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
-    """Along the true text, each [A, depth]: its rank, and the probability stated for the first choice."""
+def first_choices(right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From whether each first choice is right [A, block], those that a chain gets to try, and to accept."""
+    inside = drafted_positions(*right.shape)
+    levels = np.arange(right.shape[1])
+    run = _run(right & inside)[:, None]
+    return inside & (levels <= run), levels < run
+
+
+def true_ranks(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
+    """Along the true text, each [A, block]: its rank, and the probability stated for the first choice."""
     lattice = trace.lattice
     anchors = torch.arange(len(lattice.tokens))
-    future = trace.future(anchors, lattice.tokens.shape[1])
-    ranks, stated, state = [], [], torch.zeros_like(anchors)
+    state = torch.zeros_like(anchors)
     known = torch.ones_like(anchors, dtype=torch.bool)
-    for level, token in enumerate(future.unbind(1)):
+    ranks = []
+    stated = []
+    for level, token in enumerate(trace.future(anchors, lattice.tokens.shape[1]).unbind(1)):
         logq = lattice.logq[anchors, level, state]
         found, rank = ((lattice.tokens[anchors, level, state] == token[:, None]) & logq.isfinite()).max(1)
         known = known & found
@@ -121,3 +159,8 @@ def _truth(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
         stated.append(logq[:, 0].exp())
         state = lattice.next[anchors, level, state, rank]
     return torch.stack(ranks, 1).numpy(), torch.stack(stated, 1).double().numpy()
+
+
+def _run(right: np.ndarray) -> np.ndarray:
+    """How many of each row [n, depth] are true before the first that isn't."""
+    return right.cumprod(1).sum(1)

@@ -4,8 +4,10 @@ Lossless output doesn't depend on the tree. So one continuation per prompt, with
 each of its positions, decides every round that any builder would run.
 """
 
-from .record import DrafterFacts, Recorder
+from .facts import DrafterFacts
+from .record import Recorder
 from .replay import Rounds, replay, tree_at
-from .trace import Recording, Trace
+from .stored import Recording, TraceFiles
+from .trace import Trace
 
-__all__ = ["DrafterFacts", "Recorder", "Recording", "Rounds", "Trace", "replay", "tree_at"]
+__all__ = ["DrafterFacts", "Recorder", "Recording", "Rounds", "Trace", "TraceFiles", "replay", "tree_at"]

@@ -1,53 +1,62 @@
 """Recording in two cached stages: the target's continuations, then a drafter's candidates along them."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ddtree.drafters import Drafter
+from ddtree.drafters.recording import candidates_along
 from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
-from ddtree.files import check_format, sha256_of, write_json
-from ddtree.hub import read_json
-from ddtree.sampling import GREEDY_BELOW, SamplingParams, continuation_settings
+from ddtree.files import read_stored, write_json, write_stored
+from ddtree.sampling import SamplingParams, continuation_settings
 from ddtree.target import Target
+from ddtree.tree import Lattice
 
-from .trace import TRACE_FORMAT, Recording, opened, write
+from .facts import DrafterFacts
+from .stored import TRACE_FORMAT, Recording, Text, TraceFiles, digest
 
-ANCHORS_PER_PASS = 64  # their logits, at block 16 and 250,000 tokens, take 1 GB
+CHUNK = 256  # tokens in one pass of the target
+KEPT_TAPS = 2048  # The target reads a longer text again for each block size, so that memory stays flat.
 
 
-def digest(content: Any) -> str:
-    return sha256_of(content)[:20]
+class Recordable(Protocol):
+    """A request, as far as recording goes."""
+
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def ids(self) -> list[int]: ...
+
+    @property
+    def answer(self) -> list[int] | None:
+        """A logged answer, which takes the place of a continuation."""
+
+    def params(self, run: SamplingParams) -> SamplingParams: ...
+
+
+class Loaded(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def drafter(self) -> Drafter | None: ...
+
+    @property
+    def tokenizer(self) -> Any: ...
 
 
 @dataclass(frozen=True)
-class DrafterFacts:
-    """What replay and diagnosis need to know of a drafter at one block size, without loading it."""
-
-    description: str
-    block_size: int
-    trained_block_size: int
-    depth: int
-    window: int  # its shortest attention window; 0 if it has none
-    replayable: bool
-    reads_target: bool = True  # as block drafters do
-
-    @classmethod
-    def of(cls, drafter: Drafter, block_size: int | None = None) -> "DrafterFacts":
-        size = block_size or drafter.block_size
-        if (depth := drafter.depth(size)) < 1:
-            raise DDTreeError(f"block_size {size} leaves this drafter no position to draft")
-        windows = getattr(getattr(drafter, "config", None), "windows", ())
-        window = min((w for w in windows if w), default=0)
-        exact = hasattr(drafter, "lattices_at")
-        return cls(drafter.describe(), size, drafter.block_size, depth, window, exact, bool(drafter.taps))
+class _StoredFacts:
+    drafter: dict[str, Any]
+    facts: DrafterFacts
 
 
 class Recorder:
@@ -59,89 +68,110 @@ class Recorder:
         target: Mapping[str, Any],
         drafter: Mapping[str, Any],
         params: SamplingParams,
-        load: Callable[[], tuple[Target, Drafter]],
+        load: Callable[[], Loaded],
         batch_size: int = 32,
     ) -> None:
         """`target` and `drafter` identify the models that `load` returns, which should cache them."""
-        self.params, self.load, self.batch_size = params, load, batch_size
-        self.settings = {"target": dict(target), "sampling": continuation_settings(params)}
-        self.folder = folder / digest(self.settings)
-        self.drafter_settings = {"drafter": dict(drafter)}
-        self.drafter_folder = self.folder / digest(self.drafter_settings)
+        self.params = params
+        self.batch_size = batch_size
+        self._load = load
+        self._settings = {"target": dict(target), "sampling": continuation_settings(params)}
+        self._drafter_identity = dict(drafter)
+        self.folder = folder / digest(self._settings)
+        self.drafter_folder = self.folder / digest({"drafter": self._drafter_identity})
 
     def facts(self, block_size: int | None = None) -> DrafterFacts:
         """None is the drafter's own block size."""
         file = self.drafter_folder / f"block-{block_size or 'default'}.json"
         if not file.exists():
-            facts = asdict(DrafterFacts.of(self.load()[1], block_size))
-            write_json(file, {"format": TRACE_FORMAT, **self.drafter_settings, "facts": facts})
-        saved = read_json(file)
-        check_format(file, saved.get("format"), TRACE_FORMAT)
-        return DrafterFacts(**saved["facts"])
+            facts = DrafterFacts.of(self._drafter(), block_size)
+            write_stored(file, _StoredFacts(self._drafter_identity, facts), TRACE_FORMAT)
+        return read_stored(file, _StoredFacts, TRACE_FORMAT).facts
 
-    def continue_prompts(self, prompts: Sequence[Sequence[int]]) -> list[Path]:
-        """The file of each prompt's continuation, decoded plainly if it isn't there yet."""
-        files = [self.folder / "texts" / f"{digest(list(ids))}.safetensors" for ids in prompts]
-        missing = list({f: ids for f, ids in zip(files, prompts, strict=True) if not f.exists()}.items())
-        if not missing:
-            return files
-        write_json(self.folder / "settings.json", {"format": TRACE_FORMAT, **self.settings})
-        seed = self.params.seed
-        params = [replace(self.params, seed=secrets.randbits(63) if seed is None else seed) for _ in missing]
-        temperature = float(self.params.temperature) if self.params.temperature >= GREEDY_BELOW else 0.0
-        outputs = Engine(self.load()[0], batch_size=self.batch_size).as_completed(
-            [p for _, p in missing], params
-        )
-        for index, output in tqdm(outputs, "continuations", len(missing)):
-            write(
-                missing[index][0],
-                {"tokens": torch.tensor(output.prompt_token_ids + output.token_ids, dtype=torch.int32)},
-                prompt_length=len(output.prompt_token_ids),
-                seed=params[index].seed,
-                temperature=temperature,
-            )
+    def continue_prompts(self, requests: Sequence[Recordable]) -> list[Path]:
+        """The file of each request's `Text`, which is decoded plainly if it isn't there yet."""
+        files = [self.folder / "texts" / f"{self._name(request)}.safetensors" for request in requests]
+        missing = {file: request for file, request in zip(files, requests, strict=True) if not file.exists()}
+        if missing:
+            write_json(self.folder / "settings.json", {"format": TRACE_FORMAT, **self._settings})
+        for file, request in missing.items():
+            if request.answer is not None:
+                # Our noise didn't draw it, so it is marked as greedy, and no builder consults the noise.
+                Text(torch.tensor(request.ids + request.answer), len(request.ids), 0, 0.0).write(file)
+        if unanswered := {file: request for file, request in missing.items() if request.answer is None}:
+            self._decode(list(unanswered), list(unanswered.values()))
         return files
 
-    def record(
-        self, prompts: Sequence[Sequence[int]], sources: Sequence[str], widths: Mapping[int, int]
-    ) -> dict[int, Recording]:
+    def record(self, requests: Sequence[Recordable], widths: Mapping[int, int]) -> dict[int, Recording]:
         """A recording for each block size in `widths`, with that many candidates per state."""
-        if not all(self.facts(size).replayable for size in widths):
+        facts = {size: self.facts(size) for size in widths}
+        if not all(each.replayable for each in facts.values()):
             raise DDTreeError(f"this drafter can't be replayed exactly: {self.facts().description}")
-        texts = self.continue_prompts(prompts)
-        files = {size: [self.drafter_folder / f"block-{size}" / t.name for t in texts] for size in widths}
-        missing: dict[Path, dict[int, Path]] = {}
+        texts = self.continue_prompts(requests)
+        recordings = {}
+        missing: dict[Path, dict[int, TraceFiles]] = {}
         for size, width in widths.items():
-            for text, file in zip(texts, files[size], strict=True):
-                if _recorded_width(file) < width:
-                    missing.setdefault(text, {})[size] = file
+            files = [
+                TraceFiles(request.source, text, self.drafter_folder / f"block-{size}" / text.name)
+                for request, text in zip(requests, texts, strict=True)
+            ]
+            recordings[size] = Recording(files, width, facts[size])
+            for own in files:
+                if own.recorded_width() < width:
+                    missing.setdefault(own.text, {})[size] = own
         for text, wanted in tqdm(missing.items(), "candidates", disable=not missing):
-            self._draft(text, wanted, widths)
-        return {size: Recording(sources, texts, files[size], width) for size, width in widths.items()}
+            self._draft(Text.read(text), wanted, widths)
+        return recordings
+
+    def _drafter(self) -> Drafter:
+        drafter = self._load().drafter
+        assert drafter is not None
+        return drafter
+
+    def _name(self, request: Recordable) -> str:
+        if request.answer is not None:
+            return digest([request.ids, "logged", request.answer])
+        own = continuation_settings(request.params(self.params))
+        return digest(request.ids if own == self._settings["sampling"] else [request.ids, own])
+
+    def _decode(self, files: Sequence[Path], requests: Sequence[Recordable]) -> None:
+        models = self._load()
+        engine = Engine(models.target, models.tokenizer, batch_size=self.batch_size)
+        asked = [request.params(self.params) for request in requests]
+        seeds = [secrets.randbits(63) if own.seed is None else own.seed for own in asked]
+        params = [replace(own, seed=seed) for own, seed in zip(asked, seeds, strict=True)]
+        outputs = engine.as_completed([request.ids for request in requests], params)
+        for index, output in tqdm(outputs, "continuations", len(requests)):
+            tokens = torch.tensor(output.prompt_token_ids + output.token_ids)
+            temperature = 0.0 if params[index].greedy else float(params[index].temperature)
+            Text(tokens, len(output.prompt_token_ids), seeds[index], temperature).write(files[index])
 
     @torch.inference_mode()
-    def _draft(self, text: Path, files: Mapping[int, Path], widths: Mapping[int, int]) -> None:
-        """One pass of the target serves every block size; each size is its own pass of the drafter."""
-        target, drafter = self.load()
-        with opened(text) as content:
-            tokens = content.get_tensor("tokens")[:-1].long().to(target.device)
-            first = int(content.metadata()["prompt_length"]) - 1
-        taps = (
-            target.read(tokens, drafter.taps)[1] if drafter.taps else torch.zeros_like(tokens[:, None][:, :0])
-        )
-        anchors = torch.arange(first, len(tokens), device=target.device).split(ANCHORS_PER_PASS)
-        for size, file in files.items():
-            parts = [_stored(drafter, tokens, taps, some, size, widths[size]) for some in anchors]
-            write(file, {name: torch.cat([p[name] for p in parts]) for name in parts[0]}, width=widths[size])
+    def _draft(self, text: Text, files: Mapping[int, TraceFiles], widths: Mapping[int, int]) -> None:
+        """Each block size is its own pass of the drafter."""
+        target = self._load().target
+        drafter = self._drafter()
+        tokens = text.tokens[:-1].to(target.device)
+        is_short = len(tokens) <= KEPT_TAPS
+        kept = list(_taps(target, tokens, drafter.taps)) if is_short else []
+        for size, own in files.items():
+            taps = kept if is_short else _taps(target, tokens, drafter.taps)
+            parts = candidates_along(drafter, tokens, taps, text.prompt_length - 1, size, widths[size])
+            own.write_lattice(_joined_on_cpu(parts), widths[size], text)
 
 
-def _stored(drafter: Any, *arguments: Any) -> dict[str, Tensor]:
-    found = drafter.lattices_at(*arguments)
-    return {"tokens": found.tokens.int().cpu(), "logq": found.logq.cpu(), "next": found.next.short().cpu()}
+def _taps(target: Target, tokens: Tensor, layers: tuple[int, ...]) -> Iterator[Tensor]:
+    """The output of the target's `layers` along tokens [S], in chunks [n, width] that are made on demand."""
+    if layers:
+        cache = target.new_cache(1, len(tokens))
+        for start in range(0, len(tokens), CHUNK):
+            yield target.prefill(tokens[None, start : start + CHUNK], cache, start, layers).taps[0]
 
 
-def _recorded_width(file: Path) -> int:
-    if not file.exists():
-        return 0
-    with opened(file) as content:
-        return int(content.metadata()["width"])
+def _joined_on_cpu(parts: Iterable[Lattice]) -> Lattice:
+    columns: dict[str, list[Tensor]] = {}
+    for part in parts:
+        for name, column in vars(part).items():
+            if column is not None:
+                columns.setdefault(name, []).append(column.cpu())
+    return Lattice(**{name: torch.cat(pieces) for name, pieces in columns.items()})

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddtree.builders import BestFirst, Builder, Fixed
+from ddtree.builders import BestFirst, Builder, Fixed, raise_if_refused
 from ddtree.kernels.backend import Kernels, load_kernels
 from ddtree.tree import MAX_BUDGET, Tree
 
@@ -27,7 +27,8 @@ class Rounds:
     @classmethod
     def walk(cls, matched: Callable[[int], int], length: int) -> "Rounds":
         """Through `length` tokens, where a round at anchor a accepts matched(a) drafted ones."""
-        emitted, anchor = [], 0
+        emitted = []
+        anchor = 0
         while anchor < length:
             emitted.append(min(matched(anchor) + 1, length - anchor))
             anchor += emitted[-1]
@@ -83,7 +84,9 @@ def _kernels() -> Kernels:
 
 def _build(trace: Trace, builder: Builder, anchors: Tensor) -> Tree:
     lattice, history = trace.at(anchors, room=max(builder.budget, trace.lattice.tokens.shape[1] + 1))
-    return builder(lattice.narrow(builder.width), history, _kernels())
+    tree = builder(lattice.narrow(builder.width), history, _kernels())
+    raise_if_refused(builder)
+    return tree
 
 
 def _all_paths(trace: Trace, builder: Builder) -> Tensor:
@@ -98,7 +101,8 @@ def _paths(trace: Trace, builder: Builder, anchors: Tensor) -> Tensor:
 
 def _follow(tree: Tree, future: Tensor) -> Tensor:
     """[n, depth]: the node that holds each token of future [n, depth], and ABSENT once the text leaves."""
-    path, node = torch.full_like(future, ABSENT), torch.zeros_like(future[:, :1])
+    path = torch.full_like(future, ABSENT)
+    node = torch.zeros_like(future[:, :1])
     for depth in range(future.shape[1]):
         found, child = ((tree.parent == node) & (tree.tokens == future[:, depth, None])).max(1, keepdim=True)
         if not found.any():

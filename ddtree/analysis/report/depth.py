@@ -1,35 +1,67 @@
-"""Acceptance versus depth."""
+"""Acceptance versus depth, for trees side by side."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from ..statistics import conditional
-from .style import legend_below, line_style, literal, new_figure
+from ..acceptance import Acceptance
+from ..diagnosis.summary import Depth
+from ..statistics import CountedShare, Estimate
+from .style import DASHES, GUIDE, depth_axis, legend_below, literal, new_figure, plot_band, styled, tree_style
 
-MIN_ROUNDS = 10  # a ratio of fewer rounds is mostly noise
+MIN_TRIES = 10  # A share of fewer is mostly noise, and is not drawn.
+SHARE_LIMITS = (-0.02, 1.02)
 
 
-def acceptance_vs_depth(arms: Mapping[str, Mapping[str, Any]], title: str = "") -> Figure:
-    """Each arm needs `survival`, `rounds` and `accept_length`, as in summary.json."""
+@dataclass(frozen=True)
+class Curve:
+    label: str
+    tree: str
+    acceptance: Acceptance
+    run: int = 0  # Curves of one tree from several runs differ in their dashes.
+
+
+def plot_shares(panel: Axes, shares: Sequence[CountedShare], **style: object) -> int:
+    """Shares at depths 1, 2, ..., as far as enough was counted. Returns how far that is."""
+    shown = [share for share in shares if share.tried >= MIN_TRIES]
+    plot_band(panel, range(1, len(shown) + 1), shown, **style)
+    return len(shown)
+
+
+def _plot_reach(panel: Axes, reach: Sequence[Estimate], rounds: int, **style: object) -> int:
+    """The line ends at the first depth that next to no round reaches."""
+    common = sum(share.value * rounds >= min(MIN_TRIES, 0.01 * rounds) for share in reach)
+    shown = reach[: common + 1]
+    plot_band(panel, range(1, len(shown) + 1), shown, **style)
+    return len(shown)
+
+
+@styled
+def acceptance_vs_depth(
+    curves: Sequence[Curve], title: str = "", drafter: Sequence[Depth] = (), cliff: int | None = None
+) -> Figure:
+    """`drafter` adds the first choice, which is measured with no tree, and `cliff` marks a depth."""
     figure, (reach, given) = new_figure(2, title)
-    drafted = {name: arm for name, arm in arms.items() if arm["survival"]}
-    for index, (name, arm) in enumerate(drafted.items()):
-        shares = np.array(arm["survival"])
-        depths, tried = np.arange(len(shares)) + 1, np.append(1, shares[:-1]) * arm["rounds"]
-        label = f"{literal(name)} (accept length {arm['accept_length']:.2f})"
-        reach.plot(depths, shares, label=label, **line_style(index))
-        ratios = np.where(tried.round() >= MIN_ROUNDS, conditional(arm["survival"]), np.nan)
-        given.plot(depths, ratios, **line_style(index))
-    reach.set(title="Rounds that get this deep", ylabel="share of rounds")
-    given.set(title="Acceptance given the depth before", ylabel=f"share (shown from {MIN_ROUNDS} rounds up)")
-    deepest = max((len(arm["survival"]) for arm in drafted.values()), default=1)
-    for panel in (reach, given):
-        panel.set(xlabel="depth", xlim=(0.5, deepest + 0.5), ylim=(-0.02, 1.02))
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if drafted:
-        legend_below(figure, 3 if max(map(len, drafted)) < 12 else 2)
+    reach_depths = [1]
+    given_depths = [cliff or 1]
+    for curve in curves:
+        acceptance = curve.acceptance
+        style = tree_style(curve.tree) | {"linestyle": DASHES[curve.run % len(DASHES)]}
+        label = f"{literal(curve.label)}: {acceptance.accept_length:.2f} tokens a round"
+        shares = acceptance.survival_intervals
+        reach_depths.append(_plot_reach(reach, shares, acceptance.rounds, label=label, **style))
+        given_depths.append(plot_shares(given, acceptance.given, **style))
+    if drafter:
+        first = [CountedShare.from_share(row.first_choice, row.first_tried) for row in drafter]
+        look = {"color": "black", "linewidth": 1, "label": "the drafter's first choice"}
+        given_depths.append(plot_shares(given, first, **look))
+    if cliff:
+        given.axvline(cliff - 0.5, label="the cliff", **GUIDE)
+    depth_axis(reach, max(reach_depths), ylim=SHARE_LIMITS, ylabel="share of rounds this deep")
+    depth_axis(given, max(given_depths), ylim=SHARE_LIMITS, ylabel="accepted, given the depth before")
+    reach.set_title("Rounds that get this deep")
+    given.set_title("Acceptance at each depth")
+    legend_below(figure)
     return figure

@@ -2,17 +2,21 @@
 
 import base64
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import jinja2
 from matplotlib.figure import Figure
+from pydantic import TypeAdapter
 
 from ddtree.files import write_text
 
 from .style import save
 from .tables import Table
+
+Result = TypeVar("Result")
 
 RESULT_FORMAT = 1  # of the JSON files that reports are made from
 FOLDED_ROWS = 20  # a longer table starts closed
@@ -31,8 +35,7 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; m
 h1 { font-size: 1.6rem; overflow-wrap: anywhere; }
 h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ccc; }
 p { margin: .5rem 0; overflow-wrap: anywhere; }
-img { max-width: 100%; max-height: 44rem; display: block; margin: 1rem 0; }
-img:not(.wide) { max-height: 25rem; }
+img { max-width: 100%; display: block; margin: 1rem 0; }
 pre { background: #f3f3f3; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere; }
 .table { overflow-x: auto; }
 table { border-collapse: collapse; font-size: .8rem; font-variant-numeric: tabular-nums; }
@@ -49,7 +52,7 @@ summary { cursor: pointer; color: #555; font-size: .9rem; }
 <p>{{ line }}</p>
 {% endfor %}
 {% if section.figure %}
-<img alt="{{ section.title }}"{{ ' class=wide' if section.figure.get_figwidth() > 7 else '' }}
+<img alt="{{ section.title }}" width="{{ (section.figure.get_figwidth() * 140) | int }}"
      src="data:image/png;base64,{{ images[section.name] }}">
 {% endif %}
 {% if section.table %}
@@ -89,7 +92,8 @@ class Report:
 
     def text(self) -> str:
         """All but the figures, for a terminal."""
-        lines, wrapper = [], textwrap.TextWrapper(108, "  ", "    ", break_on_hyphens=False)
+        lines = []
+        wrapper = textwrap.TextWrapper(108, "  ", "    ", break_on_hyphens=False)
         for section in self.sections:
             lines += ["", section.title, *map(wrapper.fill, section.text)]
             lines += ["", section.table.text()] if section.table else []
@@ -103,9 +107,8 @@ class Report:
         for section in self.sections:
             if section.figure:
                 save(section.figure, folder / section.name)
-                images[section.name] = base64.b64encode(
-                    (folder / f"{section.name}.png").read_bytes()
-                ).decode()
+                png = (folder / f"{section.name}.png").read_bytes()
+                images[section.name] = base64.b64encode(png).decode()
             if table := section.table:
                 for suffix, text in (("csv", table.csv()), ("md", table.markdown()), ("tex", table.latex())):
                     write_text(folder / "tables" / f"{section.name}.{suffix}", text)
@@ -114,6 +117,13 @@ class Report:
             write_text(
                 folder / "report.html", template.render(report=self, images=images, folded=FOLDED_ROWS)
             )
+
+
+def from_stored(
+    kind: type[Result], report: Callable[[Result], Report]
+) -> Callable[[Mapping[str, Any]], Report]:
+    """`report`, for the content of a result's file."""
+    return lambda content: report(TypeAdapter(kind).validate_python(content))
 
 
 def thinking_mode(enable_thinking: bool | None) -> str:

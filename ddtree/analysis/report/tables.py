@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +10,18 @@ from typing import Any
 
 from tabulate import tabulate
 
+from ..statistics import Estimate
+
+
+def _typed(cell: Any) -> Any:
+    """A mapping is an estimate as it is stored. NaN is an empty cell."""
+    if isinstance(cell, Mapping):
+        return Estimate(*(math.nan if cell[end] is None else cell[end] for end in ("value", "low", "high")))
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
+
 
 def show(cell: Any) -> str:
-    """A mapping is a value with its interval."""
-    if isinstance(cell, Mapping):
-        return (
-            "" if cell["value"] is None else f"{cell['value']:.2f} ({cell['low']:.2f} to {cell['high']:.2f})"
-        )
+    cell = _typed(cell)
     if isinstance(cell, float):
         return f"{cell:.2f}" if cell == 0 or abs(cell) >= 0.01 else f"{cell:.1e}"
     return "" if cell is None else str(cell)
@@ -54,15 +60,17 @@ class Table:
         return self._layout("simple")
 
     def _layout(self, style: str, escape: Callable[[str], str] = str) -> str:
-        head, *body = (
+        header, *body = (
             [escape(" ".join(c.splitlines())) for c in row] for row in (self.columns, *self.cells())
         )
-        return tabulate(body, head, style, disable_numparse=True) + "\n"
+        return tabulate(body, header, style, disable_numparse=True) + "\n"
 
 
 def _spread_out(name: str, cell: Any) -> list[tuple[str, Any]]:
-    if isinstance(cell, Mapping):
-        return [(name, cell["value"]), (f"{name} low", cell["low"]), (f"{name} high", cell["high"])]
+    cell = _typed(cell)
+    if isinstance(cell, Estimate):
+        ends = (cell.low, cell.high) if cell.low < cell.high else (None, None)
+        return [(name, _typed(cell.value)), (f"{name} low", ends[0]), (f"{name} high", ends[1])]
     return [(name, _inert(cell) if isinstance(cell, str) else cell)]
 
 

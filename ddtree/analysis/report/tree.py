@@ -1,67 +1,110 @@
 """One round's tree, with the path that was accepted."""
 
-from collections.abc import Mapping
-from itertools import count, pairwise
-from typing import Any
+from collections import Counter
+from itertools import accumulate, pairwise
 
-import networkx as nx
 from matplotlib.figure import Figure
+from matplotlib.patches import FancyBboxPatch, Patch
 
-from .style import COLOURS, literal
+from ..sweep.example import ExampleRound
+from .style import INCHES, TREE_LOOKS, current_look, literal, styled
 
 LABEL_LENGTH = 12
+NEXT = -1  # stands for the target's own token among the nodes
+# These are in inches, at the full font size.
+FONT_SIZE = 8
+LETTER, CHANCE, PADDING, GAP = 0.068, 0.33, 0.05, 0.16
+ROW, BOX, LEGEND = 0.245, 0.19, 0.3
+
+ACCEPTED, _ = TREE_LOOKS["ddtree"]
+KINDS = {  # fill, outline and ink
+    "last token so far": ("0.25", "0.25", "white"),
+    "drafted, with its chance": ("white", "0.65", "0.15"),
+    "accepted": (ACCEPTED, ACCEPTED, "white"),
+    "the target's next token": ("#F5C04A", "#F5C04A", "black"),
+}
+ANCHOR_KIND, DRAFTED_KIND, ACCEPTED_KIND, NEXT_KIND = KINDS
 
 
 def _label(text: str) -> str:
-    shown = repr(text)[1:-1] if not text.isprintable() else text
+    """A word's leading space is left out, and any other space is shown."""
+    shown = text.removeprefix(" ") if text.strip() else text
+    shown = shown if shown.isprintable() else repr(shown)[1:-1]
     shown = shown if len(shown) <= LABEL_LENGTH else shown[: LABEL_LENGTH - 1] + "…"
     return literal(shown.replace(" ", "␣"))
 
 
-def round_tree(example: Mapping[str, Any]) -> Figure:
-    """`nodes` have `node`, `parent`, `text` and `chance`; `next` is the target's token after `path`."""
-    graph = nx.DiGraph()
-    for row in example["nodes"]:
-        chance = f"\n{row['chance']:.0%}" if row["node"] else ""
-        graph.add_node(row["node"], label=_label(row["text"]) + chance)
-        if row["node"]:
-            graph.add_edge(row["parent"], row["node"])
-    drawn, path = len(graph) - 1, example["path"]
-    graph.add_node("next", label=_label(example["next"]))
-    graph.add_edge(path[-1], "next")
+def _cells(children: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
+    """Each node's depth and row. A parent shares its first child's row, and no edges cross."""
+    cells = {}
+    free_row: Counter[int] = Counter()  # by depth
 
-    # Each leaf has a row of its own, and a parent sits in its first child's.
-    depth, rows, place = nx.shortest_path_length(graph, 0), count(), dict[Any, tuple[int, int]]()
-    for node in nx.dfs_postorder_nodes(graph, 0):
-        children = list(graph[node])
-        place[node] = depth[node], place[children[0]][1] if children else -next(rows)
-    deepest, height = max(depth.values()), next(rows)
+    def place(node: int, depth: int, least_row: int) -> None:
+        line = [node]
+        while children[line[-1]]:
+            line.append(children[line[-1]][0])
+        row = max(least_row, *(free_row[depth + step] for step in range(len(line))))
+        for step, member in enumerate(line):
+            cells[member] = depth + step, row
+            free_row[depth + step] = row + 1
+        for step, member in reversed(list(enumerate(line))):
+            for child in children[member][1:]:
+                place(child, depth + step + 1, row + 1)
 
-    longest = max(len(line) for _, label in graph.nodes(data="label") for line in label.split("\n"))
-    column = 0.45 + 0.085 * longest  # inches
-    figure = Figure(figsize=(max(column * (deepest + 1), 7.5), 0.45 * height + 1.3), layout="constrained")
-    panel, accepted = figure.subplots(), set(pairwise([*path, "next"]))
-    for parent, child in graph.edges:
-        (x, above), (_, below) = place[parent], place[child]
-        on = (parent, child) in accepted
-        look: dict[str, Any] = {"color": COLOURS[1] if on else "0.7", "linewidth": 1.5 + on, "zorder": 1 + on}
-        panel.plot([x, x + 0.5, x + 0.5, x + 1], [above, above, below, below], **look)
-    for node, label in graph.nodes(data="label"):
-        fill = COLOURS[4] if node == "next" else COLOURS[1] if node in path else "white"
-        box = {
-            "boxstyle": "round,pad=0.25",
-            "facecolor": fill,
-            "edgecolor": "0.6" if fill == "white" else fill,
-        }
-        ink = "white" if node in path else "black"
-        panel.text(*place[node], label, ha="center", va="center", fontsize=9, color=ink, bbox=box)
-    size = f"{drawn} of {example['size']}" if drawn < example["size"] else drawn
-    panel.set_title(
-        f"{size} drafted nodes, with the builder's chance for each\n"
-        "blue: the anchor and the accepted path; orange: the target's next token",
-        fontsize=10,
-    )
-    panel.set(xlabel="depth", xticks=range(deepest + 1), yticks=[])
-    panel.set(xlim=(-0.5, deepest + 0.5), ylim=(0.3 - height, 0.7))
-    panel.spines[["top", "right", "left"]].set_visible(False)
+    place(0, 0, 0)
+    return cells
+
+
+@styled
+def round_tree(example: ExampleRound) -> Figure:
+    labels = {node.node: _label(node.text) for node in example.nodes} | {NEXT: _label(example.next)}
+    chances = {node.node: f"{node.chance:.0%}" for node in example.nodes if node.node}
+    children: dict[int, list[int]] = {node: [] for node in labels}
+    for node in example.nodes[1:]:
+        children[node.parent].append(node.node)
+    children[example.path[-1]].append(NEXT)
+    cells = _cells(children)
+
+    widths = [0.0] * (1 + max(depth for depth, _ in cells.values()))
+    for node, (depth, _) in cells.items():
+        widths[depth] = max(
+            widths[depth], 2 * PADDING + LETTER * len(labels[node]) + CHANCE * (node in chances)
+        )
+    *lefts, natural_width = accumulate([GAP / 2, *(width + GAP for width in widths)])
+    natural_width = max(natural_width, INCHES["page"] * 0.8)  # The legend needs this much.
+    height = ROW * (1 + max(row for _, row in cells.values())) + LEGEND
+    wanted = current_look().width
+    scale = INCHES[wanted] / natural_width if wanted else 1
+    font_size = FONT_SIZE * scale
+
+    figure = Figure(figsize=(natural_width * scale, height * scale))
+    panel = figure.add_axes((0, 0, 1, 1), xlim=(0, natural_width), ylim=(height - ROW * 0.6, -ROW * 0.6))
+    panel.axis("off")
+    accepted = set(pairwise([*example.path, NEXT]))
+    for parent, own in children.items():
+        depth, row = cells[parent]
+        start = lefts[depth] + widths[depth]
+        for child in own:
+            x = [start, start + GAP / 2, start + GAP / 2, start + GAP]
+            y = [ROW * row] * 2 + [ROW * cells[child][1]] * 2
+            if (parent, child) in accepted:
+                panel.plot(x, y, color=ACCEPTED, linewidth=1.8 * scale, zorder=2)
+            else:
+                panel.plot(x, y, color="0.7", linewidth=0.8 * scale, zorder=1)
+
+    kinds = dict.fromkeys(example.path, ACCEPTED_KIND) | {0: ANCHOR_KIND, NEXT: NEXT_KIND}
+    for node, (depth, row) in cells.items():
+        fill, outline, ink = KINDS[kinds.get(node, DRAFTED_KIND)]
+        corner = lefts[depth], ROW * row - BOX / 2
+        look = {"facecolor": fill, "edgecolor": outline, "linewidth": 0.7 * scale, "zorder": 3}
+        panel.add_patch(FancyBboxPatch(corner, widths[depth], BOX, "round,pad=0,rounding_size=0.04", **look))
+        text = {"y": ROW * row, "va": "center_baseline", "color": ink, "zorder": 4}
+        panel.text(lefts[depth] + PADDING, s=labels[node], fontsize=font_size, family="monospace", **text)
+        if node in chances:
+            right = lefts[depth] + widths[depth] - PADDING
+            panel.text(right, s=chances[node], ha="right", fontsize=0.75 * font_size, alpha=0.85, **text)
+    keys = [
+        Patch(facecolor=fill, edgecolor=outline, label=kind) for kind, (fill, outline, _) in KINDS.items()
+    ]
+    figure.legend(handles=keys, loc="lower center", ncols=len(keys), fontsize=0.88 * font_size)
     return figure

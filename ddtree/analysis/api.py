@@ -1,0 +1,134 @@
+"""Replay and diagnosis from Python, with no model. docs/research.md describes them."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+from ddtree.builders import Builder, TreeSpec
+from ddtree.builders.adaptive import AdaptiveHead
+from ddtree.errors import DDTreeError
+
+from . import recordings
+from .acceptance import Acceptance, histogram, paired_gain
+from .diagnosis import Diagnosis, Verdict, judge, summarise, tally
+from .recordings import DrafterFacts, Recording, Rounds, Trace
+from .splits import Markers
+from .statistics import Estimate
+from .sweep.folder import sweep_recording
+
+Width = int | Sequence[int] | None
+Head = AdaptiveHead | str | Path | None
+
+
+@dataclass(frozen=True)
+class Replayed(Acceptance):
+    accept_lengths: list[list[int]] = field(repr=False)  # for each trace, the tokens that each round emitted
+
+    def gain_over(self, other: "Replayed") -> Estimate:
+        """This accept length over that of another replay of the same texts, with a paired interval."""
+        if list(map(sum, self.accept_lengths)) != list(map(sum, other.accept_lengths)):
+            raise DDTreeError("a paired gain needs two replays of the same texts, in the same order")
+        return paired_gain(*([histogram(own) for own in side.accept_lengths] for side in (self, other)))
+
+
+@dataclass(frozen=True)
+class Findings:
+    verdict: Verdict
+    diagnosis: Diagnosis = field(repr=False)
+
+
+def load_recording(folder: str | Path, block_size: int | None = None) -> Recording:
+    """The traces of a finished sweep, in the order of its prompts. Each is read when it is used."""
+    return sweep_recording(Path(folder).expanduser(), block_size)
+
+
+def replay(
+    recording: Iterable[Trace],
+    tree: str | Builder = "ddtree",
+    budget: int | None = None,
+    width: Width = None,
+    *,
+    head: Head = None,
+) -> Replayed:
+    """The rounds that live decoding with this tree would run."""
+    builder, replayed = _replay_each(recording, TreeSpec.of(tree, budget, width), head)
+    accept_lengths = [rounds.emitted.tolist() for _, rounds in replayed]
+    acceptance = Acceptance.of([histogram(own) for own in accept_lengths], builder.max_depth)
+    return Replayed(**vars(acceptance), accept_lengths=accept_lengths)
+
+
+def diagnose(
+    recording: Iterable[Trace],
+    tree: str | Builder = "ddtree",
+    budget: int | None = None,
+    width: Width = None,
+    *,
+    head: Head = None,
+    split_by: Mapping[str, Sequence[object]] | None = None,
+) -> Findings:
+    """Why this tree's acceptance falls with depth. `split_by` has, for each name, a label for every trace."""
+    builder, replayed = _replay_each(recording, TreeSpec.of(tree, budget, width), head)
+    facts = recording.facts if isinstance(recording, Recording) else None
+    markers = recording.markers if isinstance(recording, Recording) else Markers()
+    window = facts.window if facts else 0
+    tallies = [tally(trace, builder, rounds, window, markers) for trace, rounds in replayed]
+    for name, labels in (split_by or {}).items():
+        if len(labels) != len(tallies):
+            raise DDTreeError(f"split_by[{name!r}] has {len(labels)} labels for {len(tallies)} traces")
+        tallies = [own.labelled({name: str(label)}) for own, label in zip(tallies, labels, strict=True)]
+    diagnosis = summarise(tallies, window)
+    return Findings(judge(diagnosis, facts or DrafterFacts.assumed(len(diagnosis.drafted))), diagnosis)
+
+
+def _replay_each(
+    recording: Iterable[Trace], spec: TreeSpec, head: Head
+) -> tuple[Builder, Iterator[tuple[Trace, Rounds]]]:
+    """The builder, and each trace with its rounds. One trace is held at a time."""
+    if isinstance(recording, (str, Path, Trace)) or not isinstance(recording, Iterable):
+        kind = type(recording).__name__
+        raise DDTreeError(f"a recording is a sequence of Trace, such as load_recording gives, not a {kind}")
+    traces = _checked(recording)
+    first = next(traces, None)
+    if first is None:
+        raise DDTreeError("the recording has no traces")
+    _, depth, _, width = first.lattice.tokens.shape
+    builder = spec.builder(depth, _adaptive_head(spec, head))
+    if isinstance(recording, Recording) and builder.width > recording.width == width:
+        warnings.warn(
+            f"tree {spec.name} takes {builder.width} candidates a position, and {width} were recorded, so "
+            f"this is the tree of width {width}. For wider ones, sweep with that tree and budget first",
+            stacklevel=3,
+        )
+    return builder, ((trace, recordings.replay(trace, [builder])[0]) for trace in chain([first], traces))
+
+
+def _checked(recording: Iterable[Trace]) -> Iterator[Trace]:
+    first_sizes = None
+    for index, trace in enumerate(recording):
+        if not isinstance(trace, Trace):
+            raise DDTreeError(f"item {index} of the recording is a {type(trace).__name__}, not a Trace")
+        outputs = len(trace.tokens) - trace.prompt_length
+        if trace.prompt_length < 1 or outputs < 1:
+            raise DDTreeError(f"trace {index} needs at least one token each of prompt and output")
+        shapes = [list(getattr(trace.lattice, name).shape) for name in ("tokens", "logq", "next")]
+        shape = shapes[0]
+        if len(shape) != 4 or shape[0] != outputs or 0 in shape or shapes != [shape] * 3:
+            raise DDTreeError(
+                f"the lattice of trace {index} must have three tensors of the shape "
+                f"[{outputs} output tokens, depth, states, width], not {shapes}"
+            )
+        sizes = shape[1], shape[3]
+        first_sizes = first_sizes or sizes
+        if sizes != first_sizes:
+            raise DDTreeError(f"trace {index} has depth and width {sizes}, and the first has {first_sizes}")
+        yield trace
+
+
+def _adaptive_head(spec: TreeSpec, head: Head) -> AdaptiveHead | None:
+    if head is not None and not spec.is_adaptive:
+        raise DDTreeError(f"only the adaptive tree takes a head, and this is {spec.name}")
+    if head is None or isinstance(head, AdaptiveHead):
+        return head
+    return None if head == "unfitted" else AdaptiveHead.load(Path(head).expanduser())

@@ -1,0 +1,176 @@
+"""From a diagnosis to its verdict. docs/cliff.md explains the rules."""
+
+from dataclasses import replace
+
+from ..recordings import DrafterFacts
+from ..statistics import Estimate
+from .summary import Depth, Diagnosis
+from .trend import MIN_TRIED, Trend
+from .verdict import (
+    BUDGET_CLIFF,
+    MIN_ROUNDS,
+    MISCONFIGURED,
+    NO_CLIFF,
+    TOO_FEW,
+    WEAK,
+    Verdict,
+    conclude,
+    costly_fall,
+    level_evidence,
+    poor_start,
+)
+
+MIN_PROMPTS = 4
+COLLAPSE, SURE_COLLAPSE = 0.6, 0.8  # A collapse keeps less than the first, its interval less than the second.
+MIN_BUDGET_LOSS = 0.1  # A budget's cliff matters if it costs this share of the tokens per round.
+UNDER_CONFIDENT = 0.1  # between the stated probability and the share that is right
+OFTEN = 0.2  # of rounds that accept the whole block
+MORE_DATA = "Raise data.limit or sampling.max_tokens."
+
+
+def judge(diagnosis: Diagnosis, facts: DrafterFacts) -> Verdict:
+    """A misconfiguration comes first, then a weak drafter, the shallower cliff and a decline."""
+    trend = diagnosis.trend
+    assert trend is not None
+    rows = diagnosis.drafted
+    if diagnosis.rounds < MIN_ROUNDS or diagnosis.prompts < MIN_PROMPTS or rows[0].tried < MIN_TRIED:
+        evidence = (
+            f"There are {diagnosis.rounds} rounds from {diagnosis.prompts} prompts, and {rows[0].tried} had "
+            f"a token to draft. A verdict needs {MIN_ROUNDS} rounds, {MIN_PROMPTS} prompts and {MIN_TRIED} "
+            "drafts."
+        )
+        return Verdict(TOO_FEW, [evidence], MORE_DATA, judged_depth=0)
+    candidates = [
+        poor_start(rows[0].first_choice),
+        _past_window(diagnosis, facts),
+        _in_reasoning(diagnosis),
+        _drafter_fall(trend, facts),
+        _budget_cliff(diagnosis),
+    ]
+    findings = sorted(filter(None, candidates), key=_precedence)
+    return conclude(findings or [_nothing_found(diagnosis, trend, facts)], trend, len(rows))
+
+
+def _precedence(finding: Verdict) -> tuple[int, int]:
+    if finding.name in (MISCONFIGURED, WEAK):
+        return (finding.name == WEAK), 0
+    return (2, finding.depth) if finding.depth else (3, 0)
+
+
+def _collapses(kept: Estimate, count: int) -> bool:
+    """A share of 0 in every resample has no interval, and is a collapse."""
+    return count >= MIN_TRIED and kept.value < COLLAPSE and not kept.high >= SURE_COLLAPSE
+
+
+def _past_window(diagnosis: Diagnosis, facts: DrafterFacts) -> Verdict | None:
+    past = diagnosis.past_window
+    if not (past and _collapses(past.kept, past.rounds)):
+        return None
+    return Verdict(
+        MISCONFIGURED,
+        [
+            f"Past the drafter's window of {facts.window} tokens its first choice is right "
+            f"{past.here:.0%} of the time, against {past.elsewhere:.0%} within it."
+        ],
+        "Check sliding_window and layer_types in the drafter's config.json against its training. If they are "
+        "right, it was not trained on contexts this long.",
+    )
+
+
+def _in_reasoning(diagnosis: Diagnosis) -> Verdict | None:
+    inside = diagnosis.in_reasoning
+    if not (inside and _collapses(inside.kept, inside.rounds)):
+        return None
+    return Verdict(
+        MISCONFIGURED,
+        [
+            f"In reasoning the drafter's first choice is right {inside.here:.0%} of the time, "
+            f"against {inside.elsewhere:.0%} in answers."
+        ],
+        "The drafter may have been trained with thinking off. Compare a run with "
+        "data.chat_template_kwargs.enable_thinking=false, or use a drafter trained on reasoning.",
+    )
+
+
+def _drafter_fall(trend: Trend, facts: DrafterFacts) -> Verdict | None:
+    if trend.fall is None:
+        return None
+    # This is the smallest block that drafts the step's depth.
+    failing_block = (trend.fall.depth or 0) + facts.block_size - facts.depth
+    found = costly_fall(
+        trend.fall, f"Use drafter.block_size={failing_block - 1} and spend the budget on width."
+    )
+    if found is None:
+        return None
+    evidence = [
+        *found.evidence,
+        "That is measured from every position with no tree, so no budget changes it.",
+    ]
+    trained = facts.trained_block_size
+    # Only drafters that read the target are trained on blocks.
+    if found.depth and facts.reads_target and failing_block > trained:
+        evidence.append(f"It runs at block size {facts.block_size}, but was trained at {trained}.")
+        found = replace(found, name=MISCONFIGURED, next_step=f"Set drafter.block_size={trained}.")
+    return replace(found, evidence=evidence)
+
+
+def _loss(row: Depth) -> str:
+    return f"Keeping the chain of first choices from there on would add {row.lost:.0%} to each round."
+
+
+def _budget_cliff(diagnosis: Diagnosis) -> Verdict | None:
+    """The tree falls where the drafter still offers the right token first."""
+    rows = diagnosis.drafted
+    cuts = [
+        row
+        for row in rows
+        if _collapses(row.fall, row.tried)
+        and row.offered.low > row.given.high
+        and row.lost.value >= MIN_BUDGET_LOSS
+    ]
+    if not cuts:
+        return None
+    # `lost` covers a depth and all deeper ones. The cliff is the depth that loses most by itself.
+    lost_deeper = [row.lost.value for row in rows[1:]] + [0.0]
+    row = max(cuts, key=lambda row: row.lost.value - lost_deeper[row.depth - 1])
+    accept_length = diagnosis.accept_length.value
+    chain_length = diagnosis.ceilings["1"].value
+    tokens_lost = row.lost.times(accept_length)
+    evidence = [
+        f"At depth {row.depth} the tree accepts in {row.given:.0%} of {row.tried} rounds, though the first "
+        f"choice is right in {row.offered:.0%} of them: the budget ran out. That costs {tokens_lost:.2f} "
+        "tokens a round.",
+        f"Accept length is {accept_length:.2f}; a chain through the whole block has {chain_length:.2f}.",
+    ]
+    stated = rows[0].stated.value
+    right = rows[0].first_choice.value
+    if stated < right - UNDER_CONFIDENT:
+        evidence.append(
+            f"The drafter is under-confident, which keeps a best-first tree shallow: at depth 1 it states "
+            f"{stated:.0%} and is right {right:.0%} of the time."
+        )
+    step = "Raise tree.budget or lower tree.width"
+    step += ", or use tree=chain." if chain_length > accept_length else "."
+    return Verdict(BUDGET_CLIFF, evidence, step, row.depth, tokens_lost=tokens_lost)
+
+
+def _nothing_found(diagnosis: Diagnosis, trend: Trend, facts: DrafterFacts) -> Verdict:
+    rows = diagnosis.drafted
+    if trend.judged_depth < min(2, len(rows)):
+        return Verdict(TOO_FEW, ["The prompts are too few, or too unlike, to compare two depths."], MORE_DATA)
+    evidence = level_evidence([row.first_choice.value for row in rows], trend)
+    if thin := next((row for row in rows if _collapses(row.fall, row.tried)), None):
+        evidence.append(f"The tree thins out at depth {thin.depth}. {_loss(thin)}")
+    step = "Choose the budget by speed; going deeper takes a more accurate drafter."
+    whole_blocks = sum(diagnosis.stops["end of block"]) / diagnosis.rounds
+    if whole_blocks >= OFTEN:
+        evidence.append(f"{whole_blocks:.0%} of rounds accept the whole block.")
+        if not facts.reads_target:
+            step = "A larger drafter.block_size would go deeper. Choose it and the budget by speed."
+        elif facts.block_size < facts.trained_block_size:
+            step = f"Try a larger drafter.block_size, up to the {facts.trained_block_size} it was trained at."
+        else:
+            step = "Choose the budget by speed; going deeper takes a drafter trained on longer blocks."
+    if trend.judged_depth < len(rows):
+        step += " To judge deeper, raise data.limit or sampling.max_tokens."
+    return Verdict(NO_CLIFF, evidence, step)

@@ -1,0 +1,100 @@
+"""What a sweep keeps of one prompt, in prompts/INDEX.json."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ddtree.builders import Builder, TreeSpec
+from ddtree.files import read_stored, write_stored
+
+from ..acceptance import histogram
+from ..diagnosis import Tally, tally
+from ..recordings import DrafterFacts, Rounds, Trace, TraceFiles, replay
+from ..speeds import Setting
+from ..splits import Markers
+from .example import ExampleRound, decode, example_round
+
+PROMPT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Point:
+    """One setting of a sweep, ready to replay."""
+
+    spec: TreeSpec
+    facts: DrafterFacts
+    builder: Builder
+
+    @property
+    def setting(self) -> Setting:
+        width = list(self.spec.width) if isinstance(self.spec.width, Sequence) else self.spec.width
+        return Setting(self.spec.name, self.spec.budget, width, self.facts.block_size, self.builder.budget)
+
+
+@dataclass(frozen=True)
+class RecordedAt:
+    """Where a prompt's trace is kept. The sweep's folder may be moved with the recordings or without them."""
+
+    source: str
+    name: str  # of its files
+    drafter_folders: list[str]  # relative to the sweep's folder, and absolute
+
+    @classmethod
+    def of(cls, files: TraceFiles, sweep_folder: Path) -> "RecordedAt":
+        folder = files.lattice.parents[1].resolve()
+        relative = os.path.relpath(folder, sweep_folder.resolve())
+        return cls(files.source, files.text.name, [relative, str(folder)])
+
+    def files(self, sweep_folder: Path, block_size: int) -> TraceFiles:
+        """In the first place that has them, or else the last."""
+        for place in self.drafter_folders:
+            folder = (sweep_folder / place).resolve()
+            lattice = folder / f"block-{block_size}" / self.name
+            if lattice.exists():
+                break
+        return TraceFiles(self.source, folder.parent / "texts" / self.name, lattice)
+
+
+@dataclass(frozen=True)
+class PromptResult:
+    length: int  # of the prompt and output together
+    histograms: list[list[int]]  # for each point, item n - 1 counts the rounds that emitted n tokens
+    # A drafter that runs live gives none of the next three, and version 0.1.0 stored only the first two.
+    tally: Tally | None = None
+    example: ExampleRound | None = None
+    recorded_at: RecordedAt | None = None
+    output: str | None = None
+    key: str | None = None  # of the row, by which runs are paired
+
+    @classmethod
+    def read(cls, file: Path) -> "PromptResult":
+        return read_stored(file, cls, PROMPT_FORMAT)
+
+    def write(self, file: Path) -> None:
+        write_stored(file, self, PROMPT_FORMAT)
+
+
+def prompt_files(sweep_folder: Path, prompts: int) -> list[Path]:
+    return [sweep_folder / "prompts" / f"{index:06d}.json" for index in range(prompts)]
+
+
+def replay_prompt(
+    traces: Mapping[int, Trace], points: Sequence[Point], diagnosed: Point, markers: Markers, tokenizer: Any
+) -> PromptResult:
+    """`traces` has the prompt at each block size."""
+    everything = [*points, diagnosed]
+    rounds: dict[int, Rounds] = {}
+    for size, trace in traces.items():
+        builders = {i: point.builder for i, point in enumerate(everything) if point.facts.block_size == size}
+        rounds.update(zip(builders, replay(trace, list(builders.values())), strict=True))
+    trace = traces[diagnosed.facts.block_size]
+    diagnosed_rounds = rounds[len(points)]
+    return PromptResult(
+        length=len(trace.tokens),
+        histograms=[histogram(rounds[place].emitted) for place in range(len(points))],
+        tally=tally(trace, diagnosed.builder, diagnosed_rounds, diagnosed.facts.window, markers),
+        example=example_round(trace, diagnosed.builder, diagnosed_rounds, tokenizer),
+        output=decode(tokenizer, trace.output.tolist()),
+    )

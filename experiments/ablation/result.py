@@ -1,0 +1,52 @@
+"""The content of ablation.json."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from ddtree.analysis.statistics import Estimate
+
+ABLATION_FILE = "ablation.json"
+DEEP = 8
+
+
+@dataclass(frozen=True)
+class Gain:
+    """One tree against `ddtree`, at one budget and on `count` prompts."""
+
+    budget: int
+    count: int
+    length: Estimate  # its accept length
+    ratio: Estimate  # that, over ddtree's
+    deep: Estimate  # the share of its rounds that reach the depth DEEP
+    deep_ratio: Annotated[Estimate, Field(alias="deep ratio")]
+
+
+@dataclass(frozen=True)
+class GroupGain(Gain):
+    """Of the adaptive tree, on one group of the prompts."""
+
+    prompts: str
+    chain: Estimate  # These two are accept lengths.
+    ddtree: Estimate
+
+
+@dataclass(frozen=True)
+class IngredientGain(Gain):
+    tree: str
+    ratio_without_loops: Annotated[Estimate | None, Field(alias="ratio without loops")]
+
+
+@dataclass(frozen=True)
+class SamplingResult:
+    name: str
+    rows: list[GroupGain]
+    curves: dict[str, dict[str, list[Estimate]]]  # by budget and tree: the share of rounds at each depth
+    ingredients: list[IngredientGain]
+
+
+@dataclass(frozen=True)
+class AblationResult:
+    title: str
+    samplings: list[SamplingResult]

@@ -1,0 +1,105 @@
+"""The content of summary.json. docs/formats.md explains its keys."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ddtree.analysis.acceptance import Acceptance, accept_length_draws, histogram, reach_counts
+from ddtree.analysis.diagnosis.lossless import Difference
+from ddtree.analysis.recordings import Rounds
+from ddtree.analysis.splits import Markers, split_name
+from ddtree.analysis.statistics import Estimate, Number
+
+from .rows import Row
+
+SUMMARY_FILE = "summary.json"
+SUMMARY_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rounds that start in one kind of text."""
+
+    tokens: int
+    rounds: int
+    accept_length: float
+    interval: Estimate | None = None
+
+
+@dataclass(frozen=True)
+class Totals:
+    prompts: int
+    tokens: int
+    rounds: int
+    accept_length: float
+    seconds: Number  # These three are NaN for logged answers.
+    tokens_per_s: Number
+    ms_per_round: Number
+    survival: list[float]
+
+    @staticmethod
+    def of(rows: Sequence[Row], depth: int) -> "Totals":
+        reached = reach_counts([histogram(row.accept_lengths) for row in rows], depth).sum(0)
+        rounds = int(reached[0])
+        tokens = int(reached.sum())
+        seconds = sum(math.nan if row.seconds is None else row.seconds for row in rows)
+        return Totals(
+            prompts=len(rows),
+            tokens=tokens,
+            rounds=rounds,
+            accept_length=tokens / rounds,
+            seconds=seconds,
+            tokens_per_s=tokens / seconds,
+            ms_per_round=1000 * seconds / rounds,
+            survival=(reached[1 : depth + 1] / rounds).tolist(),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm(Totals):
+    budget: int
+    prompts_equal_to_plain: int | None = None  # None if plain decoding didn't run
+    differences: list[Difference]
+    sources: dict[str, Totals]
+    phases: dict[str, Part]
+    # Version 0.1.0 stored neither of these.
+    splits: dict[str, dict[str, Part]] = field(default_factory=dict)  # by kind and label
+    acceptance: Acceptance | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    title: str
+    enable_thinking: bool | None
+    logged_answers: bool = False
+    arms: dict[str, Arm]
+
+
+def by_source(rows: Sequence[Row], depth: int) -> dict[str, Totals]:
+    sources = dict.fromkeys(row.source for row in rows)
+    return {name: Totals.of([row for row in rows if row.source == name], depth) for name in sources}
+
+
+def by_kind_of_text(
+    rows: Sequence[Row], markers: Markers, labels: Sequence[Mapping[str, str]]
+) -> dict[str, dict[str, Part]]:
+    """By kind of split and label. `labels` has those that hold for the whole of each row."""
+    histograms: dict[str, dict[str, list[list[int]]]] = {}
+    for row, own in zip(rows, labels, strict=True):
+        rounds = Rounds(np.array(row.accept_lengths))
+        of_anchor = markers.label(row.prompt_token_ids + row.token_ids, len(row.prompt_token_ids))
+        of_round = {kind: each[rounds.anchors] for kind, each in of_anchor.items()}
+        of_round |= {split_name(name): np.full(len(rounds.emitted), x, object) for name, x in own.items()}
+        for kind, each in of_round.items():
+            for label in dict.fromkeys(each.tolist()):
+                parts = histograms.setdefault(kind, {}).setdefault(label, [])
+                parts.append(histogram(rounds.emitted[each == label]))
+    return {kind: {label: _part(own) for label, own in parts.items()} for kind, parts in histograms.items()}
+
+
+def _part(histograms: Sequence[Sequence[int]]) -> Part:
+    reached = reach_counts(histograms).sum(0)
+    draws = accept_length_draws(histograms)
+    return Part(int(reached.sum()), int(reached[0]), float(draws[0]), Estimate.of(draws))

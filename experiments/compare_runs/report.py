@@ -1,0 +1,104 @@
+"""The result of `+experiment=compare_runs`, and its report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matplotlib.figure import Figure
+
+from ddtree.analysis.acceptance import Acceptance
+from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
+from ddtree.analysis.report.grid import node_axis, plot_accept_lengths
+from ddtree.analysis.report.style import DASHES, legend_below, literal, new_figure, styled
+from ddtree.analysis.speeds import PointResult
+from ddtree.analysis.statistics import Estimate
+
+COMPARISON_FILE = "compare_runs.json"
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A tree's accept length over that of a tree in the first run."""
+
+    against: str  # the same tree, or that run's main one if it lacks this
+    ratio: Estimate
+    paired_prompts: int  # The ratio is of these alone. With 0, it is of all prompts, and unpaired.
+
+
+@dataclass(frozen=True)
+class TreeResult:
+    tree: str
+    nodes: int
+    acceptance: Acceptance
+    tokens_per_s: float | None
+    gain: Gain | None  # None in the first run
+
+
+@dataclass(frozen=True)
+class RunResult:
+    name: str
+    prompts: int
+    settings: dict[str, str]  # those that differ among the runs
+    verdict: str | None
+    trees: list[TreeResult]
+    points: list[PointResult]  # of a sweep
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runs: list[RunResult]
+
+
+def comparison_report(result: Comparison) -> Report:
+    runs = result.runs
+    about = [
+        {"run": run.name, "prompts": run.prompts, **run.settings}
+        | ({"verdict": run.verdict} if run.verdict else {})
+        for run in runs
+    ]
+    text = [
+        f"Gains are over the run {runs[0].name}, with 95% intervals over prompts. Where two runs have "
+        "prompts in common, the gain is of those, paired; elsewhere it is of all their prompts, unpaired."
+    ]
+    curves = [
+        Curve(f"{run.name}, {own.tree}", own.tree, own.acceptance, place)
+        for place, run in enumerate(runs)
+        for own in run.trees
+        if own.nodes
+    ]
+    sections = [
+        Section("runs", "The runs, and the settings in which they differ", table=Table(about)),
+        Section(
+            "gains", "Accept length", text, table=Table([_row(run, own) for run in runs for own in run.trees])
+        ),
+        Section("acceptance_vs_depth", "Acceptance versus depth", figure=acceptance_vs_depth(curves)),
+    ]
+    if any(run.points for run in runs):
+        text = ["Each budget at its best width and block size."]
+        sections.append(Section("budget", "Budget", text, _against_budget(runs)))
+    return Report(" against ".join(run.name for run in runs), sections)
+
+
+def _row(run: RunResult, own: TreeResult) -> dict[str, object]:
+    row = {"run": run.name, "tree": own.tree, "nodes": own.nodes}
+    row["accept length"] = own.acceptance.accept_length_interval
+    if own.tokens_per_s is not None:
+        row["tokens/s"] = own.tokens_per_s
+    if gain := own.gain:
+        row |= {"gain": gain.ratio, "over": gain.against, "paired prompts": gain.paired_prompts}
+    return row
+
+
+@styled
+def _against_budget(runs: Sequence[RunResult]) -> Figure:
+    figure, (panel,) = new_figure()
+    for place, run in enumerate(runs):
+        for tree in dict.fromkeys(point.tree for point in run.points):
+            label = literal(f"{run.name}, {tree}")
+            plot_accept_lengths(panel, run.points, tree, label=label, linestyle=DASHES[place % len(DASHES)])
+    node_axis(panel, [point.nodes for run in runs for point in run.points], ylabel="tokens per round")
+    legend_below(figure)
+    return figure
+
+
+REPORTS = {COMPARISON_FILE: from_stored(Comparison, comparison_report)}

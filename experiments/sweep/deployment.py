@@ -1,0 +1,46 @@
+"""Naming what a sweep measured, so that a server that starts in any folder finds the same."""
+
+import site
+import sys
+from pathlib import Path
+
+from ddtree.analysis.recommendation import Deployment
+from ddtree.analysis.recordings import DrafterFacts
+from ddtree.builders import TREES
+
+from .settings import SweepSettings
+
+
+def deployment(settings: SweepSettings, facts: DrafterFacts) -> Deployment:
+    drafter = settings.drafter
+    assert drafter.path is not None
+    obstacle = None
+    if not facts.reads_target:
+        obstacle = "the vLLM plugin takes block drafters only"
+    elif drafter.min_confidence:
+        obstacle = "the vLLM plugin has no drafter.min_confidence, so sweep without it to serve"
+    is_folder = Path(drafter.path).expanduser().is_dir()
+    folders = {tree: _import_folder(tree) for tree in settings.sweep.trees if tree not in TREES}
+    return Deployment(
+        drafter=_absolute(drafter.path) if is_folder else drafter.path,
+        revision=drafter.revision,
+        head=drafter.head if drafter.head in (None, "unfitted") else _absolute(drafter.head),
+        python_paths={tree: folder for tree, folder in folders.items() if folder},
+        obstacle=obstacle,
+    )
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+def _import_folder(tree: str) -> str | None:
+    """The folder that a user's tree was imported from, unless it is installed."""
+    package = sys.modules[tree.replace(":", ".").partition(".")[0]]
+    # A package has a folder, and a lone module only a file.
+    location = next(iter(getattr(package, "__path__", ())), None) or getattr(package, "__file__", None)
+    if location is None:
+        return None
+    folder = Path(location).resolve().parent
+    installed = [Path(each).resolve() for each in (*site.getsitepackages(), site.getusersitepackages())]
+    return None if folder in installed else str(folder)
