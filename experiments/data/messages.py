@@ -55,9 +55,8 @@ def read_message(item: Any) -> dict[str, Any]:
         raise Fault(f"it has no `content`, only {', '.join(f'`{key[:40]}`' for key in others)}")
 
     contents = [given[key] for key in CONTENT_KEYS if key in given]
-    content = next(
-        (content for content in contents if not is_blank(content)), contents[0] if contents else ""
-    )
+    # A template can tell empty content from none, so a blank one is kept as it is.
+    content = min(contents, key=is_blank, default=None)
     content_parts(content)  # Images and the like are refused here, where the row is known.
     if not is_blank(calls := others.pop("tool_calls", None)):
         calls = read_cell(calls)

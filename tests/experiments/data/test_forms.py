@@ -48,7 +48,7 @@ FORMS = {
     "parts": ({"messages": [user(PARTS)]}, [user(PARTS)]),
     "tool result": (
         {"messages": [user("a"), call('{"x": 1}') | {"content": None}, RESULT]},
-        [user("a"), call('{"x": 1}'), RESULT],
+        [user("a"), call('{"x": 1}') | {"content": None}, RESULT],
     ),
     "batch": ({"custom_id": "1", "body": {"model": "m", "messages": [user("a")]}}, [user("a")]),
     "sharegpt": (
