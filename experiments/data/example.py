@@ -130,6 +130,8 @@ class RowReader:
         if self.data.chat and plain_key(name) == "prompt" and (is_request or "model" in row.keys):
             cause = "this looks like a completions request, and gets the chat template"
             self.doubts.add(place, f"{cause}; data.chat=false passes it as it is")
+        if name == "input" and "instruction" in row.keys and not self.data.field:
+            self.doubts.add(place, "`instruction` has no value, so `input` alone is the prompt")
         if example.cut_turns and plain_key(name) != "turns" and not self.data.field:
             cause = f"the list in `{name}` is read as one conversation's turns, of which data.turns keeps"
             self.doubts.add(place, f"{cause} {self.data.turns}; separate prompts need a row each")

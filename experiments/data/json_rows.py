@@ -8,7 +8,8 @@ from typing import IO, Any
 from . import limits
 from .fault import Fault
 
-# Files that were joined or edited by hand have commas and byte-order marks between their values.
+# Files that were joined or edited by hand have commas and byte-order marks around their rows.
+COMMA_AT_THE_END = re.compile(r",\s*\]\s*\Z")
 VALUE_START = re.compile(r"[^\s,\ufeff]")
 
 
@@ -22,7 +23,7 @@ def json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
             values = list(_parse(line, number))
         except Fault:
             # The value may go on in the next lines. If it is broken, this finds the same fault.
-            yield from _parse(line + text.read(), number)
+            yield from _parse(COMMA_AT_THE_END.sub("]", line + text.read()), number)
             return
         after_a_value = after_a_value or bool(values)
         yield from values

@@ -66,7 +66,7 @@ SETTING_HOLDERS = ("extra_body", "sampling_params")
 NEUTRAL = {
     "n": [1],
     "response_format": [{"type": "text"}],
-    "tool_choice": ["auto"],
+    "tool_choice": ["auto", "none"],  # vLLM renders the tools with either.
     "use_beam_search": [False],
 }
 # vLLM lets no request choose the template or how its text is tokenized.
@@ -109,16 +109,20 @@ def given_settings(row: Row) -> dict[str, Any]:
     holders = [read_cell(row.get(name)) for name in row.filled(SETTING_HOLDERS)]
     for holder in (row, *(Row(holder) for holder in holders if isinstance(holder, dict))):
         for name in filter(holder.keys.__contains__, SETTING_NAMES):
-            value = holder.values[holder.keys[name][0]]
-            if name == "stop" and isinstance(value, str) and not value.startswith(('["', "['", "[]")):
-                value = value or None  # It is one stop string, which may well be a line break.
-            elif is_blank(value := read_cell(value)):
-                value = None
+            value = _setting(name, holder.values[holder.keys[name][0]])
             if value is not None and value not in NEUTRAL.get(name, []):
                 given[name] = value
-    if given.get("tool_choice") == "none":
-        del given["tool_choice"]  # vLLM renders the tools all the same.
     return given
+
+
+def _setting(name: str, cell: Any) -> Any:
+    """A table holds every setting as text. None is no setting."""
+    if name == "stop" and isinstance(cell, str) and not cell.startswith(('["', "['", "[]")):
+        return cell or None  # It is one stop string, which may well be a line break.
+    if name in WHOLE_NUMBERS and isinstance(cell, str) and cell.endswith(".000"):
+        return cell  # Some spreadsheets write thousands so. As text, it is refused.
+    value = read_cell(cell)
+    return None if is_blank(value) else value
 
 
 def read_settings(given: dict[str, Any]) -> RowSettings:

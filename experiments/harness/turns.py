@@ -1,6 +1,7 @@
 """A run's requests. A later turn follows answers that are decoded once, so that all arms share them."""
 
 import json
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -100,14 +101,18 @@ class Workload:
 def announce(requests: Sequence[Request], cut_turns: int = 0) -> None:
     """Print how many prompts there are and how the first ones start, so that a misread file is seen."""
     sources = Counter(request.source for request in requests)
-    origin = ", ".join(
-        f"{name} ({number:,})" if len(sources) > 1 else name for name, number in sources.items()
-    )
-    cut = f"; data.turns leaves out {cut_turns:,} later turn{'s' * (cut_turns > 1)}" if cut_turns else ""
-    print(redact(f"prompts: {len(requests):,} from {origin}{cut}"))
-    for request in requests[:SHOWN_PROMPTS]:
-        print(f"         {_quoted(request.start)}")
+    names = [f"{name} ({number:,})" if len(sources) > 1 else name for name, number in sources.items()]
+    summary = f"prompts: {len(requests):,} from {', '.join(names)}"
+    if cut_turns:
+        summary += f"; data.turns leaves out {cut_turns:,} later turn{'s' * (cut_turns > 1)}"
+    starts = [f"         {_quoted(request.start)}" for request in requests[:SHOWN_PROMPTS]]
+    # A prompt may hold characters that the terminal's encoding lacks.
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join([redact(summary), *starts]).encode(encoding, "backslashreplace").decode(encoding))
+    _warn_of_repeats(requests)
 
+
+def _warn_of_repeats(requests: Sequence[Request]) -> None:
     copies = Counter((tuple(request.ids), tuple(request.answer or ())) for request in requests)
     repeats = len(requests) - len(copies)
     if repeats >= max(2, MANY_REPEATS * len(requests)):

@@ -86,6 +86,7 @@ def test_each_form_in_each_container(tmp_path, row, prompt):
         ("a.csv", 'Exported,today\n,\nid, prompt,\n1, "a, b",\n2, c; d,\n'),
         ("a.tsv", "prompt\tkind\na, b\ttext\nc; d\ttext\n"),
         ("a.txt", "id\tprompt\n1\ta, b\n2\tc; d\n"),
+        ("a.json", '[\n"a, b",\n"c; d",\n]\n'),
         ("a.txt", '{"prompt": "a, b"}\n{"prompt": "c; d"}'),
         ("a.json", '{"prompt": "a, b"},\n\n\ufeff{\n"prompt": "c; d"\n}'),
     ],

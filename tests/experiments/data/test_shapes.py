@@ -181,10 +181,11 @@ def test_the_limit_on_a_row_is_not_one_on_the_object_that_wraps_the_rows(tmp_pat
         ("a.csv", "id,prompt,notes\n1,Dear Ann\nHello,Bo,x\n", "line 2: the row has fewer cells"),
         ("a.csv", "Define these\nprose\ntext\nverse\n", "line 1 and 1 more: left out as a title.* line 3"),
         ("a.csv", "id,prompt\n1,\"['Write', 'Shorten']\"\n", "line 2: `prompt` looks like a list"),
+        ("a.jsonl", '{"instruction": null, "input": "1 2"}', "line 1: `instruction` has no value"),
         ("a.txt", "id,prompt\n1,Hi\n", "line 1: this looks like a header"),
     ],
 )
-def test_a_table_that_parses_but_looks_broken_draws_a_warning(tmp_path, name, text, cause):
+def test_a_file_that_parses_but_looks_broken_draws_a_warning(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.warns(UserWarning, match=f"{name}, {cause}"):
         load(tmp_path / name)
