@@ -2,7 +2,7 @@
 
 from .encoder import Encoder, Request
 from .example import Example
-from .load import load_examples, read_examples
+from .load import load_examples
 from .settings import DataSettings
 
-__all__ = ["DataSettings", "Encoder", "Example", "Request", "load_examples", "read_examples"]
+__all__ = ["DataSettings", "Encoder", "Example", "Request", "load_examples"]

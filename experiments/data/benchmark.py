@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from .load import read_examples
+from .load import load_examples
+from .settings import DataSettings
 
 ROWS = (10_000, 100_000)
 PROMPT = "How many rolls are left, if 14 trays hold 12 each? " * 8
@@ -24,12 +25,12 @@ def main() -> None:
     lines = []
     with tempfile.TemporaryDirectory() as folder:
         for form, (start, row, end) in FORMS.items():
-            file, seconds = Path(folder, f"prompts.{form}"), []
+            file = Path(folder, f"prompts.{form}")
+            read = partial(load_examples, DataSettings(path=str(file)))
+            seconds = []
             for rows in ROWS:
                 file.write_text(start + row * rows + end)
-                timer = timeit.Timer(
-                    partial(read_examples, file), "import gc; gc.enable()", time.process_time
-                )
+                timer = timeit.Timer(read, "import gc; gc.enable()", time.process_time)
                 seconds.append(min(timer.repeat(2, 1)))
             lines.append([form, *seconds, seconds[1] / seconds[0]])
     print(tabulate(lines, ["form", *(f"CPU s, {rows:,} rows" for rows in ROWS), "ratio"], floatfmt=".2f"))

@@ -147,7 +147,10 @@ class Encoder:
         elif _is_plain(answer):
             written = content + ending  # Some templates open a past turn otherwise than a new one.
         else:
-            raise DDTreeError("the chat template can't write this answer after its prompt; log its token ids")
+            raise DDTreeError(
+                "the chat template can't write this answer after its prompt; "
+                "set enable_thinking as it was on the server, or log the answer's token ids"
+            )
 
         if not written.endswith(ending):
             return self._tokenize(written)  # A tool call may have an end of its own.

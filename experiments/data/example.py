@@ -1,9 +1,8 @@
 """From one row of any file or data set to its prompts."""
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ddtree.prompts import Prompt, joined_text
@@ -26,20 +25,20 @@ from .row import CONVERSATIONS, TOKEN_IDS, Row, plain_key, read_list
 from .settings import DataSettings
 
 NO_SETTINGS = RowSettings()
-MESSAGES_AS_TEXT = re.compile(r"""\[\s*'?\{\s*["'](role|content|from)["']\s*:""")
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*'?\{\s*["'](role|content|from)["']\s*:.*\]\s*""", re.DOTALL)
 TURNS_AS_TEXT = re.compile(r"""\[(["']).*\1\]""", re.DOTALL)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     source: str  # the data set's name, for splitting results
     prompt: Prompt
     later_turns: tuple[str, ...] = ()  # what the user says after each of the model's answers
     tools: Sequence[Mapping[str, Any]] | None = None
-    origin: str = dataclasses.field(default="", compare=False)  # the file and line, for messages
+    origin: str = field(default="", compare=False)  # the file and line, for messages
     settings: RowSettings = NO_SETTINGS  # empty without data.row_settings
     answer: LoggedAnswer | None = None  # only with data.answers=logged
-    fields: Mapping[str, str] = dataclasses.field(default_factory=dict)  # short values, for splitting results
+    fields: Mapping[str, str] = field(default_factory=dict)  # short values, for splitting results
     is_wrapped: bool = False  # The row held bare text, which data.chat made a message of.
     cut_turns: int = 0  # how many later turns data.turns left out
 
@@ -59,8 +58,8 @@ class RowReader:
         row, name, is_request = find_prompt(value, self.data.field)
         prompt = _prompt_value(name, row.get(name))
         given = given_settings(row)
-        self.unused_settings |= given.keys() & UNSUPPORTED if self.data.row_settings else given.keys()
         settings = read_settings(given) if self.data.row_settings else NO_SETTINGS
+        self.unused_settings |= {key for key in given if key in UNSUPPORTED or not self.data.row_settings}
         # Each form of prompt fills in the rest of this.
         base = Example(self.source, "", origin=f"{self.doubts.name}, {place}", settings=settings)
 
@@ -80,9 +79,8 @@ class RowReader:
     def _completions(self, row: Row, name: str, prompt: Any, base: Example) -> list[Example]:
         """The server gave these to the model as they are, and took a list as several prompts."""
         prompts = prompt if isinstance(prompt, list) and not _is_token_ids(prompt) else [prompt]
-        if not prompts or not all(
-            item and (isinstance(item, str) or _is_token_ids(item)) for item in prompts
-        ):
+        are_prompts = all(isinstance(item, str) or _is_token_ids(item) for item in prompts)
+        if not (prompts and are_prompts and all(prompts)):
             raise Fault(f"`{name}` in a completions request must hold text or token ids, and not be empty")
         if len(prompts) > 1 and self.data.answers == "logged":
             raise Fault("data.answers=logged needs one prompt in each row, and this request has several")
@@ -142,9 +140,7 @@ class RowReader:
 def _prompt_value(name: str, value: Any) -> Any:
     """A table's cell holds a list as text."""
     is_list = plain_key(name) in (*CONVERSATIONS, *TOKEN_IDS, "turns")
-    if isinstance(value, str) and (
-        is_list or (MESSAGES_AS_TEXT.match(value) and value.rstrip().endswith("]"))
-    ):
+    if isinstance(value, str) and (is_list or MESSAGES_AS_TEXT.fullmatch(value)):
         return read_list(name, value)
     return value
 
@@ -182,8 +178,8 @@ def _alpaca_input(row: Row) -> str:
 def _system_messages(row: Row, name: str) -> list[dict[str, Any]]:
     # `instructions` is the system message only in a request to the Responses API, whose prompt is `input`.
     is_responses_request = plain_key(name) == "input" and "model" in row.keys
-    for field in (*SYSTEM_FIELDS, "instructions") if is_responses_request else SYSTEM_FIELDS:
-        if system := row.get(field):
+    for key in (*SYSTEM_FIELDS, "instructions") if is_responses_request else SYSTEM_FIELDS:
+        if system := row.get(key):
             content = system.get("parts", system) if isinstance(system, dict) else system
             return read_messages([{"role": "system", "content": content}])
     return []

@@ -52,11 +52,6 @@ def load_examples(data: DataSettings) -> list[Example]:
     return examples
 
 
-def read_examples(file: Path, field: str | None = None, chat: bool = True) -> list[Example]:
-    """Every prompt of one file."""
-    return load_examples(DataSettings(path=str(file), field=field, chat=chat))
-
-
 def _sources(data: DataSettings) -> list[Source]:
     if data.files or not data.set_names:
         files = data.files or [SHIPPED / "prompts.jsonl"]

@@ -63,7 +63,7 @@ SETTING_NAMES = (*SAMPLING, *RENDERING, *UNSUPPORTED)
 # Clients and batch scripts keep some of the settings in an object of their own.
 SETTING_HOLDERS = ("extra_body", "sampling_params")
 # With these values a setting changes nothing.
-NEUTRAL = {
+NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
     "response_format": [{"type": "text"}],
     "tool_choice": ["auto", "none"],  # vLLM renders the tools with either.

@@ -54,7 +54,7 @@ def left_out_fields(row: Row, name: str, prompt: Prompt, tools: Any, chosen: str
 def split_fields(row: Row, skipped: Sequence[str]) -> dict[str, str]:
     """The short values of the row and of the objects in it, as text, by names such as `meta.language`."""
     not_labels = {*map(plain_key, skipped), *PROMPT_FIELDS, *SYSTEM_FIELDS, "headers"}
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in row.values.items():
         if (name := plain_key(key)) in not_labels:
             continue

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from . import limits
@@ -30,6 +31,7 @@ PROMPT_FIELDS = list(dict.fromkeys(["prompt", *(name for group in PROMPT_GROUPS 
 NUMPY_LIST = re.compile(r"""\barray\(|^\[\s*\d+\s+\d|[}'"]\s+[{'"]""")
 
 
+@lru_cache(maxsize=4096)  # Rows repeat their names.
 def plain_key(key: str) -> str:
     """A field's name without its letter case and padding."""
     return key.strip().strip('"').lower().replace(" ", "_")
@@ -45,7 +47,9 @@ def is_blank(value: Any) -> bool:
 class Row:
     def __init__(self, values: dict[str, Any]) -> None:
         # pandas writes NaN for a missing value.
-        self.values = {key: None if _is_nan(value) else value for key, value in values.items()}
+        self.values: dict[str, Any] = {
+            key: None if _is_nan(value) else value for key, value in values.items()
+        }
         self.keys: dict[str, list[str]] = {}  # each plain name's spellings
         for key in values:
             self.keys.setdefault(plain_key(key), []).append(key)

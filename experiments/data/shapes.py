@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from .envelopes import ENVELOPES
 from .fault import Doubts, Fault
-from .logged import SETTING_NAMES
+from .logged import RENDERING, SAMPLING
 from .messages import is_message
 from .row import CONVERSATIONS, PROMPT_FIELDS, TOKEN_IDS, Row, plain_key
 
 # An object such as {"data": [...]} stands for the rows in it.
 WRAPPERS = ("data", "rows", "items", "examples", "prompts", "questions")
-SHARED_FIELDS = ("system", "system_prompt", "instructions", "context", "tools", *SETTING_NAMES)
+SHARED_FIELDS = ("system", "system_prompt", "instructions", "context", "tools", *SAMPLING, *RENDERING)
 
 
 def json_rows(
@@ -62,9 +63,7 @@ def _refuse_row_or_wrapper(row: Row, field: str | None, line: int) -> None:
 
 
 def _unwrap(place: str, value: Any, field: str | None, doubts: Doubts) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict) or (
-        not field and {key.lower().strip() for key in value}.isdisjoint(WRAPPERS)
-    ):
+    if not isinstance(value, dict):
         yield place, value
         return
     row = Row(value)
@@ -85,37 +84,45 @@ def _unwrap(place: str, value: Any, field: str | None, doubts: Doubts) -> Iterat
 
 def _holds_rows(field: str, value: Any) -> bool:
     """Whether data.field names a list of rows, and not one prompt's turns, messages or tokens."""
-    if not isinstance(value, list) or not value or _is_one_prompt(value):
+    if plain_key(field) in CONVERSATIONS or not isinstance(value, list) or not value or _is_one_prompt(value):
         return False
     return plain_key(field) in WRAPPERS or (isinstance(value[0], dict) and Row(value[0]).has_prompt_field())
 
 
 def _pandas_records(table: Row, field: str | None) -> list[Any] | None:
-    """The rows of a table that `to_json` or `to_dict` saved by column or by index. None if it is not one."""
-    content = table.values
-    names = content.get("columns")
-    cells = content.get("data")
-    if isinstance(names, list) and isinstance(cells, list) and all(isinstance(row, list) for row in cells):
-        if any(len(row) != len(names) for row in cells):
+    """The rows of a table that `to_json` or `to_dict` saved whole. None if it is not one."""
+    names = table.values.get("columns")
+    rows = table.values.get("data")
+    if isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows):
+        if any(len(row) != len(names) for row in rows):
             raise Fault(f"`columns` has {len(names)} names, and a row of `data` has another length")
-        return [dict(zip(map(str, names), row, strict=True)) for row in cells]
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+    if not table.values or table.filled(ENVELOPES):
+        return None
+    if columns := [name for name in _wanted(field) if name in table.keys]:
+        return None if "." in (field or "") else _rows_by_column(table, columns[0])
+    return _rows_by_index(table.values, field)
 
-    wanted = [name for name in _wanted(field) if name in table.keys]
-    values = list(content.values())
-    if not wanted:
-        by_index = all(isinstance(row, dict) and Row(row).keys.keys() & _wanted(field) for row in values)
-        # A single object in another is a logged request.
-        is_indexed = all(key.isdigit() for key in content) or (by_index and len(values) > 1)
-        return values if values and is_indexed else None
-    if all(isinstance(column, dict) for column in values):
-        index = values[0].keys()
-        is_index = len(values) > 1 or all(label.isdigit() for label in index)
-        if is_index and all(column.keys() == index for column in values) and "." not in (field or ""):
-            return [{name: column[label] for name, column in content.items()} for label in index]
-    if all(isinstance(column, list) for column in values) and _is_column(wanted[0], table):
-        is_even = len({len(column) for column in values}) == 1
-        rows = zip(*values, strict=True)
-        return [dict(zip(content, row, strict=True)) for row in rows] if is_even else None
+
+def _rows_by_index(table: dict[str, Any], field: str | None) -> list[Any] | None:
+    """From {"0": row, "1": row}. A single object under another name is not taken for a table."""
+    rows = list(table.values())
+    have_prompts = all(isinstance(row, dict) and Row(row).keys.keys() & _wanted(field) for row in rows)
+    is_table = all(label.isdigit() for label in table) or (have_prompts and len(rows) > 1)
+    return rows if is_table else None
+
+
+def _rows_by_column(table: Row, prompt_column: str) -> list[Any] | None:
+    """From {"prompt": {"0": "A"}, "id": {"0": 1}} or {"prompt": ["A"], "id": [1]}."""
+    columns = list(table.values.values())
+    if all(isinstance(column, dict) for column in columns):
+        labels = columns[0].keys()
+        is_index = len(columns) > 1 or all(label.isdigit() for label in labels)
+        if is_index and all(column.keys() == labels for column in columns):
+            return [{name: column[label] for name, column in table.values.items()} for label in labels]
+    is_even = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
+    if is_even and _is_column(prompt_column, table):
+        return [dict(zip(table.values, row, strict=True)) for row in zip(*columns, strict=True)]
     return None
 
 

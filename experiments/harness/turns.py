@@ -13,8 +13,7 @@ from typing import Any
 from ddtree.engine import Engine
 from ddtree.engine.preflight import read_target
 from ddtree.errors import DDTreeError
-from ddtree.experiments import data as readers
-from ddtree.experiments.data import DataSettings, Example, Request, load_examples
+from ddtree.experiments.data import DataSettings, Encoder, Example, Request, load_examples
 from ddtree.files import read_stored, sha256_of, write_stored
 from ddtree.prompts import load_tokenizer
 from ddtree.sampling import SamplingParams
@@ -33,13 +32,13 @@ class SavedAnswer:
     text: str
 
 
-def make_encoder(target: str, data: DataSettings) -> readers.Encoder:
+def make_encoder(target: str, data: DataSettings) -> Encoder:
     """It reads the checkpoint's config and tokenizer, and no weights."""
     _, config = read_target(target)
     text_config = config.get("text_config") or config
     if missing := {"vocab_size", "max_position_embeddings"} - text_config.keys():
         raise DDTreeError(f"the config.json of {target} has no {min(missing)}")
-    return readers.Encoder(
+    return Encoder(
         tokenizer=load_tokenizer(target),
         template_kwargs=data.chat_template_kwargs,
         vocab_size=text_config["vocab_size"],
@@ -51,7 +50,7 @@ def make_encoder(target: str, data: DataSettings) -> readers.Encoder:
 class Workload:
     examples: list[Example]
     first: list[Request]  # each example's first turn
-    encoder: readers.Encoder
+    encoder: Encoder
 
     @classmethod
     def read(cls, target: str, data: DataSettings) -> "Workload":
@@ -141,15 +140,3 @@ def _after(example: Example, answer: str) -> Example:
     history: list[Any] = list(example.prompt)
     history += [{"role": "assistant", "content": answer}, {"role": "user", "content": example.later_turns[0]}]
     return replace(example, prompt=history, later_turns=example.later_turns[1:])
-
-
-class Encoder:
-    @staticmethod
-    def load(cfg: Any) -> readers.Encoder:
-        return make_encoder(
-            cfg.target.path, DataSettings(chat_template_kwargs=dict(cfg.data.chat_template_kwargs))
-        )
-
-
-def with_later_turns(examples: Any, first: Any, encoder: Any, *rest: Any) -> list[Request]:
-    return Workload(examples, first, encoder).with_later_turns(*rest)

@@ -7,7 +7,6 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from ddtree.experiments.data import read_examples
 from tests.cli import write_jsonl
 from tests.experiments.data.common import assistant, load, prompts, user
 
@@ -156,5 +155,5 @@ def test_sources_and_the_limit_per_file(tmp_path):
 def test_the_shipped_drafters_training_prompts_stay_the_same(shared):
     files = ["gsm8k/train.jsonl", "gpteacher/codegen-instruct.json", "gpteacher/roleplay-instruct.json"]
     files.append("self_instruct/seed_tasks.jsonl")
-    found = [example.prompt for file in files for example in read_examples(shared / "prompts" / file)]
+    found = prompts([shared / "prompts" / file for file in files])
     assert hashlib.sha256(json.dumps(found).encode()).hexdigest()[:16] == "12c0b33503e49fd9"

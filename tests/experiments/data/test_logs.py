@@ -43,6 +43,7 @@ decode = make_tokenizer(PLAIN).decode
         ({"request": HI | {"tools": TOOLS}}, None),
         ({"request": {"body": json.dumps(HI | {"tools": TOOLS})}}, None),
         ({"call": {"sent": json.dumps(HI | {"tools": TOOLS})}}, "call.sent"),
+        ({"request": HI | {"tools": TOOLS}, "response": {"text": "Yes"}}, None),
         ({"body": HI | {"tools": TOOLS}}, "messages"),
     ],
 )

@@ -8,15 +8,34 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from ddtree import DDTreeError
-from ddtree.experiments.data import read_examples
 from ddtree.experiments.data.row import PROMPT_FIELDS
+from tests.experiments.data.common import prompts
 
 ODD = st.sampled_from([*'",;\t\n\\{}[]=$é中😀\u2028 ', "${x}", "<b>", "prompt", "text"])
 TEXTS = st.lists(
     st.lists(ODD, max_size=6).map(lambda parts: "a".join([*parts, ""]) + "a"), min_size=1, max_size=5
 )
 KEYS = st.sampled_from(
-    [*PROMPT_FIELDS, "role", "content", "from", "body", "tools", "tool_calls", "system", "data"]
+    [
+        *PROMPT_FIELDS,
+        "role",
+        "content",
+        "from",
+        "body",
+        "tools",
+        "tool_calls",
+        "system",
+        "data",
+        "history",
+        "request",
+        "response",
+        "choices",
+        "stop",
+        "chat_template_kwargs",
+        "url",
+        "columns",
+        "0",
+    ]
 )
 VALUES = st.recursive(
     st.sampled_from([None, True, 1, 0.5, "", "a", "user", "assistant", "[1]"]),
@@ -31,9 +50,9 @@ SEEDED = settings(max_examples=120, deadline=None, database=None)
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prompts")
 
-    def write_and_read(name, content):
+    def write_and_read(name, content, **options):
         (folder / name).write_bytes(content)
-        return [example.prompt for example in read_examples(folder / name, chat=False)]
+        return prompts(folder / name, **{"chat": False} | options)
 
     return write_and_read
 
@@ -81,9 +100,24 @@ def test_a_damaged_file_is_read_or_refused_by_name(read, texts, form, at, junk, 
 
 @seed(0)
 @SEEDED
-@given(st.dictionaries(KEYS, VALUES, max_size=3))
-def test_any_row_gives_a_prompt_or_an_error_with_its_line(read, row):
-    try:
-        assert all(len(prompt) for prompt in read("a.jsonl", b'"a"\n' + json.dumps(row).encode()))
-    except DDTreeError as error:
-        assert "a.jsonl, line 2" in str(error)
+@given(
+    st.dictionaries(KEYS, VALUES, max_size=4),
+    st.fixed_dictionaries(
+        {
+            "chat": st.booleans(),
+            "row_settings": st.booleans(),
+            "answers": st.sampled_from(["generated", "logged"]),
+            "field": st.sampled_from([None, None, "data", "body.prompt"]),
+        }
+    ),
+)
+def test_any_row_gives_a_prompt_or_an_error_that_names_its_file(read, row, options):
+    for copies in (1, 2):  # A file's only object may be a whole table.
+        try:
+            assert all(
+                len(prompt) for prompt in read("a.jsonl", json.dumps(row).encode() * copies, **options)
+            )
+        except DDTreeError as error:
+            assert ("a.jsonl" if copies == 1 or "no prompts" in str(error) else "a.jsonl, line 1") in str(
+                error
+            )
