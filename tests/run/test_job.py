@@ -12,7 +12,7 @@ from ddtree.experiments.data.sets import SETS
 from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.studies import find_study
 from ddtree.experiments.harness.turns import Workload
-from ddtree.run import CONF
+from ddtree.run import CONF, SPIN_COUNT
 from tests.cli import read_jsonl, run, settings, write_jsonl
 
 CHOICES = sorted((f.parent.name, f.stem) for f in CONF.glob("*/*.yaml") if f.parent.name != "hydra")
@@ -102,3 +102,18 @@ def test_help_lists_the_presets_and_overrides_without_importing_torch(tmp_path):
     assert described >= {name for group, name in CHOICES if group == "experiment"}
     assert "tree.budget=" in done.stdout and "data.path=" in done.stdout
     assert not {"torch", "vllm", "triton"} & set(done.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, SPIN_COUNT), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "active"}, None)],
+)
+def test_idle_threads_sleep_soon_unless_the_user_has_chosen(tmp_path, monkeypatch, given, expected):
+    """libgomp reads this when torch is imported, which the test of --help shows to be later."""
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    seen = []
+    monkeypatch.setattr("ddtree.run.run_job", lambda *args: seen.append(os.environ.get("GOMP_SPINCOUNT")))
+    assert run(f"hydra.run.dir={tmp_path}") == 0 and seen == [expected]
