@@ -27,3 +27,6 @@ hydra:
   output_subdir: null  # Hydra would overwrite it before a resume is checked; run.json holds the config
   job:
     chdir: false
+  callbacks:
+    compare_jobs:
+      _target_: ddtree.run.CompareJobs

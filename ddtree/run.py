@@ -12,12 +12,14 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.config import run_job
 from ddtree.experiments.harness.faults import explain
 from ddtree.experiments.harness.redact import redact
+from ddtree.experiments.harness.store import RUN_FILE
 
 CONF = Path(__file__).parent / "conf"
 # The libraries read these when they are imported, which is after `main` starts.
@@ -65,6 +67,19 @@ def main() -> None:
         warnings.formatwarning = usual_format
 
 
+class CompareJobs(Callback):
+    """Ends a multirun with the comparison of its jobs. Hydra calls it in the process that launched them."""
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        from ddtree.experiments.compare_runs.study import compare_multirun  # It imports torch.
+
+        folder = Path(config.hydra.sweep.dir)
+        jobs = [record.parent for record in folder.rglob(RUN_FILE)]
+        # Jobs are numbered, and 10 comes after 9.
+        jobs.sort(key=lambda job: (len(job.name), job))
+        compare_multirun(jobs, folder)
+
+
 @contextmanager
 def _exit_on_fault(with_traceback: bool, interrupted: str) -> Iterator[None]:
     try:
@@ -92,8 +107,9 @@ def _presets() -> str:
     lines = []
     for name, file in _files("experiment").items():
         comments = [line[1:].strip() for line in file.read_text("utf-8").splitlines() if line.startswith("#")]
-        about = " ".join(comment for comment in comments if not comment.startswith("@")).partition(". ")[0]
-        lines.append(f"  {name:<21} {about.removesuffix('.')}".replace("$", "$$"))  # Hydra fills in $NAMES
+        about = " ".join(comment for comment in comments if not comment.startswith("@"))
+        first_sentence = about.partition(". ")[0].removesuffix(".")
+        lines.append(f"  {name:<21} {first_sentence}".replace("$", "$$"))  # Hydra would fill in $NAMES.
     return "\n".join(lines)
 
 
@@ -106,9 +122,8 @@ def _keys() -> Iterator[str]:
 
     for file in sorted([*CONF.glob("*.yaml"), *CONF.glob("*/*.yaml")]):
         is_global = file.parent == CONF or "@package _global_" in file.read_text("utf-8")
-        yield from walk(
-            OmegaConf.to_container(OmegaConf.load(file)), "" if is_global else f"{file.parent.name}."
-        )
+        prefix = "" if is_global else f"{file.parent.name}."
+        yield from walk(OmegaConf.to_container(OmegaConf.load(file)), prefix)
 
 
 if __name__ == "__main__":

@@ -44,14 +44,14 @@ FIRST_KEYS_AT_THE_TOP = ("study", "baselines", "batch_size", "published")
 def as_saved(settings: BaseModel, leave_out: Sequence[str] = ()) -> dict[str, Any]:
     """Every key, with each value in the form that it was given in."""
     values = _overlay(settings.model_dump(), getattr(settings, "given", {}))
-    return _without(json.loads(json.dumps(values)), [*leave_out, *FREE_KEYS])
+    return without(json.loads(json.dumps(values)), [*leave_out, *FREE_KEYS])
 
 
 def with_defaults(
     saved: Mapping[str, Any], settings: BaseModel, leave_out: Sequence[str] = ()
 ) -> dict[str, Any]:
     """`saved`, and the default of each key of `settings` that it lacks."""
-    return _without(_overlay(defaults(settings), saved), [*leave_out, *FREE_KEYS])
+    return without(_overlay(defaults(settings), saved), [*leave_out, *FREE_KEYS])
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
@@ -110,10 +110,11 @@ def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def _without(values: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+def without(values: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """`values`, less some dotted keys."""
     kept = {}
     for name, value in values.items():
         inner = [key.removeprefix(f"{name}.") for key in keys if key.startswith(f"{name}.")]
         if name not in keys:
-            kept[name] = _without(value, inner) if inner else value
+            kept[name] = without(value, inner) if inner and isinstance(value, dict) else value
     return kept

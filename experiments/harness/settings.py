@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ConfigDict,
     Field,
     PlainSerializer,
@@ -27,6 +28,8 @@ from ddtree.tree import MAX_BUDGET
 from .schema import Count, OneOrMore, Section, parse
 
 AnySettings = TypeVar("AnySettings", bound="Settings")
+# Hydra reads a tag such as 2, or a commit of digits alone, as a number.
+Revision = Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 Size = Annotated[int, Field(ge=1, le=MAX_BUDGET)]
 
 
@@ -57,7 +60,7 @@ SamplingChanges = Annotated[dict[str, Any], AfterValidator(_check_sampling_chang
 
 class TargetSettings(Section):
     path: str
-    revision: str | None = None
+    revision: Revision = None
     device: str | None = "auto"
     dtype: str | None = "auto"
     kernels: str = "auto"
@@ -78,7 +81,7 @@ class TargetSettings(Section):
 
 class DrafterSettings(Section):
     path: str | None
-    revision: str | None = None
+    revision: Revision = None
     block_size: Size | None = None
     min_confidence: float = 0.0
     head: str | None = None

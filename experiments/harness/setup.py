@@ -11,7 +11,7 @@ import torch
 from ddtree.builders.adaptive import AdaptiveHead, find_head, head_file
 from ddtree.drafters import Drafter, load_drafter
 from ddtree.engine import Engine
-from ddtree.experiments.data import Encoder, Request
+from ddtree.experiments.data import Request
 from ddtree.hub import CONFIG_FILES, check_weights, fingerprint, locate, read_json, revision
 from ddtree.prompts import load_tokenizer
 from ddtree.target import Target, load_target
@@ -19,7 +19,7 @@ from ddtree.target import Target, load_target
 from .presets import check_models
 from .settings import Settings
 from .store import NO_HEAD, RUN_FILE, open_run
-from .turns import Workload, make_encoder
+from .turns import Workload
 
 
 def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
@@ -51,10 +51,6 @@ def start_run(
     workload = Workload.read(settings.target.checkpoint, settings.data)
     open_run(folder, settings, revisions(settings), prompts=workload.digest)
     return workload.with_later_turns(lambda: models().engine("plain"), settings.sampling, folder / "turns")
-
-
-def load_encoder(settings: Settings) -> Encoder:
-    return make_encoder(settings.target.checkpoint, settings.data)
 
 
 def load_head(settings: Settings) -> AdaptiveHead:

@@ -15,7 +15,7 @@ from ddtree.errors import DDTreeError
 from ddtree.files import read_stored, write_json
 
 from .redact import redact
-from .saved import CHANGED_DEFAULTS, as_saved, differences, with_defaults
+from .saved import CHANGED_DEFAULTS, as_saved, differences, with_defaults, without
 
 RUN_FILE = "run.json"
 RUN_FORMAT = 1
@@ -108,7 +108,10 @@ def open_run(
         write_json(folder / RUN_FILE, {"format": RUN_FORMAT, **vars(current)})
         return
 
-    changes = list(differences(with_defaults(saved.settings, settings, leave_out), current.settings))
+    # The commits are compared below, so a run whose branch has moved resumes with its own commit pinned.
+    pins = [f"{role}.revision" for role in ("target", "drafter") if role in current.revisions]
+    earlier_settings = with_defaults(saved.settings, settings, [*leave_out, *pins])
+    changes = list(differences(earlier_settings, without(current.settings, pins)))
     earlier = {"head": NO_HEAD} | saved.revisions  # Version 0.1.0 named a head only if there was one.
     for role, now in current.revisions.items():
         if earlier.get(role, now) != now:

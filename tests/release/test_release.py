@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from unittest import mock
@@ -34,6 +35,10 @@ def stored(tmp_path, monkeypatch):
 def no_models():
     with mock.patch("ddtree.experiments.harness.setup.load_target", side_effect=AssertionError("loaded")):
         yield
+
+
+def needs(package):
+    return pytest.mark.skipif(not find_spec(package), reason=f"needs {package}")
 
 
 def pick(rows, keys):
@@ -134,6 +139,8 @@ def test_the_drafter_and_its_head_give_the_rounds_that_they_gave():
         "ddtree.kernels.backend:load_kernels",
         "ddtree.experiments.data.benchmark",
         "ddtree.serving:register",
+        pytest.param("ddtree.kernels.static_report", marks=needs("triton")),
+        pytest.param("ddtree.serving.runner:TreeWorker", marks=needs("vllm")),
     ],
 )
 def test_what_the_docs_named_still_imports(name):

@@ -10,6 +10,7 @@ from ddtree import DDTreeError
 from ddtree.experiments.harness.store import hold_folder, open_run
 from tests.cli import run, settings
 from tests.release.test_release import STORED
+from tests.tiny import drafter_config, save_drafter
 
 
 def test_a_second_run_is_refused_a_folder_that_is_in_use(job):
@@ -62,3 +63,21 @@ def test_a_new_run_keeps_no_earlier_default(job):
     preset = ["+experiment=qwen36_27b", *job, "baselines=[]", "data.limit=1"]
     assert run(*preset, "tree.budget=64") == 0
     assert "tree.budget was 64, is 63" in run(*preset)
+
+
+def test_a_run_whose_branch_has_moved_resumes_with_its_commit_pinned(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, old, new = tmp_path / "models--some--drafter", "1" * 40, "2" * 40
+    save_drafter(repository / "snapshots" / old, drafter_config(block_size=3))
+    save_drafter(repository / "snapshots" / new, drafter_config(block_size=5))
+    (repository / "refs").mkdir()
+    job = [*job, "drafter.path=some/drafter", "baselines=[]", "data.limit=1"]
+
+    (repository / "refs/main").write_text(old)
+    assert run(*job) == 0
+    (repository / "refs/main").write_text(new)
+    assert "the drafter's files changed" in run(*job)
+    Path("out/summary.json").unlink()
+    assert run(*job, f"drafter.revision={old}") == 0
+    assert len(json.loads(Path("out/summary.json").read_text())["arms"]["ddtree"]["survival"]) == 2
