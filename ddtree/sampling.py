@@ -11,6 +11,7 @@ from .errors import DDTreeError, whole_number
 GREEDY_BELOW = 1e-5  # as in vLLM
 ALL_LOGPROBS = -1  # as `logprobs`, asks for the whole vocabulary
 SEED_LIMIT = 2**63
+MOST_CONTINUATIONS = 16384  # as in vLLM
 
 # Stored results are named by a digest of their settings. Format 1 always writes these fields, so any other
 # is written only where it differs from its default.
@@ -70,7 +71,7 @@ class SamplingParams:
             "repetition_penalty": _number("repetition_penalty", self.repetition_penalty, 0),
             "stop_token_ids": _stop_token_ids(self.stop_token_ids),
             "stop": _stop_strings(self.stop),
-            "n": whole_number("n", self.n),
+            "n": whole_number("n", self.n, 1, MOST_CONTINUATIONS),
             "logit_bias": _logit_bias(self.logit_bias),
             "min_tokens": whole_number("min_tokens", self.min_tokens, 0, max_tokens),
         }
