@@ -15,6 +15,7 @@ if not (Path(__file__).parent / "kernels").is_dir():
     )
 
 if TYPE_CHECKING:
+    from .analysis.api import diagnose, load_recording, replay
     from .analysis.recordings import Trace
     from .builders import Builder
     from .engine import Delta, Engine, Output
@@ -32,6 +33,9 @@ _MODULES = {
     "SamplingParams": ".sampling",
     "Trace": ".analysis.recordings",
     "Tree": ".tree",
+    "diagnose": ".analysis.api",
+    "load_recording": ".analysis.api",
+    "replay": ".analysis.api",
 }
 __all__ = [
     "Builder",
@@ -44,6 +48,9 @@ __all__ = [
     "SamplingParams",
     "Trace",
     "Tree",
+    "diagnose",
+    "load_recording",
+    "replay",
 ]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ddtree.analysis.report.page import Report, Section
 from ddtree.analysis.report.tables import Table
-from ddtree.analysis.statistics import spread
+from ddtree.analysis.statistics import Estimate
 
 MIB = 2**20
 
@@ -17,7 +17,7 @@ def memory_report(result: Mapping[str, Any]) -> Report:
         baseline = peaks[comparison["baseline"]]
         job = peaks[comparison["job"]]
         ratios = {
-            f"{kind} / baseline": spread(
+            f"{kind} / baseline": Estimate.spread(
                 [ours[kind] / base[kind] for ours, base in zip(job, baseline, strict=True)]
             )
             for kind in ("whole", "added")
@@ -33,7 +33,7 @@ def memory_report(result: Mapping[str, Any]) -> Report:
 
 
 def _mebibytes(runs: list[Mapping[str, Any]]) -> dict[str, Any]:
-    return {f"{kind}, MiB": spread([run[kind] / MIB for run in runs]) for kind in ("whole", "added")}
+    return {f"{kind}, MiB": Estimate.spread([run[kind] / MIB for run in runs]) for kind in ("whole", "added")}
 
 
 REPORTS = {"memory.json": memory_report}
