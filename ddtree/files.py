@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 Stored = TypeVar("Stored")
 
 DELETE_IT = "delete it and run again"
+
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)  # Making one compiles its schema.
 
 
 @contextmanager
@@ -65,11 +67,6 @@ def read_stored(file: Path, kind: type[Stored], newest_format: int, advice: str 
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
         raise damaged(file, f"{key}: {fault['msg']}" if key else fault["msg"], advice) from None
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
 
 
 def write_tensors(file: Path, tensors: Mapping[str, "Tensor"], file_format: int, **notes: object) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from ddtree.analysis.recordings import Recording
 from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
@@ -26,7 +26,7 @@ from .store import open_run
 
 
 class HeldOut(Section):
-    prompts: Count
+    prompts: NonNegativeInt
     sampling: SamplingChanges
 
 
@@ -35,7 +35,7 @@ class FitSection(PromptMix):
     answers: str | None = None
     contexts: Count = 150_000
     held_out: list[HeldOut] = Field(
-        [
+        default=[
             HeldOut(prompts=64, sampling={"temperature": 0.0, "top_p": 1.0, "top_k": 0}),
             HeldOut(prompts=32, sampling={"temperature": 1.0, "top_p": 1.0, "top_k": 0}),
             HeldOut(prompts=32, sampling={"temperature": 0.6, "top_p": 0.95, "top_k": 20}),

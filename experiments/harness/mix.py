@@ -22,7 +22,7 @@ class Source(Section):
 class PromptMix(Section):
     """The keys that `train` and `fit` share."""
 
-    sources: list[Source] = Field([])
+    sources: list[Source] = Field(default=[])
     prompts: Count
     max_prompt_tokens: Count = 192
     max_tokens: Count = 256

@@ -50,7 +50,9 @@ def with_earlier_defaults(
             (_look_up(values, group) or {}).pop(name, None)
     for key, old, new in reversed(CHANGED_DEFAULTS[record.defaults_version :]):
         group, _, name = key.rpartition(".")
-        if not is_given(key) and _look_up(values, key) == new and _look_up(record.settings, key) != new:
+        saved_group = _look_up(record.settings, group)
+        saved_another = isinstance(saved_group, dict) and saved_group.get(name, new) != new
+        if saved_another and not is_given(key) and _look_up(values, key) == new:
             _look_up(values, group)[name] = old
 
     earlier = type(settings).read(values)

@@ -57,7 +57,7 @@ def load_head(settings: Settings) -> AdaptiveHead:
     """The adaptive tree's head. It loads no model."""
     config = read_json(locate(settings.target.checkpoint, CONFIG_FILES) / "config.json")
     vocab_size = (config.get("text_config") or config)["vocab_size"]
-    return find_head(settings.drafter.checkpoint, settings.drafter.head, vocab_size)
+    return find_head(settings.needed_drafter(), settings.drafter.head, vocab_size)
 
 
 def load_configured_target(settings: Settings) -> Target:

@@ -1,7 +1,8 @@
 """Finding the studies and their reports by where they lie. Nothing is imported before it is asked for.
 
 The study NAME is `run(settings, folder)` in experiments/NAME/study.py, and the annotation of its first
-parameter is its settings class. One that builds on another is the module NAME.py in that one's folder.
+parameter is its settings class. One that builds on another is the module NAME.py in that one's folder, and
+a small one may be experiments/NAME.py.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 PACKAGE = "ddtree.experiments"
 FOLDER = Path(__file__).parents[1]
+
+MakeReport = Callable[[Mapping[str, Any]], "Report"]
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,12 @@ def _settings_class(run: Callable[..., None]) -> type["Settings"]:
     return annotation if isinstance(annotation, type) and issubclass(annotation, Settings) else Settings
 
 
-def reports() -> dict[str, Callable[[Mapping[str, Any]], "Report"]]:
+def reports() -> dict[str, MakeReport]:
     """By the name of a result file, the function that makes its report.
 
     A study states its own as `REPORTS`, in a module with `report` in its name.
     """
-    found = {}
+    found: dict[str, MakeReport] = {}
     for file in sorted(FOLDER.glob("*/*report*.py")):
         found |= getattr(_import(file), "REPORTS", {})
     return found

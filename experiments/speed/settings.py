@@ -14,7 +14,7 @@ class SpeedSection(Section):
     repeats: Count = 3
     pilot: str | list[str] | None = None
     llama_server: str = "llama-server"
-    profiles: list[PromptAndOutputTokens] = Field([[200, 64], [2000, 640]])
+    profiles: list[PromptAndOutputTokens] = Field(default=[[200, 64], [2000, 640]])
 
 
 class SpeedSettings(Settings):

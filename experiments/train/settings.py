@@ -16,8 +16,8 @@ class ModelSection(Section):
     mlp_size: Count = 640
     window: NonNegativeInt | None = 384
     block_size: Count = 16
-    rope_theta: float = Field(10000.0, gt=0)
-    taps: list[int] = Field([1, 9, 17, 23, 28], min_length=1)
+    rope_theta: float = Field(default=10000.0, gt=0)
+    taps: list[int] = Field(default=[1, 9, 17, 23, 28], min_length=1)
     mask_token_id: NonNegativeInt = 16
 
 
@@ -31,9 +31,9 @@ class TrainSection(PromptMix):
     steps: NonNegativeInt = 800
     answers_per_step: Count = 8
     rows_per_answer: Count = 256
-    block_mix: list[Count] = Field([4, 6, 4, 8, 4, 6, 3, 16], min_length=1)
-    learning_rate: float = Field(0.012, ge=0)
-    weight_decay: float = Field(0.05, ge=0)
+    block_mix: list[Count] = Field(default=[4, 6, 4, 8, 4, 6, 3, 16], min_length=1)
+    learning_rate: float = Field(default=0.012, ge=0)
+    weight_decay: float = Field(default=0.05, ge=0)
     shortlist: NonNegativeInt | None = 12288
     save_every: Count = 25
 
