@@ -3,11 +3,13 @@
 study: gpu_bench
 
 bench:
-  seconds: 450  # parts that haven't ended by then are stopped
+  seconds: 900  # parts that haven't ended by then are stopped
   repeats: 20
   nodes: 64  # the root included
   contexts: [1024, 4096, 16384, 32768]
   round_context: 1024
+  batches: [1, 4, 16]  # requests in a round; each is timed greedy and with Qwen's sampling
+  prefill_tokens: 8192
   kernels: triton  # in whole rounds
   kernel_shape: {}  # changes to Qwen3.6-27B's shapes, by the fields of kernels.cases.Shape
   models:  # null leaves one out

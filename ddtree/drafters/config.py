@@ -5,15 +5,18 @@ It is parsed as JSON: transformers' config classes reject some layouts and erase
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ..errors import DDTreeError
+from ..files import check_format
 from .keys import BACKBONE_VALUES, FAMILY_VALUES, Keys
 from .keys import MARKOV_KINDS as MARKOV_KINDS
 from .rope import Yarn, read_rope, rope_parameters
 
 Shapes = Mapping[str, Sequence[int]]
 
+DRAFTER_FORMAT = 1  # of the drafters that ddtree trains
 BLOCK_SIZE_KEYS = ("block_size", "dspark_block_size")
 CAUSAL_KEYS = ("is_causal", "causal", "causal_head", "dflash_query_causal")
 # The keys that list taps, and how much larger their ids are. Some count the embedding as hidden state 0.
@@ -94,6 +97,7 @@ def parse_config(
     A drafter that states no scale for its embeddings takes the target's, as Gemma's were trained to.
     Without `own_backbone`, vLLM runs the layers, so settings that only concern them are left to it.
     """
+    check_format(Path("the drafter's config.json"), raw.get("ddtree_format", DRAFTER_FORMAT), DRAFTER_FORMAT)
     keys = Keys.drafting(raw)
     backbone = Keys.backbone(raw)
     speculators = "speculators_model_type" in raw

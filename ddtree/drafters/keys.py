@@ -43,27 +43,25 @@ BACKBONE_VALUES: dict[str, tuple[Any, ...]] = {
     "rope_interleave": (False,),
 }
 READ = """
-    architectures attention_bias aux_hidden_state_layer_ids block_size causal causal_head
-    confidence_head_with_markov conv_group_size conv_kernel_size dflash_query_causal draft_vocab_size
-    dspark_block_size dspark_bonus_anchor dspark_draft_topk dspark_target_layer_ids
-    eagle_aux_hidden_state_layer_ids enable_confidence_head final_logit_softcapping head_dim hidden_size
-    input_embedding_scale intermediate_size is_causal layer_ids layer_types logit_scale markov_rank
-    mask_token_id max_position_embeddings max_window_layers model_type num_attention_heads num_hidden_layers
-    num_key_value_heads output_multiplier rms_norm_eps rope_theta sample_from_anchor selector_rank
-    selector_top_k shift_label sliding_window sliding_window_non_causal swa_window_size target_hidden_size
-    target_layer_ids use_sliding_window use_swa vocab_size
-    attention_factor beta_fast beta_slow factor mscale mscale_all_dim original_max_position_embeddings
-    rope_type truncate type
+    architectures attention_bias attention_factor aux_hidden_state_layer_ids beta_fast beta_slow block_size
+    causal causal_head confidence_head_with_markov conv_group_size conv_kernel_size ddtree_format
+    dflash_query_causal draft_vocab_size dspark_block_size dspark_bonus_anchor dspark_draft_topk
+    dspark_target_layer_ids eagle_aux_hidden_state_layer_ids enable_confidence_head factor
+    final_logit_softcapping head_dim hidden_size input_embedding_scale intermediate_size is_causal layer_ids
+    layer_types logit_scale markov_rank mask_token_id max_position_embeddings max_window_layers model_type
+    mscale mscale_all_dim num_attention_heads num_hidden_layers num_key_value_heads
+    original_max_position_embeddings output_multiplier rms_norm_eps rope_theta rope_type sample_from_anchor
+    selector_rank selector_top_k shift_label sliding_window sliding_window_non_causal swa_window_size
+    target_hidden_size target_layer_ids truncate type use_sliding_window use_swa vocab_size
 """
 # These concern training or bookkeeping, or say what the tensors say too. Trainers leave the target's
 # `partial_rotary_factor` and M-RoPE keys in the config, and rotate whole heads all the same.
 WITHOUT_EFFECT = """
-    _name_or_path attention_dropout auto_map bos_token_id confidence_head_alpha ddtree_format dtype
-    eos_token_id has_embed_tokens has_lm_head has_no_defaults_at_init has_own_lm_head initializer_range
-    loss_decay_gamma mask_token max_anchors mrope_interleaved mrope_section num_anchors num_target_layers
-    pad_token_id partial_rotary_factor pretraining_tp quantization_config speculators_config
-    speculators_version target_num_hidden_layers tie_word_embeddings torch_dtype transformers_version
-    use_cache
+    _name_or_path attention_dropout auto_map bos_token_id confidence_head_alpha dtype eos_token_id
+    has_embed_tokens has_lm_head has_no_defaults_at_init has_own_lm_head initializer_range loss_decay_gamma
+    mask_token max_anchors mrope_interleaved mrope_section num_anchors num_target_layers pad_token_id
+    partial_rotary_factor pretraining_tp quantization_config speculators_config speculators_version
+    target_num_hidden_layers tie_word_embeddings torch_dtype transformers_version use_cache
 """
 KNOWN = {*READ.split(), *WITHOUT_EFFECT.split(), *FAMILY_VALUES, *BACKBONE_VALUES}
 

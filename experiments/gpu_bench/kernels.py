@@ -16,49 +16,51 @@ from ddtree.kernels.delta_ref import DeltaInputs
 from ddtree.kernels.selfcheck import TOLERANCE, compare, difference
 
 from .settings import BenchSection
-from .timing import first_line, microseconds, ratio
+from .timing import Row, first_line, microseconds, ratio
 
-Rows = Iterator[dict[str, Any]]
+Contenders = dict[str, Callable[[], Any]]
 
 
 def _shape(bench: BenchSection, **changes: Any) -> Shape:
-    depth = min(QWEN36_27B.max_depth, bench.nodes - 1)
-    return replace(QWEN36_27B, **{"size": bench.nodes, "max_depth": depth, **bench.kernel_shape, **changes})
+    return replace(QWEN36_27B.with_nodes(bench.nodes), **(bench.kernel_shape | changes))
 
 
-def check(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Rows:
-    shape, references = _shape(bench, contexts=(bench.contexts[0],)), TORCH.by_name()
+def check(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Iterator[Row]:
+    shape = _shape(bench, contexts=(bench.contexts[0],))
     for name, kernel in triton_kernels().by_name().items():
         try:
-            error = compare(name, kernel, references[name], shape, device, dtype)
-        except Exception as failure:  # compilers and drivers raise many kinds
+            error = compare(name, kernel, getattr(TORCH, name), shape, device, dtype)
+        except Exception as failure:  # Compilers and drivers raise many kinds.
             yield {"kernel": name, "ok": False, "failure": first_line(failure)}
             continue
-        work = partial(kernel, *arguments(name, shape, device, dtype))
-        timed = microseconds({"microseconds": work}, device, bench.repeats)
+        call = partial(kernel, *arguments(name, shape, device, dtype))
+        timed = microseconds({"microseconds": call}, device, bench.repeats)
         yield {"kernel": name, "ok": error <= TOLERANCE[dtype], "relative error": error, **timed}
 
 
-def attention(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Rows:
+def attention(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Iterator[Row]:
     for context in bench.contexts:
-        work = _attention_rivals(_shape(bench, contexts=(context,), page_size=0), device, dtype)
-        paged = arguments("tree_attention", _shape(bench, contexts=(context,)), device, dtype)
-        work["tree, paged"] = partial(triton_kernels().tree_attention, *paged)
-        times = microseconds(work, device, bench.repeats)
-        ratios = {
-            "tree / causal": ratio(times, "tree", "causal"),
-            "dense mask / tree": ratio(times, "dense mask", "tree"),
-        }
-        yield {"context": context, **{f"{name}, microseconds": t for name, t in times.items()}, **ratios}
+        contenders = _dense_attention(_shape(bench, contexts=(context,), page_size=0), device, dtype)
+        contenders |= _paged_attention(_shape(bench, contexts=(context,), index=torch.int32), device, dtype)
+        times = microseconds(contenders, device, bench.repeats)
+        row: Row = {"context": context, **{f"{name}, microseconds": time for name, time in times.items()}}
+        for above, below in [("tree", "causal"), ("dense mask", "tree"), ("tree with flash 3", "flash 3")]:
+            if above in times:
+                row[f"{above} / {below}"] = ratio(times, above, below)
+        yield row
 
 
-def _attention_rivals(shape: Shape, device: torch.device, dtype: torch.dtype) -> dict[str, Callable[[], Any]]:
-    given = q, k, v, nodes, scale = arguments("tree_attention", shape, device, dtype)
+def _dense_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> Contenders:
+    """Ours, and torch's three ways, on a cache without pages."""
+    given = arguments("tree_attention", shape, device, dtype)
+    q, k, v, nodes, scale = given
     span = nodes.max_context + shape.size
-    q, k, v = (t.contiguous() for t in (q.transpose(1, 2), k[:, :, :span], v[:, :, :span]))
-    causal, bias, seen = causal_lower_right(shape.size, span), nodes.bias.to(dtype), nodes.bias[0, 0] == 0
+    q, k, v = (tensor.contiguous() for tensor in (q.transpose(1, 2), k[:, :, :span], v[:, :, :span]))
+    causal = causal_lower_right(shape.size, span)
+    bias = nodes.bias.to(dtype)
+    seen = bias[0, 0] == 0
     # With a mask, SDPA's fused kernel takes no grouped heads. The repeat is done here, outside the timing.
-    wide_k, wide_v = (t.repeat_interleave(shape.heads // shape.kv_heads, 1) for t in (k, v))
+    wide_k, wide_v = (cache.repeat_interleave(shape.heads // shape.kv_heads, 1) for cache in (k, v))
     blocks = create_block_mask(lambda b, h, i, j: seen[i, j], None, None, shape.size, span, device.type)
     flex = torch.compile(flex_attention, dynamic=False) if device.type == "cuda" else flex_attention
     return {
@@ -69,20 +71,49 @@ def _attention_rivals(shape: Shape, device: torch.device, dtype: torch.dtype) ->
     }
 
 
-def deltanet(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Rows:
+def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> Contenders:
+    """Ours, and where vLLM has it, FlashAttention 3: under our tree, and causal as for a chain."""
+    from ddtree.kernels import flash  # needs Triton
+
+    given = arguments("tree_attention", shape, device, dtype)
+    contenders: Contenders = {"tree, paged": partial(triton_kernels().tree_attention, *given)}
+    with_flash = flash.find(device)
+    if with_flash is None or with_flash.version != 3:
+        return contenders
+    q, k, v, nodes, scale = given
+    contenders["tree with flash 3"] = partial(with_flash, *given)
+    contenders["flash 3"] = partial(
+        with_flash.varlen,
+        q=q[0],
+        k=k.transpose(1, 2),
+        v=v.transpose(1, 2),
+        max_seqlen_q=shape.size,
+        cu_seqlens_q=nodes.context.new_tensor([0, shape.size]),
+        max_seqlen_k=nodes.max_context + shape.size,
+        seqused_k=nodes.context + shape.size,
+        block_table=nodes.table,
+        softmax_scale=scale,
+        causal=True,
+        fa_version=3,
+    )
+    return contenders
+
+
+def deltanet(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Iterator[Row]:
     from .node_states import with_node_states  # needs Triton
 
-    x, state, slots, nodes = arguments("tree_delta", _shape(bench), device, dtype)
-    x = DeltaInputs(*(t.contiguous() for t in x))
-    work = {
-        "tree": partial(triton_kernels().tree_delta, x, state, slots, nodes),
-        "state per node": partial(with_node_states, x, state[int(slots[0])], nodes.parent[0]),
+    inputs, state, slots, nodes = arguments("tree_delta", _shape(bench), device, dtype)
+    inputs = DeltaInputs(*(tensor.contiguous() for tensor in inputs))
+    contenders: Contenders = {
+        "tree": partial(triton_kernels().tree_delta, inputs, state, slots, nodes),
+        "state per node": partial(with_node_states, inputs, state[int(slots[0])], nodes.parent[0]),
     }
-    row = {"ok": difference(work["tree"](), work["state per node"]()) <= TOLERANCE[dtype]}
-    times = microseconds(work, device, bench.repeats)
-    sizes = {f"{name}, MiB": _peak_mib(step) for name, step in work.items()} if device.type == "cuda" else {}
-    timed = {f"{name}, microseconds": t for name, t in times.items()}
-    yield row | timed | sizes | {"times faster": ratio(times, "state per node", "tree")}
+    row: Row = {"ok": difference(contenders["tree"](), contenders["state per node"]()) <= TOLERANCE[dtype]}
+    times = microseconds(contenders, device, bench.repeats)
+    row |= {f"{name}, microseconds": time for name, time in times.items()}
+    if device.type == "cuda":
+        row |= {f"{name}, MiB": _peak_mib(step) for name, step in contenders.items()}
+    yield row | {"times faster": ratio(times, "state per node", "tree")}
 
 
 def _peak_mib(step: Callable[[], Any]) -> float:

@@ -19,18 +19,21 @@ from ddtree.hub import read_json
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from . import kernels
+from .goals import GOAL_MODEL, against_goals
 from .rounds import rounds
 from .settings import BenchSection, GpuBenchSettings
-from .timing import first_line
+from .timing import Row, first_line
 
-Part = Callable[[BenchSection, torch.device, torch.dtype], Iterator[dict[str, Any]]]
+Part = Callable[[BenchSection, torch.device, torch.dtype], Iterator[Row]]
 
 
 def run(settings: GpuBenchSettings, folder: Path) -> None:
-    bench, device = settings.bench, resolve_device(settings.target.device)
+    bench = settings.bench
+    device = resolve_device(settings.target.device)
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise DDTreeError("gpu_bench needs a CUDA GPU, and torch sees none")
-    dtype, file = resolve_dtype(settings.target.dtype, device), folder / "gpu_bench.json"
+    dtype = resolve_dtype(settings.target.dtype, device)
+    file = folder / "gpu_bench.json"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
     about = {"device": name, "dtype": str(dtype), "environment": environment(), "nodes": bench.nodes}
     write_json(file, {"format": RESULT_FORMAT, **about, "repeats": bench.repeats, "parts": {}})
@@ -49,10 +52,13 @@ def run(settings: GpuBenchSettings, folder: Path) -> None:
         elif fault := _in_own_process(given, deadline - time.monotonic()):
             _add(file, title, {"failure": fault})
         print(f"\n{title}\n{Table(read_json(file)['parts'].get(title, [])).text()}", flush=True)
-    found = read_json(file)["parts"]
+    result = read_json(file)
+    result["goals"] = against_goals(result["parts"].get(GOAL_MODEL, []))
+    write_json(file, result)
+    print(f"Goals for an H100 or H200, at the shapes of {GOAL_MODEL}\n{Table(result['goals']).text()}")
     failed = [
         title
-        for title, rows in found.items()
+        for title, rows in result["parts"].items()
         if any("failure" in row or row.get("ok") is False for row in rows)
     ]
     print(f"Results are in {file}")
@@ -81,11 +87,11 @@ def _run_part(
         with torch.no_grad():
             for row in part(bench, device, dtype):
                 _add(file, title, row)
-    except Exception as error:  # the other parts still run
+    except Exception as error:  # The other parts still run.
         _add(file, title, {"failure": first_line(error)})
 
 
-def _add(file: Path, title: str, row: dict[str, Any]) -> None:
+def _add(file: Path, title: str, row: Row) -> None:
     result = read_json(file)
     result["parts"].setdefault(title, []).append(row)
     write_json(file, result)

@@ -9,26 +9,28 @@ import torch
 from ddtree.analysis.statistics import spread
 from ddtree.graphs import capture
 
+Row = dict[str, Any]  # of a printed table, by column
+
 FLUSH_BYTES = 1 << 28  # above any L2 cache; in a model, other layers have run since the last call
 
 
-def microseconds(work: Mapping[str, Callable[[], Any]], device: torch.device, repeats: int) -> dict[str, Any]:
+def microseconds(work: Mapping[str, Callable[[], Any]], device: torch.device, repeats: int) -> Row:
     """Each contender's median, lowest and highest, or why it failed. On CUDA all replay as graphs."""
-    found: dict[str, Any] = {}
+    failures: dict[str, Any] = {}
     steps = {}
     for name, step in work.items():
         try:
             step()
             steps[name] = capture(step, device) if device.type == "cuda" else step
-        except Exception as error:  # a rival that this device or shape lacks must not hide the others
-            found[name] = f"failed: {first_line(error)}"
+        except Exception as error:  # A rival that this device or shape lacks must not hide the others.
+            failures[name] = f"failed: {first_line(error)}"
     flush = torch.empty(FLUSH_BYTES if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(repeats):
         for name, step in steps.items():
             flush.zero_()
             times[name].append(_once(step, device))
-    return found | {name: spread(runs) for name, runs in times.items()}
+    return failures | {name: spread(runs) for name, runs in times.items()}
 
 
 def _once(step: Callable[[], Any], device: torch.device) -> float:
@@ -36,7 +38,8 @@ def _once(step: Callable[[], Any], device: torch.device) -> float:
         began = time.perf_counter()
         step()
         return 1e6 * (time.perf_counter() - began)
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     start.record()
     step()
     end.record()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import yaml
 
-from ddtree.builders import Builder, make_builder
+from ddtree.builders import Builder, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
@@ -63,4 +63,4 @@ def builders_to_compare(target: Target, drafter: BlockDrafter, budget: int) -> d
         head = replace(head, sources=replace(head.sources, table=None))
     head = replace(head, sources=replace(head.sources, vocab_size=target.vocab_size)).to(target.device)
     depth = drafter.depth(drafter.block_size)
-    return {tree: make_builder(tree, depth, budget, None, head) for tree in ("chain", "ddtree", "adaptive")}
+    return {tree: TreeSpec(tree, budget).builder(depth, head) for tree in ("chain", "ddtree", "adaptive")}

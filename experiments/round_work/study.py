@@ -29,7 +29,7 @@ from .counter import Counter, Work
 
 class WorkSection(Section):
     model: str = "qwen36_27b"
-    nodes: int = Field(64, ge=2, le=MAX_BUDGET + 1)
+    nodes: int = Field(default=64, ge=2, le=MAX_BUDGET + 1)
     context: Count = 4096
     requests: Count = 1
 

@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 from ddtree import Engine, SamplingParams
-from ddtree.builders import TREES, make_builder
+from ddtree.builders import TREES, TreeSpec
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
@@ -99,7 +99,7 @@ def test_no_drafter_syncs(name):
             config = parse_config(drafter_config(**BLOCKS[name]), {}, LAYERS)
             head = torch.nn.Linear(config.hidden_size, config.lm_head_rows)
             drafter = BlockDrafter(Backbone(config), target.embed, head, TORCH, DraftHeads(config, 0.5))
-    speculation = Speculation(drafter, make_builder("ddtree", drafter.depth(3), 8, None), 3)
+    speculation = Speculation(drafter, TreeSpec("ddtree", 8).builder(drafter.depth(3)), 3)
     with torch.inference_mode():
         batch = Batch(target, speculation, 2, 64, Stages(random=False, filters=False, penalties=False))
         before = dict(vars(batch.draft_state))
@@ -160,7 +160,7 @@ def test_nodes_carry_the_mapped_ids(tmp_path):
     drafter = load_drafter(save_drafter(tmp_path / "drafter", config, tensors), target)
     taps, anchors = target.read(tokens, drafter.taps)[1], torch.tensor([8])
     lattice = drafter.lattices_at(tokens, taps, anchors, 2, 64)
-    tree = make_builder("ddtree", 1, 16, None)(lattice, history(tokens, 8), TORCH)
+    tree = TreeSpec("ddtree", 16).builder(1)(lattice, history(tokens, 8), TORCH)
     logq = (tensors["lm_head.weight"] @ drafter.hidden_at(tokens, taps, anchors, 2)[0, 0]).log_softmax(-1)
     assert torch.equal(tree.tokens[0, 1:], tensors["t2d"].nonzero()[logq.argsort(descending=True), 0])
     torch.testing.assert_close(tree.score[0, 1:], logq.sort(descending=True).values)

@@ -2,14 +2,15 @@
 
 import pytest
 import torch
+import transformers
 
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.drafters import load_drafter
 from ddtree.drafters.config import parse_config
 from ddtree.drafters.keys import BACKBONE_VALUES, FAMILY_VALUES, unknown_keys
 from ddtree.target import load_target
-from tests.drafters.common import DFLASH2, dspark, paths, random_tensors, random_text, save_random
-from tests.tiny import HIDDEN, LAYERS, MASK, VOCAB, drafter_config, save_drafter, save_target
+from tests.drafters.common import DFLASH2, dspark, history, paths, random_tensors, random_text, save_random
+from tests.tiny import HIDDEN, LAYERS, MASK, VOCAB, drafter_config, drafter_tensors, save_drafter, save_target
 
 ANCHOR = torch.tensor([8])
 
@@ -61,6 +62,11 @@ def test_settings_of_the_layers_are_left_to_vllm_when_it_runs_them():
     assert parse_config(raw, {}, LAYERS, own_backbone=False).block_size == 5
 
 
+def test_a_drafter_of_a_newer_format_is_refused():
+    with pytest.raises(DDTreeError, match="format 2"):
+        parse_config(drafter_config(ddtree_format=2), {}, LAYERS)
+
+
 def test_lists_of_taps_that_disagree_are_refused():
     with pytest.raises(DDTreeError, match="target_layer_ids and eagle_aux_hidden_state_layer_ids"):
         config_with({"target_layer_ids": [0, 1], "eagle_aux_hidden_state_layer_ids": [0, 1]})
@@ -82,17 +88,27 @@ def test_a_markov_head_chooses_among_the_backbones_top_k(tmp_path, target):
     assert offered == set(map(tuple, torch.cartesian_prod(*best).tolist()))
 
 
-@pytest.mark.parametrize(("stated", "expected"), [({}, 4.0), ({"input_embedding_scale": 2.0}, 2.0)])
-def test_embeddings_take_the_targets_scale_unless_the_config_has_one(
-    tmp_path, target, monkeypatch, stated, expected
+@pytest.mark.parametrize(
+    ("family", "stated", "scale"),
+    [("gemma4", {}, HIDDEN**0.5), ("gemma4", {"input_embedding_scale": 2.0}, 2.0), ("gpt_oss", {}, 1.0)],
+)
+def test_embeddings_take_the_targets_scale_and_logits_only_the_drafters_cap(
+    tmp_path, checkpoint, family, stated, scale
 ):
+    reference = pytest.importorskip("dflash.model")
+    folder, model = checkpoint(family)
+    raw = drafter_config(final_logit_softcapping=3.0, **stated)
+    drafter = load_drafter(save_drafter(tmp_path, raw), load_target(folder, "cpu"))
+    oracle = reference.DFlashDraftModel(transformers.Qwen3Config.from_pretrained(tmp_path)).eval()
+    oracle.requires_grad_(False).load_state_dict(drafter_tensors(raw))
+
     tokens, taps = random_text(9)
-    explicit = load_drafter(save_random(tmp_path / "explicit", input_embedding_scale=expected), target)
-    hidden = explicit.hidden_at(tokens, taps, ANCHOR, 5)
-    monkeypatch.setattr(target.embed, "embed_scale", torch.tensor(4.0), raising=False)  # as Gemma's has
-    monkeypatch.setattr(target.embed, "forward", lambda ids: 4 * target.embed.weight[ids])
-    drafter = load_drafter(save_random(tmp_path / "drafter", **stated), target)
-    assert torch.equal(drafter.hidden_at(tokens, taps, ANCHOR, 5), hidden)
+    block = scale * model.get_input_embeddings().weight[torch.tensor([[tokens[8], *[MASK] * 4]])]
+    hidden = oracle(position_ids=torch.arange(13)[None], noise_embedding=block, target_hidden=taps[None, :8])
+    expected = oracle.compute_logits(hidden, model.lm_head)[:, 1:].log_softmax(-1).topk(3).values
+    state = drafter.new_state(1, 16, 5)
+    state.prefill(0, 0, tokens[None, :8], taps[None, :8])
+    torch.testing.assert_close(state.draft(history(tokens, 8), 3).logq[:, :, 0], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["dflash", "own tables", "dspark", "dflash2", "language model"])

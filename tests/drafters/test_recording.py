@@ -47,6 +47,17 @@ def test_chunks_of_taps_give_the_lattices_of_the_whole_text(tmp_path, target, mo
             torch.testing.assert_close(ours, column, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
+def test_a_language_model_with_sinks_or_several_head_sizes_records_what_it_drafts(checkpoint, target, family):
+    drafter = load_drafter(checkpoint(family)[0], target)
+    tokens, _ = random_text(9)
+    (recorded,) = candidates_along(drafter, tokens, (), 7, 4, 2)
+    state = drafter.new_state(1, 20, 4)
+    state.prefill(0, 0, tokens[None, :7], tokens[None, :7, None])
+    live = state.draft(history(tokens, 7), 2)
+    torch.testing.assert_close(live.logq[0], recorded.logq[0], atol=1e-4, rtol=0)
+
+
 def test_a_windowed_drafter_records_a_long_text_in_the_memory_of_a_short_one(tmp_path, target):
     drafter = load_drafter(save_random(tmp_path, **WINDOWED), target)
     largest = []
