@@ -180,9 +180,6 @@ class DraftHeads(nn.Module):
         return replace(lattice, entropy=entropies)
 
 
-Heads = DraftHeads
-
-
 def _beam(scores: Tensor, futures: Tensor) -> tuple[Tensor, Tensor]:
     """Of edges [B, E]: the best one into each of the best futures [B, states], and all edges' states."""
     edge = torch.arange(futures.shape[1], device=futures.device)

@@ -13,7 +13,6 @@ from .heads import DraftHeads
 
 T = TypeVar("T")
 DRAFT_HEAD_NAMES = ("markov_head.", "confidence_head.", "candidate_selector.", "d2t", "t2d")
-HEAD_NAMES = DRAFT_HEAD_NAMES
 ALIASES = {
     "context_proj.weight": "fc.weight",  # TorchSpec
     "context_norm.weight": "hidden_norm.weight",
