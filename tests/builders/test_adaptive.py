@@ -255,7 +255,11 @@ def test_the_head_beside_the_drafter_is_used(checkpoint, tmp_path):
     with pytest.raises(DDTreeError, match="vocabulary of 96"):
         AdaptiveHead.load(tmp_path / HEAD_FILE, 97)
     with pytest.raises(DDTreeError, match="can't read the head"):
-        loaded(head=tmp_path / "config.json")
+        loaded(head=tmp_path / "absent.head")
+    (tmp_path / "zeroed.head").write_bytes((tmp_path / HEAD_FILE).read_bytes()[:-99] + bytes(99))
+    for name in ("config.json", "zeroed.head"):
+        with pytest.raises(DDTreeError, match=f"{name} is damaged"):
+            loaded(head=tmp_path / name)
     head.sources.table.tokens[0, 0] = VOCAB
     head.save(tmp_path / HEAD_FILE)
     with pytest.raises(DDTreeError, match="out of range"):

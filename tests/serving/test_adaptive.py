@@ -5,11 +5,10 @@ import shutil
 import pytest
 import torch
 
-from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
+from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.scorer import Scorer
 from ddtree.builders.adaptive.table import ORDERS, NGramTable
-from ddtree.kernels.noise_ref import gumbel_noise
 from tests import tiny
 from tests.serving.cpu.syncs import watch
 from tests.serving.harness import greedy, prompt
@@ -35,8 +34,8 @@ def served(models, tmp_path_factory):
     top = answer[len(START) :, None]
     table = NGramTable.count([(answer, top, torch.ones_like(top).float())], tiny.VOCAB, 1000)
     drafter = shutil.copytree(models.drafter("dflash"), tmp_path_factory.mktemp("fitted") / "drafter")
-    AdaptiveHead(Sources(tiny.VOCAB, table, noise=gumbel_noise), trusting_scorer()).save(drafter / HEAD_FILE)
-    options = dict(tree="adaptive", block_size=2, width=tiny.VOCAB)
+    AdaptiveHead(Sources(tiny.VOCAB, table, noise=ENGINE_NOISE), trusting_scorer()).save(drafter / HEAD_FILE)
+    options = dict(tree="adaptive", block_size=2, width=tiny.VOCAB, kernels="triton")
     with models.serve("hybrid", "dflash", dict(model=str(drafter), speculator_options=options)) as engine:
         yield engine
 
@@ -66,8 +65,8 @@ def test_candidates_are_ranked_with_the_samplers_noise(served):
 def test_the_builder_makes_no_host_sync(served):
     with watch() as seen:
         served.generate([prompt(3)], greedy(2, temperature=1.0))
-    assert {"builder.py", "noise.py", "table.py"} <= seen.files
-    assert seen.syncs <= {("proposals.py", "__init__")}  # which asks whether a batch is greedy on a CPU only
+    assert {"grow.py", "passages.py"} <= seen.files
+    assert not seen.syncs
 
 
 @pytest.mark.parametrize("fp64", [False, True])

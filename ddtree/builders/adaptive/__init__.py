@@ -8,5 +8,3 @@ from .head import HEAD_FILE, AdaptiveHead, find_head, head_file
 from .noise import ENGINE_NOISE, Noise
 
 __all__ = ["ENGINE_NOISE", "HEAD_FILE", "Adaptive", "AdaptiveHead", "Noise", "find_head", "head_file"]
-
-Head = AdaptiveHead

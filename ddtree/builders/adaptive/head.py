@@ -1,16 +1,15 @@
 """What `+experiment=fit` learns for one drafter and target, and its file."""
 
 import copy
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from ddtree.errors import DDTreeError
+from ddtree.files import damaged, read_checked_tensors, write_tensors
 from ddtree.hub import locate
 
 from .noise import ENGINE_NOISE
@@ -21,6 +20,13 @@ from .table import NGramTable
 # A safetensors file. Under that suffix, servers would load it as more of the drafter's weights.
 HEAD_FILE = "adaptive.head"
 HEAD_FORMAT = 1
+FIT_AGAIN = "fit the head again"
+
+
+class _StoredSettings(BaseModel):
+    vocab_size: int
+    context: bool
+    noise: bool
 
 
 @dataclass(frozen=True)
@@ -46,49 +52,49 @@ class AdaptiveHead:
 
     def save(self, file: Path) -> None:
         sources = self.sources
-        parts = {"scorer": self.scorer.state_dict() if self.scorer else {}}
-        parts["table"] = sources.table.pack() if sources.table else {}
-        tensors = {f"{part}.{name}": t.cpu() for part, named in parts.items() for name, t in named.items()}
-        settings = {
-            "vocab_size": sources.vocab_size,
-            "context": sources.context,
-            "noise": bool(sources.noise),
-        }
-        save_file(tensors, file, metadata={"format": str(HEAD_FORMAT), "settings": json.dumps(settings)})
+        tensors = {}
+        if self.scorer:
+            tensors |= {f"scorer.{name}": tensor for name, tensor in self.scorer.state_dict().items()}
+        if sources.table:
+            tensors |= {f"table.{name}": tensor for name, tensor in sources.table.pack().items()}
+        settings = _StoredSettings(
+            vocab_size=sources.vocab_size, context=sources.context, noise=bool(sources.noise)
+        )
+        write_tensors(file, tensors, HEAD_FORMAT, settings=settings.model_dump_json())
 
     @classmethod
     def load(cls, file: Path, vocab_size: int | None = None) -> "AdaptiveHead":
+        """With `vocab_size`, a head for another vocabulary is refused."""
         try:
-            with safe_open(file, "pt") as opened:
-                metadata = opened.metadata() or {}
-            tensors = load_file(file)
-        except (OSError, SafetensorError) as error:
+            tensors, notes = read_checked_tensors(file, HEAD_FORMAT)
+        except OSError as error:
             raise DDTreeError(f"can't read the head {file}: {error}") from error
-        if metadata.get("format") != str(HEAD_FORMAT):
-            raise DDTreeError(
-                f"{file} has format {metadata.get('format')}; this ddtree reads heads of format 1"
-            )
-        if "settings" not in metadata:
+        if "settings" not in notes:
             raise DDTreeError(f"{file} is not a head; +experiment=fit makes one")
-        settings = json.loads(metadata["settings"])
-        vocab_size = vocab_size or settings["vocab_size"]
-        if settings["vocab_size"] != vocab_size:
-            raise DDTreeError(f"{file} is for a vocabulary of {settings['vocab_size']}, not {vocab_size}")
-        weights, packed = (
-            {name.removeprefix(part): t for name, t in tensors.items() if name.startswith(part)}
-            for part in ("scorer.", "table.")
-        )
         try:
-            scorer = Scorer().requires_grad_(False) if weights else None
-            if scorer:
+            settings = _StoredSettings.model_validate_json(notes["settings"])
+        except ValidationError:
+            raise damaged(file, "its settings can't be read", FIT_AGAIN) from None
+        if vocab_size not in (None, settings.vocab_size):
+            raise DDTreeError(f"{file} is for a vocabulary of {settings.vocab_size}, not {vocab_size}")
+
+        scorer = table = None
+        try:
+            if weights := _part(tensors, "scorer."):
+                scorer = Scorer().float().requires_grad_(False)
                 scorer.load_state_dict(weights)
-            table = NGramTable.unpack(packed) if packed else None
+            if packed := _part(tensors, "table."):
+                table = NGramTable.unpack(packed)
         except (KeyError, RuntimeError) as error:
-            raise DDTreeError(f"the head {file} is damaged: {' '.join(str(error).split())}") from error
-        if table and not table.is_sound(vocab_size):  # the compiled search checks no index
-            raise DDTreeError(f"the head {file} is damaged: its table's rows or tokens are out of range")
-        noise = ENGINE_NOISE if settings["noise"] else None
-        return cls(Sources(vocab_size, table, settings["context"], noise), scorer)
+            raise damaged(file, " ".join(str(error).split()), FIT_AGAIN) from error
+        if table and not table.is_sound(settings.vocab_size):  # The compiled searches check no index.
+            raise damaged(file, "its table's rows or tokens are out of range", FIT_AGAIN)
+        noise = ENGINE_NOISE if settings.noise else None
+        return cls(Sources(settings.vocab_size, table, settings.context, noise), scorer)
+
+
+def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def head_file(drafter: str | Path | None, head: str | Path | None) -> Path | None:

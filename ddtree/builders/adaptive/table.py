@@ -109,7 +109,8 @@ class NGramTable:
 
     def is_sound(self, vocab_size: int) -> bool:
         inside = (self.tokens >= 0) & (self.tokens < vocab_size)
-        return len(self.keys) == len(self.seen) == len(self.tokens) and bool(inside.all())
+        rising = self.keys.diff() > 0
+        return len(self.keys) == len(self.seen) == len(self.tokens) and bool(inside.all() and rising.all())
 
     @property
     def rows(self) -> TableRows:
@@ -117,6 +118,3 @@ class NGramTable:
 
     def to(self, device: torch.device) -> "NGramTable":
         return NGramTable(*(tensor.to(device) for tensor in self.rows))
-
-
-Table = NGramTable
