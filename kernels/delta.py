@@ -26,6 +26,7 @@ from .delta_terms import (
     out_tile,
     path_sums,
     read_state,
+    split_state,
     state_tile,
     step_columns,
     step_state,
@@ -86,19 +87,21 @@ def _solve_tree(
     decay = decay_between(coarse, fine, coarse, fine, seen)
     k_factor = inverse_norm(keys, 1)
     q_factor = inverse_norm(queries, 1) * K**-0.5
+    from_root = tl.exp(coarse + fine)
     lower = tl.where(j < i, tl.dot(keys, tl.trans(keys), input_precision=PRECISION) * decay, 0.0)
     lower *= (beta * k_factor)[:, None] * k_factor[None, :]
     inverse = invert(lower, LEVELS, PRECISION, HALF)
 
-    from_root = tl.exp(coarse + fine)
+    # The state is read last, since the registers can't hold it beside the inversion.
     start_ptr = state_tile(state_ptr, state_strides, tl.load(slots_ptr + request), head, column, value)
     start = tl.load(start_ptr, (column < K)[:, None] & (value < V)[None, :], 0.0).to(tl.float32)
-    recall = read_state(keys, start, PRECISION) * (from_root * k_factor)[:, None]
+    high, low = split_state(start, k_ptr.dtype.element_ty)
+    recall = read_state(keys, high, low, PRECISION) * (from_root * k_factor)[:, None]
     value_mask = (i < size) & (value < V)[None, :]
     values = load_vectors(v_ptr, v_strides, request, i, head, value[None, :], value_mask)
     write = tl.dot(inverse, beta[:, None] * (values - recall), input_precision=PRECISION) * k_factor[:, None]
 
-    result = read_state(queries, start, PRECISION) * from_root[:, None]
+    result = read_state(queries, high, low, PRECISION) * from_root[:, None]
     weight = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * decay
     result = tl.dot(weight, write, result, input_precision=PRECISION)
     result *= q_factor[:, None]
@@ -187,6 +190,7 @@ def tree_delta(
         LEVELS=padded(size).bit_length() - 1,
         PRECISION="tf32" if is_half else "tf32x3",
         HALF=is_half,
+        num_warps=8 if padded(size) == 32 else 4,  # four would spill registers at that size
         num_stages=1,
     )
     return out

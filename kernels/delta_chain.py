@@ -21,12 +21,14 @@ from .delta_terms import (
     load_vectors,
     log_decay_of,
     out_tile,
-    path_sums,
+    read_state,
+    split_log_decay,
+    split_state,
     state_tile,
 )
 from .launch import blocks, launch, padded, strided
 
-LEVELS = 5
+LEVELS = 6
 CHUNK = 2**LEVELS  # tokens
 
 
@@ -72,14 +74,16 @@ def _prepare_chunks(
     log_decay = tl.where(token < size, log_decay_of(a, a_log_ptr, dt_bias_ptr, head), 0.0)
     beta = tl.where(token < size, tl.sigmoid(b), 0.0)
 
-    coarse, fine = path_sums(log_decay, j <= i)
-    coarse_after, fine_after = path_sums(log_decay, j > i)
+    coarse_steps, fine_steps = split_log_decay(log_decay)
+    coarse = tl.cumsum(coarse_steps, 0)
+    fine = tl.cumsum(fine_steps, 0)
+    to_end = (tl.sum(coarse_steps, 0) - coarse) + (tl.sum(fine_steps, 0) - fine)
     k_factor = inverse_norm(keys, 1)
     q_factor = inverse_norm(queries, 1) * K**-0.5
     index = (request * tl.num_programs(1) + head) * tl.num_programs(0) + chunk
     factors_ptr += index * 4 * CHUNK + lane
     tl.store(factors_ptr, tl.exp(coarse + fine))
-    tl.store(factors_ptr + CHUNK, tl.exp(coarse_after + fine_after))
+    tl.store(factors_ptr + CHUNK, tl.exp(to_end))
     tl.store(factors_ptr + 2 * CHUNK, k_factor)
     tl.store(factors_ptr + 3 * CHUNK, q_factor)
 
@@ -144,13 +148,14 @@ def _scan_chunks(
             k_ptr, k_strides, request, token[:, None], head // GROUP, column[None, :], key_mask
         )
         values = load_vectors(v_ptr, v_strides, request, token[:, None], head, value[None, :], value_mask)
-        recall = tl.dot(keys.to(tl.float32), state, input_precision=PRECISION) * (from_start * k_factor)
+        high, low = split_state(state, k_ptr.dtype.element_ty)
+        recall = read_state(keys, high, low, PRECISION) * (from_start * k_factor)
         write = tl.dot(tl.load(matrix_ptr), values - recall, input_precision=PRECISION) * k_factor
 
         queries = load_vectors(
             q_ptr, q_strides, request, token[:, None], head // GROUP, column[None, :], key_mask
         )
-        result = tl.dot(queries.to(tl.float32), state, input_precision=PRECISION) * from_start
+        result = read_state(queries, high, low, PRECISION) * from_start
         result = tl.dot(tl.load(matrix_ptr + CHUNK * CHUNK), write, result, input_precision=PRECISION)
         tl.store(out_tile(out_ptr, out_strides, request, token, head, value), result * q_factor, value_mask)
 
@@ -180,7 +185,7 @@ def chain_delta(x: DeltaInputs, state: Tensor, slots: Tensor) -> Tensor:
     launch(
         _prepare_chunks, (chunks, heads, batch), **shared, **gate_arguments(x), LEVELS=LEVELS, HALF=is_half
     )
-    values = min(padded(value_dim), 16)
+    values = 16  # more would spill registers
     launch(
         _scan_chunks,
         (blocks(value_dim, values), heads, batch),

@@ -58,17 +58,22 @@ def inverse_norm(x, AXIS: tl.constexpr):
 
 
 @triton.jit
-def path_sums(log_decay, seen):
-    """G, the sum of log_decay [n] over each row of seen [m, n], as a coarse and a fine part.
+def split_log_decay(log_decay):
+    """A coarse and a fine part, which are summed apart.
 
     G grows large on a chain, where one float32 would lose G_i - G_j. Multiples of 1/64 add up exactly.
     """
     # A step of -100 already forgets everything, and the bound keeps the sum in range.
     bounded = tl.where(log_decay < -100, -100.0, log_decay)
-    rounded = tl.floor(bounded * 64 + 0.5) * (1 / 64)
-    coarse = tl.sum(tl.where(seen, rounded[None, :], 0.0), 1)
-    fine = tl.sum(tl.where(seen, (bounded - rounded)[None, :], 0.0), 1)
-    return coarse, fine
+    coarse = tl.floor(bounded * 64 + 0.5) * (1 / 64)
+    return coarse, bounded - coarse
+
+
+@triton.jit
+def path_sums(log_decay, seen):
+    """The coarse and fine parts of G, the sum of log_decay [n] over each row of seen [m, n]."""
+    coarse, fine = split_log_decay(log_decay)
+    return tl.sum(tl.where(seen, coarse[None, :], 0.0), 1), tl.sum(tl.where(seen, fine[None, :], 0.0), 1)
 
 
 @triton.jit
@@ -85,34 +90,35 @@ def invert(lower, LEVELS: tl.constexpr, PRECISION: tl.constexpr, HALF: tl.conste
     It joins inverted diagonal blocks in pairs, since a series in powers of A would cancel badly on similar
     keys. No entry of A or of the inverse exceeds 1, so HALF can use float16 for bfloat16 models too.
     """
+    DTYPE: tl.constexpr = tl.float16 if HALF else tl.float32
     i = tl.arange(0, 1 << LEVELS)[:, None]
     j = tl.arange(0, 1 << LEVELS)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ 1) == j, -lower, 0.0))
+    negated = (-lower).to(DTYPE)
     for level in range(1, LEVELS):
-        corner = tl.where((i ^ j) >> level == 1, lower, 0.0)
-        if HALF:
-            rounded = inverse.to(tl.float16)
-            inverse -= tl.dot(rounded, tl.dot(corner.to(tl.float16), rounded).to(tl.float16))
-        else:
-            inverse -= tl.dot(
-                inverse, tl.dot(corner, inverse, input_precision=PRECISION), input_precision=PRECISION
-            )
+        corner = tl.where(((i >> level) ^ 1) == (j >> level), negated, tl.zeros_like(negated))
+        rounded = inverse.to(DTYPE)
+        partial = tl.dot(corner, rounded, input_precision=PRECISION).to(DTYPE)
+        inverse = tl.dot(rounded, partial, inverse, input_precision=PRECISION)
     return inverse
 
 
 @triton.jit
-def read_state(vectors, state, PRECISION: tl.constexpr):
-    """vectors @ state, for a float32 state.
+def split_state(state, DTYPE: tl.constexpr):
+    """A float32 state as the sum of two terms of the model's dtype.
 
-    For 16-bit vectors the state is split into two 16-bit terms. That is as fast as TF32 and more exact, and
-    it spares the registers a float32 copy of the vectors.
+    Two 16-bit products are as fast as one in TF32 and more exact, and need no float32 copy of q or k.
     """
-    if vectors.dtype == tl.float32:
-        product = tl.dot(vectors, state, input_precision=PRECISION)
-    else:
-        high = state.to(vectors.dtype)
-        low = (state - high.to(tl.float32)).to(vectors.dtype)
-        product = tl.dot(vectors, high, tl.dot(vectors, low))
+    high = state.to(DTYPE)
+    return high, (state - high.to(tl.float32)).to(DTYPE)
+
+
+@triton.jit
+def read_state(vectors, high, low, PRECISION: tl.constexpr):
+    """vectors @ state, from `split_state`'s terms."""
+    product = tl.dot(vectors, high, input_precision=PRECISION)
+    if vectors.dtype != tl.float32:
+        product = tl.dot(vectors, low, product)
     return product
 
 
