@@ -54,7 +54,7 @@ def load_target(
     warn_of_ignored(name, folder, raw)
     config = text_config(folder)
     try:
-        backend = load_kernels(kernels, device, dtype, _unused_kernels(config))
+        backend = load_kernels(kernels, device, dtype, unused_kernels(config))
     except KernelError as error:
         raise DDTreeError(str(error)) from error
     folder = locate(name)
@@ -78,7 +78,7 @@ def load_target(
     return target
 
 
-def _unused_kernels(config: Any) -> frozenset[str]:
+def unused_kernels(config: Any) -> frozenset[str]:
     unused: frozenset[str] = frozenset()
     if "linear_attention" not in (getattr(config, "layer_types", None) or ()):
         unused |= DELTANET_KERNELS

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 from dataclasses import make_dataclass
 from functools import partial
 
@@ -78,7 +79,12 @@ def test_a_gpu_gets_checked_kernels(name, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(backend, "checked", lambda *args: args)
     gpu = torch.device("cuda")
-    assert load_kernels(name, gpu, torch.float16) == (backend.triton_kernels(), gpu, torch.float16)
+    assert load_kernels(name, gpu, torch.float16) == (
+        backend.triton_kernels(),
+        gpu,
+        torch.float16,
+        frozenset(),
+    )
 
 
 def test_every_kernel_has_a_case():
@@ -120,6 +126,21 @@ def test_a_failing_kernel_is_named_and_replaced(monkeypatch):
     assert re.search(r"tree_delta differs .* 1 nodes.* simpler form", delta)
     assert re.search(r"tree_conv failed to run .* no compiler. Using its simpler form", conv)
     assert "its torch reference" in simpler_conv
+
+
+def test_a_kernel_that_the_model_does_not_use_is_not_run():
+    given = SimpleKernels(tree_delta=crash, tree_conv=crash, silu_gate=partial(TORCH.silu_gate))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        kernels = backend.checked(given, CPU, torch.float32, backend.DELTANET_KERNELS)
+    assert kernels == SimpleKernels(TORCH.tree_delta, TORCH.tree_conv, given.silu_gate)
+
+
+@no_gpu
+@pytest.mark.parametrize("name", ["tree_conv", "commit_tails", "commit_states", "move_kv"])
+def test_a_simpler_form_passes_the_check(name):
+    pytest.importorskip("triton")
+    assert fault(name, backend.simpler_kernels()[name], getattr(TORCH, name), CPU, torch.float32) is None
 
 
 def test_a_kernel_that_wrecks_the_device_is_an_error(monkeypatch):

@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from ddtree.kernels import product_cpu
 from ddtree.kernels.product_cpu import launcher, pack, product
+from ddtree.target import load_target
 
 pytestmark = pytest.mark.skipif(launcher() is None, reason="this build of torch has no OpenMP")
 
@@ -20,3 +22,13 @@ def test_the_product_equals_torchs(monkeypatch, threads, inputs, outputs):
 def test_other_inputs_are_refused(x):
     with pytest.raises(ValueError, match="expected float32"):
         product(x, pack(torch.zeros(16, 8)))
+
+
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs AVX")
+@pytest.mark.parametrize(("kernels", "used"), [("numba", True), ("torch", False)])
+def test_the_kernels_option_turns_it_on_and_off(checkpoint, monkeypatch, kernels, used):
+    calls = []
+    monkeypatch.setattr(product_cpu, "product", lambda *args: calls.append(args) or product(*args))
+    target = load_target(checkpoint("llama")[0], "cpu", "float32", kernels)
+    target.lm_head(torch.ones(3, target.hidden_size))
+    assert bool(calls) == used

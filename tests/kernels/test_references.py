@@ -1,6 +1,7 @@
 """The torch references against naive oracles that follow one path, or one node, at a time."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from ddtree.kernels.backend import TORCH
-from ddtree.kernels.cases import QWEN36_27B, Shape, arguments
+from ddtree.kernels.cases import CASES, QWEN36_27B, Shape, arguments
+from ddtree.kernels.delta_ref import DeltaInputs
+from ddtree.kernels.experts_ref import chosen_experts, every_expert
 
 SHAPE = Shape(
     size=13, contexts=(30, 0, 5, 9), max_depth=5, page_size=7, dim=16, rotary=8, key_heads=2, value_heads=4
@@ -106,20 +109,26 @@ def test_norms_and_gates():
 
 
 def test_conv():
-    x, weight, tail, slots, parent = args = case("tree_conv")
+    x, weight, tail, slots, parent, saving = args = case("tree_conv")
     out = TORCH.tree_conv(*args)
     for request, path in paths(parent):
         line = torch.cat([tail[slots[request]], x[request, path].T], 1)
         close(out[request, path[-1]], F.silu(F.conv1d(line, weight[:, None], groups=len(line))[:, -1]))
+    replay = saving.replay
+    assert torch.equal(replay.raw, x) and torch.equal(replay.mixed, out)
+    close(replay.log_decay, -saving.a_log.exp() * F.softplus(saving.a + saving.dt_bias))
+    close(replay.beta, saving.b.sigmoid())
 
 
-def test_commit_conv():
-    x, tail, slots, path, count = args = case("commit_conv")
-    expected = tail.clone()
-    for request, slot in enumerate(slots):
-        expected[slot] = torch.cat([tail[slot], x[request, path[request, : count[request]]].T], 1)[:, -3:]
-    TORCH.commit_conv(*args)
-    assert torch.equal(tail, expected)
+def test_commit_tails():
+    raw, tails, slots, path, count = args = case("commit_tails")
+    expected = tails.clone()
+    for layer, request in product(range(len(tails)), range(len(path))):
+        accepted = raw[layer, request, path[request, : count[request]]]
+        tail = expected[layer, slots[layer, request]]
+        tail.copy_(torch.cat([tail, accepted.T], 1)[:, -3:])
+    TORCH.commit_tails(*args)
+    assert torch.equal(tails, expected)
 
 
 def test_delta():
@@ -129,13 +138,37 @@ def test_delta():
         close(out[request, path[-1]], recurrence(x, state[slots[request]], request, path)[1])
 
 
-def test_commit_delta():
-    x, state, slots, path, count = args = case("commit_delta")
-    expected = state.clone()
+def test_chain_delta():
+    x, state, slots = args = case("chain_delta", size=70, contexts=(0, 0))
+    before = state.clone()
+    out = TORCH.chain_delta(*args)
     for request, slot in enumerate(slots):
-        expected[slot] = recurrence(x, state[slot], request, path[request, : count[request]])[0]
-    TORCH.commit_delta(*args)
-    close(state, expected)
+        close(out[request, 40], recurrence(x, before[slot], request, range(41))[1])
+        last_state, last_out = recurrence(x, before[slot], request, range(70))
+        close(out[request, -1], last_out)
+        close(state[slot], last_state)
+
+
+def test_commit_states():
+    replay, states, slots, path, count = args = case("commit_states")
+    expected = states.clone()
+    for layer, request in product(range(len(states)), range(len(path))):
+        saved = replay.select(layer)
+        a = (-saved.log_decay.double()).expm1().log()  # whose softplus is the saved decay
+        x = DeltaInputs(*saved.heads(), a, saved.beta.double().logit(), *torch.zeros(2, a.shape[-1]))
+        state = expected[layer, slots[layer, request]]
+        state.copy_(recurrence(x, state, request, path[request, : count[request]])[0])
+    TORCH.commit_states(*args)
+    close(states, expected)
+
+
+@pytest.mark.parametrize("name", ["mix_experts", "clamped_experts_with_biases"])
+def test_running_every_expert_equals_running_the_chosen(name):
+    """The first is the reference on a GPU. The families' tests compare the second with transformers."""
+    (found,) = (case for case in CASES["mix_experts"] if case.name == name)
+    x, weights, chosen, *_ = found.arguments(SHAPE, torch.device("cpu"), torch.float32)
+    given = x.flatten(0, 1), weights, chosen.flatten(0, 1).long()
+    close(every_expert(*given), chosen_experts(*given))
 
 
 @pytest.mark.parametrize("page_size", [7, 0])
@@ -180,4 +213,4 @@ def test_no_host_sync(name):
     if name.startswith(("commit", "move")):
         assert result is None
     else:
-        assert all(t.is_meta and len(t) == 1 for t in (result if isinstance(result, tuple) else [result]))
+        assert all(t.is_meta for t in (result if isinstance(result, tuple) else [result]))

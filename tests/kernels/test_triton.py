@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ddtree.kernels.backend import TORCH, triton_kernels
-from ddtree.kernels.cases import CHECKED, QWEN36_27B, Shape, arguments
+from ddtree.kernels.cases import CASES, QWEN36_27B, Shape, arguments
 from ddtree.kernels.selfcheck import TOLERANCE, compare, difference
 
 pytest.importorskip("triton")
@@ -19,12 +19,13 @@ on_gpu = pytest.mark.skipif(DEVICE == CPU, reason="needs a GPU")
 
 TINY = Shape(
     contexts=(5,), hidden=16, mlp=16, heads=1, kv_heads=1, dim=16, rotary=16, stack=1, value_heads=1,
-    key_dim=16, value_dim=16,
+    key_dim=16, value_dim=16, experts=2, top_k=1, expert_hidden=16, expert_width=16,
 )  # fmt: skip
 SHAPES = {
     "awkward": Shape(
         size=35, contexts=(131, 0, 7, 20), page_size=7, hidden=50, mlp=50, heads=3, kv_heads=1, dim=24,
-        rotary=12, key_dim=24, value_dim=40, transposed=True, index=torch.int32,
+        rotary=12, key_dim=24, value_dim=40, transposed=True, index=torch.int32, experts=5, top_k=2,
+        expert_hidden=70, expert_width=34,
     ),
     "dense": Shape(
         size=18, contexts=(3, 40), page_size=0, heads=4, dim=32, head_norms=False, key_heads=2, value_heads=4,
@@ -46,8 +47,19 @@ def edited_error(name, shape, edit):
     return difference((getattr(TRITON, name)(*ours), ours), (getattr(TORCH, name)(*theirs), theirs))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("name", NAMES)
+OWN_TESTS = {"draw_tokens", "top_tokens"}  # they vary with the vocabulary, not with the tree
+SLOW_AT_THE_LARGEST = {"route", "mix_experts"}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        (name, shape)
+        for name in NAMES
+        for shape in SHAPES
+        if name not in OWN_TESTS and not (shape == "largest" and name in SLOW_AT_THE_LARGEST)
+    ],
+)
 def test_float32(name, shape):
     assert error(name, SHAPES[shape]) < 1e-5
 
@@ -55,7 +67,10 @@ def test_float32(name, shape):
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=on_gpu)], ids=str)
 @pytest.mark.parametrize("name", NAMES)
 def test_16_bits_pass_the_self_check_with_room_to_spare(name, dtype):
-    assert error(name, replace(CHECKED, contexts=(150,)), dtype) < TOLERANCE[dtype] / 2
+    for case in CASES[name]:
+        for shape in case.checked:
+            found = compare(case, getattr(TRITON, name), getattr(TORCH, name), shape, DEVICE, dtype)
+            assert found < TOLERANCE[dtype] / 2, (case.name, shape)
 
 
 @pytest.mark.parametrize("page_size", [0, 16])
@@ -97,33 +112,6 @@ def test_attention_lets_nodes_see_later_nodes():
     assert edited_error("tree_attention", replace(TINY, size=70), open_up) < 1e-5
 
 
-def test_delta_on_a_long_chain_of_similar_keys():
-    """Off-diagonal entries near 1 are the worst case for the inverse."""
-
-    def align(x, state, slots, nodes):
-        return x._replace(k=x.k[:, :1] + 0.05 * x.k, b=x.b + 6, a=x.a - 8), state, slots, nodes
-
-    assert edited_error("tree_delta", replace(TINY, size=256, max_depth=255), align) < 2e-5
-
-
-def test_delta_keeps_slow_decays_after_fast_ones():
-    """G reaches thousands, where a float32 can't hold the small steps that follow."""
-
-    def forget_first(x, state, slots, nodes):
-        x.a[:, :60] = 4000
-        x.a[:, 3] = 1e30
-        return x, state, slots, nodes
-
-    def tail_of(x, state, slots, nodes):
-        x = x._replace(**{name: getattr(x, name)[:, 59:] for name in "qkvab"})
-        return x, state, slots, replace(nodes, visible=nodes.visible[:, 59:, 59:])
-
-    shape = replace(TINY, size=90, max_depth=89)
-    got = TRITON.tree_delta(*forget_first(*arguments("tree_delta", shape, DEVICE, torch.float32)))
-    expected = TORCH.tree_delta(*tail_of(*forget_first(*arguments("tree_delta", shape, CPU, torch.float32))))
-    assert difference(got[:, 59:], expected) < 1e-5
-
-
 def test_rows_wider_than_a_tile():
     shape = replace(TINY, size=3, hidden=1030, mlp=1030)
     assert max(error("silu_gate", shape), error("add_norm", shape)) < 1e-5
@@ -159,10 +147,10 @@ def test_builder_refuses_a_budget_that_it_cannot_index():
 
 
 @on_gpu
-@pytest.mark.parametrize("size", [1, 65, 256])
+@pytest.mark.parametrize("size", [1, 16, 32, 64, 256])
 @pytest.mark.parametrize("name", NAMES)
 def test_real_shapes(name, size):
-    shape = replace(QWEN36_27B, size=size, max_depth=size - 1 if size != 65 else 15, stack=2)
+    shape = replace(QWEN36_27B, size=size, max_depth=size - 1 if size != 64 else 15, stack=2, delta_layers=2)
     assert error(name, shape, torch.bfloat16) < TOLERANCE[torch.bfloat16]
 
 

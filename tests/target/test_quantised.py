@@ -7,19 +7,21 @@ from safetensors.torch import load_file, save_file
 from ddtree import DDTreeError
 from ddtree.hub import read_json
 from ddtree.target import load, load_target, quantised
+from ddtree.target.config import text_config
 from tests.target.quantise import change_config, quantise
+from tests.tiny import save_target
 
 
 @pytest.fixture
 def copy(checkpoint, tmp_path):
     return lambda family, name="quantised": shutil.copytree(
-        checkpoint(family, family != "qwen3")[0], tmp_path / name
+        checkpoint(family, family.startswith("qwen3_5"))[0], tmp_path / name
     )
 
 
 def logits(folder):
     target = load_target(folder, "cpu")
-    return target.head(target.read(torch.arange(5, 25))[0])
+    return target.lm_head(target.read(torch.arange(5, 25))[0])
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,7 @@ def logits(folder):
         ("qwen3", "fp8"),
         ("qwen3_5", "fp8"),
         ("qwen3_5_moe", "fp8"),
+        ("qwen3_next", "fp8"),
         ("qwen3_5", "int4"),
         ("qwen3_5", "int4-asymmetric"),
         ("qwen3_5_moe", "int4"),
@@ -39,6 +42,26 @@ def test_logits_equal_those_of_the_weights_that_are_meant(copy, family, kind):
     save_file(quantise(folder, kind), plain / "model.safetensors", metadata={"format": "pt"})
     torch.testing.assert_close(logits(folder), logits(plain), atol=1e-4, rtol=0)
     assert (logits(folder) - original).abs().max() > 1e-2
+
+
+def test_mxfp4_experts_equal_the_weights_that_are_meant(tmp_path):
+    folder, plain = tmp_path / "quantised", tmp_path / "plain"
+    for path in (folder, plain):
+        save_target(path, "gpt_oss", intermediate_size=64)
+    meant = {name: tensor.clone() for name, tensor in load_file(plain / "model.safetensors").items()}
+    stored = dict(meant)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in meant if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+        scales = torch.randint(121, 124, codes.shape[:3], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": codes[..., 0::2] | codes[..., 1::2] << 4, f"{name}_scales": scales}
+        values = torch.cat([magnitudes, -magnitudes])[codes.long()] * 2.0 ** (scales[..., None] - 127.0)
+        meant[name] = values.flatten(2).mT.contiguous()
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(meant, plain / "model.safetensors", metadata={"format": "pt"})
+    change_config(folder, quantization_config={"quant_method": "mxfp4"})
+    torch.testing.assert_close(logits(folder), logits(plain), atol=1e-4, rtol=0)
 
 
 def test_the_hubs_fp8_kernel_runs_only_on_request(monkeypatch):
@@ -63,9 +86,9 @@ def test_on_a_gpu_with_fp8_exactly_the_stored_modules_stay_fp8(copy, monkeypatch
         lambda *args, **kwargs: None,
     )
     model, report = load._from_pretrained(
-        folder, read_json(folder / "config.json"), torch.device("cpu"), torch.float32
+        folder, read_json(folder / "config.json"), text_config(folder), torch.device("cpu"), torch.float32
     )
-    load._check_report("the model", report)
+    load._check_report("the model", report, skips=("visual",))
     kept = sum(p.numel() for p in model.parameters() if p.dtype == torch.float8_e4m3fn)
     stored = load_file(folder / "model.safetensors").values()
     assert kept == sum(t.numel() for t in stored if t.dtype == torch.float8_e4m3fn) > 0
@@ -95,7 +118,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
         ("qwen3_5_moe", "int4-asymmetric", {}, {}, "asymmetric int4 experts"),
     ],
 )
-def test_fault_7_what_would_load_wrongly_is_refused(copy, family, kind, tensors, config, message):
+def test_what_would_load_wrongly_is_refused(copy, family, kind, tensors, config, message):
     folder = copy(family)
     quantise(folder, kind)
     change_config(folder, **config)
