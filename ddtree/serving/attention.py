@@ -36,8 +36,8 @@ class TreeAttention:
         self,
         layer: Any,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: Tensor,
         metadata: Any,
         output: Tensor,
@@ -52,8 +52,10 @@ class TreeAttention:
             nodes = replace(run.nodes, table=self.table[run.requests], window=layer.sliding_window or 0)
             self._attend(run.view(query), kv_cache, nodes, run.view(output))
         if metadata is not None:
-            query, key, value, rest = (x[step.rest] for x in (query, key, value, output))
-            self.backend(layer, self._for_backend(query), key, value, kv_cache, metadata, rest, **options)
+            if key is not None and value is not None:  # A layer that shares a cache has neither.
+                key, value = key[step.rest], value[step.rest]
+            query = self._for_backend(query[step.rest])
+            self.backend(layer, query, key, value, kv_cache, metadata, output[step.rest], **options)
         return output
 
     def _attend(self, query: Tensor, kv_cache: Tensor, nodes: Nodes, output: Tensor) -> None:

@@ -15,7 +15,7 @@ class ArmsSection(Section):
     concurrency: list[Count]
     repeats: Count = 3
     args: str | list[Any] | None = ""
-    speculation: dict[str, Any] = Field({})
+    speculation: dict[str, Any] = Field(default={})
 
     @property
     def words(self) -> list[str]:
@@ -33,8 +33,8 @@ class ArmsSection(Section):
 
 
 class ServeSection(ArmsSection):
-    arms: list[str] = Field(["plain", "dflash-5", "dflash-10", "dflash-15", "mtp-3", "ddtree"])
-    concurrency: list[Count] = Field([1, 4, 16])
+    arms: list[str] = Field(default=["plain", "dflash-5", "dflash-10", "dflash-15", "mtp-3", "ddtree"])
+    concurrency: list[Count] = Field(default=[1, 4, 16])
     url: str | None = None
     start_timeout: Count = 1800
 

@@ -141,7 +141,8 @@ def test_steps_are_timed_on_dummy_weights(tmp_path):
     overrides = [f"steps.target.{key}={value}" for key, value in target.items()]
     overrides += [f"steps.drafter.{key}={value}" for key, value in drafter.items()]
     overrides += ["steps.arms=[ddtree-15]", "steps.concurrency=[1,3]", "steps.repeats=1", "steps.timed=2"]
-    overrides += ["steps.context=4", f"steps.args='{' '.join(LIMITS)} --max-model-len=256'"]
+    limits = " ".join([*LIMITS, "--max-model-len=256", "--kv-cache-memory-bytes=33554432"])
+    overrides += ["steps.context=4", f"steps.args='{limits}'"]
     serve_steps.run(settings("+experiment=serve_steps", *overrides), tmp_path)
     result = json.loads((tmp_path / "serve_steps.json").read_text())
     assert [(row["concurrency"], row["running"]) for row in result["rows"]] == [(1, 1), (3, 2)]

@@ -11,9 +11,11 @@ from tests.serving.harness import TARGETS, greedy, prompt
 SHARED_KV = dict(
     num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, num_kv_shared_layers=2
 )
+YARN = tiny.target_config("gpt_oss").rope_parameters | dict(beta_fast=32.0, beta_slow=1.0)
+AS_GPT_OSS_IS_RELEASED = dict(swiglu_limit=7.0, rope_parameters=YARN)  # vLLM assumes both.
 FAMILIES = {
     "qwen3_next": dict(family="qwen3_next"),
-    "gpt_oss": dict(family="gpt_oss", swiglu_limit=7.0),  # vLLM knows no other limit.
+    "gpt_oss": dict(family="gpt_oss", **AS_GPT_OSS_IS_RELEASED),
     "gemma4": dict(family="gemma4", **tiny.GEMMA4_EXPERTS),
     "gemma4_shared_kv": dict(family="gemma4", **SHARED_KV),
 }
