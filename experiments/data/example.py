@@ -11,7 +11,6 @@ from . import limits
 from .envelopes import find_prompt, is_completions_request
 from .fault import Doubts, Fault
 from .logged import (
-    ANSWER_FIELDS,
     UNSUPPORTED,
     LoggedAnswer,
     RowSettings,
@@ -121,7 +120,7 @@ class RowReader:
 
     def _finish(self, row: Row, name: str, example: Example, last_message: dict[str, Any] | None) -> Example:
         answer = read_answer(row, last_message) if self.data.answers == "logged" else None
-        return replace(example, answer=answer, fields=split_fields(row, (name, *ANSWER_FIELDS)))
+        return replace(example, answer=answer, fields=split_fields(row, name))
 
     def _doubt_text(self, place: str, row: Row, name: str, example: Example, is_request: bool) -> None:
         prompt = row.get(name)

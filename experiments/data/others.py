@@ -1,11 +1,12 @@
 """A row's other fields: those that seem to belong in its prompt, and those that results can be split by."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ddtree.prompts import Prompt
 
+from .logged import ANSWER_FIELDS
 from .row import PROMPT_FIELDS, TOKEN_IDS, Row, plain_key, read_cell
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
@@ -26,6 +27,7 @@ TEXT_FIELDS = (
         "questions",
     ),
 )
+NOT_LABELS = {*PROMPT_FIELDS, *SYSTEM_FIELDS, *ANSWER_FIELDS, "headers"}
 MAX_VALUE_CHARS = 80
 SECRET_NAME = re.compile(r"api.?key|authorization|secret|password|cookie|(^|[._-])token$")
 
@@ -51,12 +53,11 @@ def left_out_fields(row: Row, name: str, prompt: Prompt, tools: Any, chosen: str
     return left_out
 
 
-def split_fields(row: Row, skipped: Sequence[str]) -> dict[str, str]:
+def split_fields(row: Row, prompt_field: str) -> dict[str, str]:
     """The short values of the row and of the objects in it, as text, by names such as `meta.language`."""
-    not_labels = {*map(plain_key, skipped), *PROMPT_FIELDS, *SYSTEM_FIELDS, "headers"}
     values: dict[str, Any] = {}
     for key, value in row.values.items():
-        if (name := plain_key(key)) in not_labels:
+        if (name := plain_key(key)) in NOT_LABELS or name == plain_key(prompt_field):
             continue
         if isinstance(value, dict):
             values |= {f"{name}.{plain_key(inner)}": item for inner, item in value.items()}

@@ -69,11 +69,8 @@ class Row:
 
     def filled(self, names: Iterable[str]) -> list[str]:
         """Those of the plain `names` that the row has a value for."""
-        return [
-            name
-            for name in names
-            if name in self.keys and not all(is_blank(self.values[key]) for key in self.keys[name])
-        ]
+        present = filter(self.keys.__contains__, names)
+        return [name for name in present if not all(is_blank(self.values[key]) for key in self.keys[name])]
 
     def has_prompt_field(self) -> bool:
         return not self.keys.keys().isdisjoint(PROMPT_FIELDS)
@@ -81,7 +78,8 @@ class Row:
     def prompt_field(self) -> str:
         present = {plain_key(key) for key, value in self.values.items() if value is not None}
         for group in PROMPT_GROUPS:
-            if names := [name for name in group if name in present]:
+            if not present.isdisjoint(group):
+                names = [name for name in group if name in present]
                 first = names[0]
                 if rivals := [name for name in names[1:] if self.get(name) != self.get(first)]:
                     raise Fault(f"the row has both `{first}` and `{rivals[0]}`; choose one with data.field")
