@@ -20,4 +20,4 @@ def test_each_job_runs_its_prompts_and_is_compared_with_its_baseline(tmp_path, m
     assert jobs == [([90], False), ([5, 5, 90], False), ([40], False), ([40], True)]
     assert len(json.loads((tmp_path / "memory.json").read_text())["peaks"]) == 4
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("recording the same"))
-    assert "1.33 (" in line and "1.78 (" in line
+    assert line.split()[-4:] == ["4.00", "8.00", "1.33", "1.78"]
