@@ -1,5 +1,6 @@
 """From a run's settings to loaded models, engines and token ids. Every study starts here."""
 
+import inspect
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ddtree.builders import TREES, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead, find_head, head_file
 from ddtree.drafters import Drafter, load_drafter
 from ddtree.engine import Engine
@@ -35,6 +37,18 @@ def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
     if with_head and (settings.study != "compare" or "adaptive" in (settings.tree.name, *settings.baselines)):
         file = head_file(settings.drafter.checkpoint, settings.drafter.head)
         found["head"] = fingerprint(file) if file else NO_HEAD
+    return found | _builder_sources(settings)
+
+
+def _builder_sources(settings: Settings) -> dict[str, str]:
+    """A researcher edits a builder between runs, and its earlier rounds must not pass for the new one's."""
+    swept = getattr(getattr(settings, "sweep", None), "trees", ())
+    found = {}
+    for name in (settings.tree.name, *settings.baselines, *swept):
+        if name != "plain" and name not in TREES:
+            module = inspect.getmodule(TreeSpec(name).factory())
+            if file := getattr(module, "__file__", None):
+                found[f"tree {name}"] = fingerprint(Path(file))
     return found
 
 

@@ -111,6 +111,10 @@ def test_a_builder_runs_by_import_path_as_the_tree_or_a_baseline(job, monkeypatc
     baseline, ours, tree = ([row["accept_lengths"] for row in rows[i : i + 3]] for i in (0, 3, 6))
     assert baseline == ours == tree and max(map(max, ours)) > 1
 
+    Path("narrow_trees.py").write_text(TREE.replace("40", "2"))
+    again = run(*job, *sizes, "tree.width=40", "baselines=[narrow_trees.Narrow]")
+    assert "the tree narrow_trees.Narrow's files changed" in again
+
 
 def test_a_tree_in_a_stored_record_is_never_imported(job, monkeypatch):
     Path("stored_trees.py").write_text("open('imported', 'w').close()")
