@@ -4,21 +4,34 @@ import logging
 import string
 
 import pytest
+import transformers as tf
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
 
 from tests import tiny
 from tests.serving.harness import BUDGET, Served, greedy, vllm
-from tests.serving.test_server import save_tokenizer
 
 VOCAB, DEPTH, ANSWER = 288, 4, 12
 CLASSES = [string.digits, string.ascii_lowercase, string.ascii_uppercase]
 PATTERN = "([0-9][a-z][A-Z])+"  # Its mask differs from one position to the next.
 
 
+def save_tokenizer(folder, words):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(BPE({piece: i for i, piece in enumerate(["<pad>", "<end>", *alphabet])}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_tokens(words)
+    template = "{{ messages[-1].content }}:"
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
 @pytest.fixture(scope="module", params=[True, False], ids=["async", "sync"])
 def served(request, models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("grammars")
     model = tiny.save_target(folder / "target", "qwen3", vocab_size=VOCAB)
-    save_tokenizer(folder / "target")
+    save_tokenizer(folder / "target", ["<think>", "</think>", "<tool_call>", "</tool_call>"])
     drafter = tiny.save_drafter(folder / "drafter", tiny.drafter_config(vocab_size=VOCAB))
     settings = dict(reasoning_parser="qwen3", async_scheduling=request.param)
     arguments = models.arguments("dense", speculation=dict(model=str(drafter)), **settings)

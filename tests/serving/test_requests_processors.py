@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.serving.cpu.syncs import watch
 from tests.serving.harness import vllm
 
 VOCAB, NODES, MAX_DEPTH, PROMPT = 8, 14, 5, 3
@@ -86,7 +87,9 @@ def test_a_node_is_processed_as_the_end_of_its_own_path(seed):
     depths = depth.repeat(len(slots), 1)
     context = LogitsContext(**layout(slots, tokens, depths, roots))
     paths = Paths(context, sampler.req_states, parent.repeat(len(slots), 1), depths.flatten(), MAX_DEPTH)
-    processed = process_logits(sampler, logits.flatten(0, 1), paths).view_as(logits)
+    with watch() as seen:
+        processed = process_logits(sampler, logits.flatten(0, 1), paths).view_as(logits)
+    assert seen.files == {"paths.py"} and not seen.syncs
 
     for leaf in set(range(NODES)) - set(parent.tolist()):
         path = [leaf]

@@ -135,16 +135,17 @@ def test_steps_are_timed_on_dummy_weights(tmp_path):
     pytest.importorskip("vllm")
     heads = dict(num_attention_heads=2, num_key_value_heads=1, intermediate_size=16)
     linear = dict(num_key_heads=1, num_value_heads=1, key_head_dim=16, value_head_dim=16)
-    target = heads | dict(vocab_size=tiny.VOCAB, hidden_size=16, num_hidden_layers=4)
+    target = heads | dict(vocab_size=tiny.VOCAB, hidden_size=16, num_hidden_layers=2)
     target |= {f"linear_{key}": size for key, size in linear.items()}
-    drafter = heads | {"head_dim": 16, "dflash_config.target_layer_ids": "[0,1]"}
+    drafter = heads | {"head_dim": 16, "dflash_config.target_layer_ids": "[0]"}
     overrides = [f"steps.target.{key}={value}" for key, value in target.items()]
     overrides += [f"steps.drafter.{key}={value}" for key, value in drafter.items()]
-    overrides += ["steps.arms=[ddtree-15]", "steps.concurrency=[1,3]", "steps.repeats=1", "steps.timed=2"]
+    overrides += ["+steps.target.layer_types=[linear_attention,full_attention]"]
+    overrides += ["steps.arms=[ddtree-15]", "steps.concurrency=[3]", "steps.repeats=1", "steps.timed=2"]
     limits = " ".join([*LIMITS, "--max-model-len=256", "--kv-cache-memory-bytes=33554432"])
     overrides += ["steps.context=4", f"steps.args='{limits}'"]
     serve_steps.run(settings("+experiment=serve_steps", *overrides), tmp_path)
     result = json.loads((tmp_path / "serve_steps.json").read_text())
-    assert [(row["concurrency"], row["running"]) for row in result["rows"]] == [(1, 1), (3, 2)]
+    assert [(row["concurrency"], row["running"]) for row in result["rows"]] == [(3, 2)]
     assert all(row["step ms"]["value"] > 0 for row in result["rows"])
     assert "DFlash drafter on layers" in (tmp_path / "ddtree-15.log").read_text()

@@ -8,13 +8,12 @@ from urllib.request import urlopen
 
 import pytest
 import torch
-import transformers as tf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ddtree.experiments.serve_bench.server import VLLM, server
 from ddtree.experiments.server_depth.study import parse
 from tests import tiny
 from tests.serving.harness import BUDGET
+from tests.serving.test_requests_grammars import save_tokenizer
 from tests.serving.test_serve_bench import LIMITS, bench
 
 openai = pytest.importorskip("openai")
@@ -35,17 +34,6 @@ TOOLS = [
 QUESTION, DIGITS_PROMPT, DIGITS = "Go", "n</think>", 7
 
 
-def save_tokenizer(folder):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(["<pad>", "<end>", *alphabet])}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    core.add_tokens(WORDS)
-    template = "{{ messages[-1].content }}:"
-    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
-    tokenizer.save_pretrained(folder)
-    return tokenizer
-
-
 def memorise(model, text):
     optimizer = torch.optim.Adam(model.requires_grad_().parameters(), 0.01)
     for _ in range(60):
@@ -59,7 +47,7 @@ def memorise(model, text):
 def site(tmp_path_factory):
     folder, vocab = tmp_path_factory.mktemp("server"), 288
     model = tiny.save_target(folder / "target", "qwen3", vocab_size=vocab)
-    tokenizer = save_tokenizer(folder / "target")
+    tokenizer = save_tokenizer(folder / "target", WORDS)
     text = [*tokenizer.encode(f"{QUESTION}:{ANSWER}"), tiny.EOS]
     memorise(model, torch.tensor(text))
     model.save_pretrained(folder / "target")

@@ -16,8 +16,7 @@ AS_GPT_OSS_IS_RELEASED = dict(swiglu_limit=7.0, rope_parameters=YARN)  # vLLM as
 FAMILIES = {
     "qwen3_next": dict(family="qwen3_next"),
     "gpt_oss": dict(family="gpt_oss", **AS_GPT_OSS_IS_RELEASED),
-    "gemma4": dict(family="gemma4", **tiny.GEMMA4_EXPERTS),
-    "gemma4_shared_kv": dict(family="gemma4", **SHARED_KV),
+    "gemma4": dict(family="gemma4", **tiny.GEMMA4_EXPERTS, **SHARED_KV),
 }
 
 
@@ -98,5 +97,4 @@ def test_other_families_with_trees_deeper_than_their_windows(models, monkeypatch
         served.check_greedy([prompt(5), prompt(42)], 10)
         assert any(r.branched and len(r.path) > tiny.WINDOW for r in served.rounds)
         assert any(r.mixed for r in served.rounds)
-        if name != "gemma4_shared_kv":  # The standalone engine refuses that.
-            served.check_drafts()
+        served.check_drafts()
