@@ -94,14 +94,15 @@ class Encoder:
         kept = settings.kept_tokens
         ids = encode(example.prompt, self.tokenizer, 0 if kept else max_length, **self._arguments(example))
         if kept == -1:
-            kept = self.max_length - settings.sampling.get("max_tokens", 1)
-        if kept is None or not 0 < kept < len(ids):
+            kept = self.max_length - 1
+        if kept is None or len(ids) <= kept:
             return ids
         if settings.truncation_side == "right":
             return ids[:kept]
         # With no side named, vLLM leaves the cut to the tokenizer, which keeps the tokens that it put first.
         adds_tokens = settings.encoding.get("add_special_tokens", isinstance(example.prompt, str))
-        added = self.tokenizer.encode("") if adds_tokens and not settings.truncation_side else []
+        by_tokenizer = self.tokenizer is not None and settings.truncation_side is None
+        added = self.tokenizer.encode("") if adds_tokens and by_tokenizer else []
         front = len(added) if ids[: len(added)] == added and len(added) < kept else 0
         return ids[:front] + ids[front - kept :]
 
