@@ -9,13 +9,22 @@ import transformers as tf
 from ddtree import DDTreeError
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
+from ddtree.drafters.block import BlockDrafter
 from ddtree.drafters.config import is_block_drafter, parse_config
 from ddtree.drafters.heads import DraftHeads
 from ddtree.drafters.keys import unknown_keys
 from ddtree.kernels.backend import TORCH
 from ddtree.target import Target, load_target
 from ddtree.target.load import check_architecture
-from tests.drafters.common import DFLASH2, dspark, in_layout, random_tensors, random_text, save_random
+from tests.drafters.common import (
+    DFLASH2,
+    dspark,
+    history,
+    in_layout,
+    random_tensors,
+    random_text,
+    save_random,
+)
 from tests.tiny import HIDDEN, drafter_config, save_drafter
 
 FULL, TWO_WAY, CAUSAL = (0,), (False,), (True,)
@@ -213,6 +222,17 @@ def test_a_real_drafter_builds_at_full_size(shared, name):
     assert (c.rope_theta, c.yarn is not None) == (1e6 if "qwen3-8b" in name else 1e7, "before" in name)
     assert meta_shapes(c) == documented_shapes(raw, c.family, len(c.taps))
     assert parse_config(raw, meta_shapes(c), 64) == c  # the tensors tell what the config told
+
+
+@pytest.mark.parametrize("name", ["z-lab--Qwen3.8-27B-DFlash2", "specforge--qwen3.6-27b-dspark"])
+def test_a_real_drafter_drafts_at_full_size(shared, name):
+    config = parse_config(real(shared, name), {}, 64)
+    with torch.device("meta"), torch.no_grad():
+        embed = torch.nn.Embedding(config.vocab_size, config.hidden_size)
+        lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size)
+        state = BlockDrafter(Backbone(config), embed, lm_head, TORCH).new_state(1, 64, 3)
+        lattice = state.draft(history(torch.zeros(64, dtype=torch.int64), 40), 64)
+    assert lattice.tokens.shape == {"DFlash2": (1, 2, 16, 16), "DSpark": (1, 3, 17, 16)}[config.family]
 
 
 def test_dflash2_has_the_tensors_of_a_real_file(shared):
