@@ -83,9 +83,9 @@ class Attention(nn.Module):
         scores_per_anchor = q.shape[1] * q.shape[2] * (len(context.k) + q.shape[1])
         together = max(1, (CPU_SCORES if x.is_cpu else GPU_SCORES) // scores_per_anchor)
         groups = zip(*(tensor.split(together) for tensor in (q, k, v, anchors)), strict=True)
-        return self.o_proj(torch.cat([self._attend(*group, context) for group in groups]))
+        return self.o_proj(torch.cat([self._attend(context, *group) for group in groups]))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, anchors: Tensor, context: Context) -> Tensor:
+    def _attend(self, context: Context, q: Tensor, k: Tensor, v: Tensor, anchors: Tensor) -> Tensor:
         """[A, rows, H x D]. In the products, g counts KV heads, h a group's heads, r rows, and s keys."""
         context = context.between(self.first_seen(int(anchors.min())), int(anchors.max()))
         row = torch.arange(q.shape[1], device=q.device)

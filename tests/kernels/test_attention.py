@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from ddtree.kernels import attention_cpu, attention_ref
+from ddtree.kernels import attention_cpu, attention_ref, backend
 from ddtree.kernels.cases import CASES, Shape, arguments
 from ddtree.kernels.errors import KernelError
 from ddtree.kernels.nodes import Nodes
@@ -184,6 +184,17 @@ def test_the_self_check_reaches_both_versions_of_flash_attention():
     ]
     for version in (2, 3):
         assert any(flash.FlashAttention(varlen, version).takes(*each) for each in given)
+
+
+def test_flash_attention_is_checked_first_and_narrow_tiles_last(monkeypatch):
+    with_flash, offered = flash.FlashAttention(varlen, 3), {}
+    monkeypatch.setattr(flash, "find", lambda device: with_flash)
+    monkeypatch.setattr(
+        backend, "first_that_works", lambda name, kernels, *rest: offered.setdefault(name, kernels)
+    )
+    backend.checked(backend.triton_kernels(), DEVICE, torch.float16)
+    first, second, last = offered["tree_attention"]
+    assert (first, second, last.keywords) == (with_flash, attention.tree_attention, {"wide": False})
 
 
 @pytest.mark.skipif(DEVICE == CPU, reason="needs a GPU")
