@@ -15,7 +15,7 @@ from ddtree.drafters.heads import DraftHeads
 from ddtree.drafters.keys import unknown_keys
 from ddtree.kernels.backend import TORCH
 from ddtree.target import Target, load_target
-from ddtree.target.load import check_architecture
+from ddtree.target.config import check_architecture
 from tests.drafters.common import (
     DFLASH2,
     dspark,
