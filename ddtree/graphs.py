@@ -20,7 +20,7 @@ def capture(step: Callable[[], object], device: torch.device) -> Callable[[], ob
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            step()  # compiles the kernels, which may sync
+            step()  # This compiles and checks the kernels, which may sync.
             syncs = _syncs(step)
         torch.cuda.current_stream().wait_stream(stream)
         if syncs:

@@ -26,7 +26,7 @@ class Lattice:
     def from_logits(cls, logits: Tensor, width: int) -> "Lattice":
         """The top `width` tokens of independent positions [B, depth, vocabulary]."""
         logq, tokens = logits.float().log_softmax(-1).topk(min(width, logits.shape[-1]))
-        logq = logq.nan_to_num(nan=-torch.inf, neginf=-torch.inf)  # an overflowed drafter offers nothing
+        logq = logq.nan_to_num(nan=-torch.inf, neginf=-torch.inf)  # An overflowed drafter offers nothing.
         return cls(tokens[:, :, None], logq[:, :, None], torch.zeros_like(tokens)[:, :, None])
 
     def narrow(self, width: int) -> "Lattice":
@@ -48,9 +48,10 @@ class Tree:
 
     @classmethod
     def chain(cls, tokens: Tensor) -> "Tree":
-        """tokens [B, N] in a row."""
+        """The tree in which each of tokens [B, N] is the only child of the one before."""
         depth = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
-        return cls(tokens, depth - 1, depth, torch.zeros_like(depth, dtype=torch.float32), depth.shape[1] - 1)
+        score = torch.zeros_like(depth, dtype=torch.float32)
+        return cls(tokens, parent=depth - 1, depth=depth, score=score, max_depth=tokens.shape[1] - 1)
 
     def to_networkx(self, request: int = 0) -> Any:
         """One request's tree as a DiGraph of node indices, with `token`, `depth` and `score` on each node."""

@@ -3,7 +3,7 @@
 from .base import DEFAULT_BUDGET, Builder
 from .best_first import BestFirst
 from .fixed import Fixed
-from .spec import TREES, TreeSpec, check_tree, make_builder
+from .spec import TREES, TreeSpec, make_builder
 from .user import raise_if_refused
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "Builder",
     "Fixed",
     "TreeSpec",
-    "check_tree",
     "make_builder",
     "raise_if_refused",
 ]

@@ -130,10 +130,6 @@ class TreeSpec:
         return tuple(whole_number("width", width) for width in self.width)
 
 
-def check_tree(name: str, budget: int | None, width: int | Sequence[int] | None) -> None:
-    TreeSpec(name, budget, width).factory()
-
-
 def make_builder(
     name: str,
     depth: int,
@@ -141,4 +137,5 @@ def make_builder(
     width: int | Sequence[int] | None,
     head: AdaptiveHead | None = None,
 ) -> Builder:
+    """The docs of version 0.1.0 name this function, so programs may call it."""
     return TreeSpec(name, budget, width).builder(depth, head)

@@ -42,8 +42,8 @@ class UserBuilder:
         if budget is not None and self.budget > budget:
             raise DDTreeError(f"tree {name} overspends: it takes {self.budget} nodes of a budget of {budget}")
         # No node can have more children than the budget, so that width stands for no limit.
-        width = max(self.budget, 1) if builder.width is None else builder.width
-        self.width = whole_number(f"the width of tree {name}", width, min(self.budget, 1))
+        width = self.budget if builder.width is None else builder.width
+        self.width = whole_number(f"the width of tree {name}", width) if self.budget else 1
         self.max_depth = min(whole_number(f"the max_depth of tree {name}", builder.max_depth, 0), self.budget)
         self._token_limit = vocab_size or TOKEN_LIMIT
         self._seen: dict[torch.device, Tensor] = {}  # [faults] bool, on each device that it has run on

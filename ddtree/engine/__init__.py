@@ -1,6 +1,6 @@
 """The standalone engine: requests, the round that advances them, and what a round costs."""
 
-from .engine import Engine, check_sizes
+from .engine import Engine
 from .request import Delta, Output
 
-__all__ = ["Delta", "Engine", "Output", "check_sizes"]
+__all__ = ["Delta", "Engine", "Output"]

@@ -74,7 +74,7 @@ def accept_lazily(target: Target, verified: Verified, tree: Tree, sampler: Sampl
         else:
             logits = all_logits[nodes.requests, visited]
         positions = nodes.context[:, None] + len(visits)
-        paths = nodes.visible[nodes.requests, visited]
+        paths = nodes.mask[nodes.requests, visited]
         drawn, logprob = draw_at(logits, sampler.settings, tree.tokens, positions, paths)
         visits.append(_Visit(visited, logits, drawn, logprob))
         for request, (token,) in enumerate(drawn.tolist()):

@@ -246,9 +246,3 @@ def _by_prompt(
                 first, *others = (output for _, output in sorted(finished.pop(delta.index).items()))
                 first.others = others
                 yield delta.index, first
-
-
-def check_sizes(**sizes: int | None) -> None:
-    for name, value in sizes.items():
-        if value is not None:
-            whole_number(name, value)

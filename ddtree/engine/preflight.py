@@ -163,8 +163,8 @@ def _check_tokenizers(*folders: Path) -> None:
     """Added tokens may differ, as they do between a base model and its chat version."""
     files = [folder / "tokenizer.json" for folder in folders]
     if all(file.exists() for file in files):
-        ours, theirs = (read_json(file).get("model", {}).get("vocab") for file in files)
-        if ours != theirs:
+        first, second = (read_json(file).get("model", {}).get("vocab") for file in files)
+        if first != second:
             raise Misfit(
                 "the drafter is for another target: the two tokenizers number their tokens differently"
             )

@@ -40,6 +40,7 @@ class Pages:
         self.stacks: list[Stack] = []
         self.held: list[list[int]] = [[] for _ in lengths]  # each slot's pages, in order
         self.layout = 0  # counts the calls of `lay_out`
+        self._free: list[int] = []  # in rising order
         self._always_dense = dense
         self.lay_out(lengths)
 

@@ -45,6 +45,20 @@ def test_requests_keep_their_values_as_others_come_go_and_grow():
     assert layouts == {True, False}
 
 
+def test_a_pool_still_moves_when_there_is_no_room_for_two(monkeypatch):
+    pages = Pages([40], CPU)
+    cache = Cache.allocate(pages, torch.float32, [(2, 2, 3)])
+    values, empty = cache.kv[0].normal_().clone(), torch.empty
+
+    def fail_once(*args, **kwargs):
+        monkeypatch.setattr(torch, "empty", empty)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "empty", fail_once)
+    pages.lay_out([200])
+    assert torch.empty is empty and cache.kv[0][..., :64, :].equal(values)
+
+
 @pytest.mark.parametrize(
     ("lengths", "device", "dense"),
     [
