@@ -1,7 +1,6 @@
 """What vLLM's front end, scheduler and workers know about the method."""
 
 from functools import cache, wraps
-from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -65,13 +64,6 @@ class TreeConfig(BlockConfig):
     def tree(self) -> TreeSpec:
         options = self.options
         return TreeSpec(options["tree"], self.num_speculative_tokens, options["width"], options["block_size"])
-
-    @property
-    def drafter(self) -> str:
-        """The drafter's checkpoint, as `hub.locate` takes it."""
-        draft = self.spec_config.draft_model_config
-        is_pinned = draft.revision and not Path(draft.model).exists()
-        return f"{draft.model}@{draft.revision}" if is_pinned else str(draft.model)
 
     def builder(self, head: AdaptiveHead | None = None) -> Builder:
         return self.tree.builder(self.depth, head, self.spec_config.target_model_config.get_vocab_size())

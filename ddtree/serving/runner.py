@@ -118,6 +118,13 @@ class TreeRunner(GPUModelRunner):
             lora_capture_cases=self.lora_capture_cases,
         )
 
+    def profile_cudagraph_memory(self) -> int:
+        """vLLM makes a cache for this, whose memory the real one needs."""
+        graph_bytes: int = super().profile_cudagraph_memory()
+        self.verifier.unbind()
+        torch.accelerator.empty_cache()
+        return graph_bytes
+
     @torch.inference_mode()
     def capture_model(self, *, profile_only: bool = False) -> int:
         graph_bytes: int = super().capture_model(profile_only=profile_only)

@@ -5,6 +5,7 @@ requests are added. Every prefix of a tree is a tree, so the size can be chosen 
 A size counts drafted nodes: a request of size n takes n + 1 rows, and size 0 is plain decoding.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ MAX_DRAFTER_ROWS = 2048
 
 HALF_LIFE_STEPS = 512  # of what has been seen of the traffic
 PRIOR_ROUNDS = 8  # the weight of the assumption that a node is as good as the one before it
+SPREAD = 0.5  # a round's standard deviation in tokens, roughly, as a share of the accept length
 
 
 @dataclass(frozen=True)
@@ -107,12 +109,16 @@ class Acceptance:
         self.accepted *= 0.5 ** (1 / HALF_LIFE_STEPS)
 
     def accept_lengths(self) -> list[float]:
-        """The expected tokens of a round at each size from 0."""
-        chance = 1.0
+        """The tokens of a round at each size from 0, one standard error above what is expected.
+
+        Without that margin, a few unlucky rounds would shut a good size out, and nothing would correct them.
+        """
+        chance = expected = 1.0
         lengths = [1.0]
         for accepted, verified in zip(self.accepted[1:].tolist(), self.verified[1:].tolist(), strict=True):
             chance = (accepted + PRIOR_ROUNDS * chance) / (verified + PRIOR_ROUNDS)
-            lengths.append(lengths[-1] + chance)
+            expected += chance
+            lengths.append(expected * (1 + SPREAD / math.sqrt(verified + 1)))
         return lengths
 
 

@@ -22,12 +22,17 @@ class StateSlots:
     block_end: Tensor  # [R]: where prefix caching wants the state at the end of a block
 
 
-class States:
+@dataclass(frozen=True)
+class Bound:
+    """Each layer's caches in vLLM, and its `StateSlots`."""
+
     tails: Scattered
     states: Scattered
-    running_slots: Scattered
-    block_end_slots: Scattered
+    running: Scattered
+    block_end: Scattered
 
+
+class States:
     def __init__(self, runner: Any, layers: dict[str, TreeDeltaNet], kernels: Kernels) -> None:
         self.runner = runner
         self.layers = layers
@@ -36,6 +41,7 @@ class States:
         self.block_size = 0  # tokens between the states that prefix caching keeps, if it is on
         self.column = torch.zeros(self.capacity, dtype=torch.int64, device=runner.device)  # of `running`
         self.groups: list[StateSlots] = []
+        self.bound: Bound | None = None
 
         weights = next(iter(layers.values())).delta_weights()
         # It has the rows of the step's trees, so its memory doesn't depend on how they are shared out.
@@ -68,10 +74,12 @@ class States:
                     self.block_size = group.kv_cache_spec.block_size
         for name, layer in self.layers.items():
             layer.slots = by_layer[name].running
-        self.tails = Scattered([layer.tail for layer in self.layers.values()])
-        self.states = Scattered([layer.state for layer in self.layers.values()])
-        self.running_slots = Scattered([by_layer[name].running for name in self.layers])
-        self.block_end_slots = Scattered([by_layer[name].block_end for name in self.layers])
+        self.bound = Bound(
+            tails=Scattered([layer.tail for layer in self.layers.values()]),
+            states=Scattered([layer.state for layer in self.layers.values()]),
+            running=Scattered([by_layer[name].running for name in self.layers]),
+            block_end=Scattered([by_layer[name].block_end for name in self.layers]),
+        )
 
     def locate(self, lengths: Tensor) -> None:
         """Find the running states of requests whose scheduled tokens end at lengths [R]."""
@@ -82,6 +90,8 @@ class States:
 
     def commit(self, slots: Tensor, context: Tensor, path: Tensor, count: Tensor, may_fork: bool) -> None:
         """Advance the state of the request in slots[b] by count[b] nodes of path [B, P]."""
+        bound = self.bound
+        assert bound is not None
         batch = len(slots)
         first_rows = self.runner.input_buffers.query_start_loc[:batch, None]
         # Entries past `count` mean nothing, but they must still name rows that exist.
@@ -89,8 +99,8 @@ class States:
         replay = self.replay.by_row(batch)
         if may_fork:
             steps = self._fork(slots, context, count)
-            commit_deltanet(self.kernels, replay, self.tails, self.states, self.block_end_slots, rows, steps)
-        commit_deltanet(self.kernels, replay, self.tails, self.states, self.running_slots, rows, count)
+            commit_deltanet(self.kernels, replay, bound.tails, bound.states, bound.block_end, rows, steps)
+        commit_deltanet(self.kernels, replay, bound.tails, bound.states, bound.running, rows, count)
 
     def _fork(self, slots: Tensor, context: Tensor, count: Tensor) -> Tensor:
         """Where a path runs past the end of a block, copy the old state into that block, for prefix caching.

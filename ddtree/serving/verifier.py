@@ -72,8 +72,7 @@ class Verifier:
 
     def bind(self) -> None:
         """Call whenever vLLM has built its caches and block tables."""
-        self.pages = []
-        self.graphs = {}
+        self.unbind()
         groups = [group for groups in self.runner.attn_groups for group in groups]
         for group in groups:
             if attentions := [self.attentions[name] for name in group.layer_names if name in self.attentions]:
@@ -86,6 +85,13 @@ class Verifier:
                     f"{self.states.block_size} tokens: lower num_speculative_tokens, raise --block-size or "
                     "pass --no-enable-prefix-caching"
                 )
+
+    def unbind(self) -> None:
+        """Let go of vLLM's caches, so that their memory can be freed."""
+        self.pages = []
+        self.graphs = {}
+        if self.states:
+            self.states.bound = None
 
     def _pages_of(self, group: Any, attentions: list[TreeAttention]) -> Pages:
         source = self.runner.block_tables.input_block_tables[group.kv_cache_group_id][: self.capacity]
