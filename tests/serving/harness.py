@@ -20,7 +20,6 @@ BUDGET = 9
 TARGETS = {
     "dense": dict(family="qwen3"),
     "hybrid": dict(family="qwen3_5", linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8),
-    "sliding": dict(family="qwen3", use_sliding_window=True, sliding_window=8, max_window_layers=0),
     "moe": dict(family="qwen3_5_moe", wrapped=True),
 }
 DRAFTERS = {

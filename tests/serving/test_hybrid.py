@@ -76,6 +76,46 @@ def test_trees_beside_a_chunked_prefill(served):
     served.check_drafts()
 
 
+def test_vllm_builds_the_other_requests_deltanet_metadata_from_their_own_tables(served):
+    """On a GPU its own builder class reads state slots from the whole batch's tables, where trees come first.
+
+    Only a check of the exact class keeps the plugin's builder off that path, and a CPU never takes it.
+    """
+    from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+
+    class PosingAsGpu(str):
+        type = "cuda"
+
+    runner = served.runner
+    group = next(g for groups in runner.attn_groups for g in groups if "linear_attn" in g.layer_names[0])
+    arguments = group.kv_cache_spec, group.layer_names, runner.vllm_config, PosingAsGpu("cpu")
+
+    def shortcuts(builder):
+        return builder.supports_update_block_table, hasattr(builder, "mamba_aligned_state_indices")
+
+    assert shortcuts(GDNAttentionMetadataBuilder(*arguments)) == (True, True)
+    assert shortcuts(type(group.get_metadata_builder(0))(*arguments)) == (False, False)
+
+
+def test_the_commit_is_right_after_the_weights_have_moved(served, monkeypatch):
+    """With --offload-group-size, a layer's buffers hold another layer's weights once its pass has ended."""
+    verifier = served.runner.verifier
+    weights = [weight for layer in verifier.deltanets.values() for weight in layer.parameters()]
+    commit = verifier.commit
+
+    def commit_without_weights(*args):
+        kept = [weight.clone() for weight in weights]
+        for weight in weights:
+            weight.data.fill_(torch.nan)
+        commit(*args)
+        for weight, values in zip(weights, kept, strict=True):
+            weight.data.copy_(values)
+
+    monkeypatch.setattr(verifier, "commit", commit_without_weights)
+    served.check_greedy([prompt(12, 5)], 9)
+    assert any(r.branched for r in served.rounds)
+
+
 def test_the_requested_backend_does_the_prefill(served):
     layers = served.runner.verifier.attentions.values()
     assert {type(layer.backend.__self__).__name__ for layer in layers} == {"FlashAttentionImpl"}
@@ -129,6 +169,12 @@ def test_sampling_equals_plain_vllm(sampled, plain, served, name):
     served.check_logprobs(outputs[name])
     own = [r for r in rounds if r.request.split("-")[0] == outputs[name].request_id]
     assert any(r.branched for r in own)
+
+
+def test_no_chain_is_built_while_nobody_needs_one(served, monkeypatch):
+    monkeypatch.setattr(served.runner.speculator, "chain_builder", lambda *args: pytest.fail("built a chain"))
+    served.check_greedy([prompt(4, 6)], 4)
+    assert served.rounds
 
 
 def test_counters_count_nodes_and_positions_mean_depth(served):

@@ -1,5 +1,6 @@
 from dataclasses import astuple, replace
 
+from ddtree.serving.sizing import StepCosts
 from tests.serving.harness import greedy, prompt
 
 
@@ -16,12 +17,22 @@ def disagree(worker):
 
 
 def test_two_ranks_verify_one_tree_and_accept_one_path(models):
-    options = dict(draft_tensor_parallel_size=2)
-    with models.serve("hybrid", "dflash", options, tensor_parallel_size=2) as served:
+    options = dict(
+        draft_tensor_parallel_size=2, num_speculative_tokens=3, speculator_options=dict(size="auto")
+    )
+    with models.serve("hybrid", "dflash", options, tensor_parallel_size=2, max_num_seqs=2) as served:
+        # Both ranks time the steps, and the first one's costs cross to the scheduler's process.
+        served.generate([prompt(2)], greedy(1))
+        sizer = served.scheduler.sizer
+        assert sizer.costs == served.llm.collective_rpc(lambda worker: worker.model_runner.step_costs)[0]
+        assert {size: list(row) for size, row in sizer.costs.seconds.items()} == {0: [1, 2], 3: [1, 2]}
+        sizer.costs = StepCosts({0: {1: 1.0}, 3: {1: 1.0}})
+
         served.llm.collective_rpc(disagree)
         served.check_greedy([prompt(5), prompt(11)], 10)
         served.check_drafts()
         served.generate([prompt(5)], greedy(4, temperature=1.0))  # with no seed
         first, second = served.llm.collective_rpc(lambda worker: worker.probe.rounds)
+    assert sizer.trees.accepted[1:].all()
     assert any(r.branched for r in first)
     assert list(map(astuple, first)) == list(map(astuple, second))

@@ -8,12 +8,14 @@ import os
 import sys
 from pathlib import Path
 
-ENVIRONMENT = {
+OFFLINE = {
     # By default vLLM reports usage, and finds its own address by routing to an outside one.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+}
+ENVIRONMENT = OFFLINE | {
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
     "OMP_NUM_THREADS": "1",
@@ -21,6 +23,7 @@ ENVIRONMENT = {
     "VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE": "0",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
+ORIGINAL_ENVIRONMENT = dict(os.environ)  # for a child that is to use the real platform
 
 
 def install(folder):

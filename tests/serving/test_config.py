@@ -1,0 +1,106 @@
+"""What the plugin's options resolve to, before any weights load."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
+from tests import tiny
+from tests.serving.harness import vllm
+
+
+def configure(models, speculation=None, options=None, target="dense", **settings):
+    speculation = (speculation or {}) | dict(speculator_options=dict(size="auto") | (options or {}))
+    return vllm.EngineArgs(
+        **models.arguments(target, "dflash", speculation, **settings)
+    ).create_engine_config()
+
+
+def ladder_of(config):
+    return config.speculative_config.speculator_config.ladder(config.scheduler_config)
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    logger = SimpleNamespace(warning_once=lambda message, *args: said.append(message % args))
+    monkeypatch.setattr("ddtree.serving.config.logger", logger)
+    return said
+
+
+def test_with_no_number_every_request_is_admitted_and_trees_shrink(models, warnings):
+    config = configure(
+        models, dict(num_speculative_tokens=None), max_num_seqs=600, max_num_batched_tokens=4096
+    )
+    ladder = ladder_of(config)
+    assert config.scheduler_config.max_num_active_seqs is None and not warnings
+    assert ladder.most_requests == {63: 16, 31: 32, 15: 64, 7: 128, 4: 204, 3: 256, 0: 600}
+    assert ladder.max_rows == 1024
+    assert config.speculative_config.speculator_options["tree"] == "ddtree"
+
+
+def test_a_fixed_size_admits_the_trees_that_fit_in_a_step(models):
+    settings = dict(max_num_seqs=600, max_num_batched_tokens=4096)
+    config = configure(models, dict(num_speculative_tokens=None), dict(size="fixed"), **settings)
+    assert config.scheduler_config.max_num_active_seqs == 64
+    assert set(ladder_of(config).prescribed) == {63}
+
+
+def test_a_chain_takes_no_more_rows_than_it_can_fill(models):
+    assert max(ladder_of(configure(models, options=dict(tree="chain"))).most_requests) == 4
+
+
+def test_a_chains_number_of_tokens_draws_a_notice(models, warnings):
+    configure(models, dict(num_speculative_tokens=7), dict(size="fixed"))
+    assert not warnings
+    configure(models, dict(num_speculative_tokens=7))
+    assert "num_speculative_tokens=7 suits a chain" in warnings[0]
+
+
+def test_ranks_that_share_experts_keep_one_size(models, warnings):
+    settings = dict(data_parallel_size=2, language_model_only=True)
+    config = configure(models, dict(num_speculative_tokens=20), target="moe", **settings)
+    assert set(ladder_of(config).prescribed) == {20} and "would deadlock" in warnings[0]
+
+
+def test_a_head_is_found_beside_a_hub_drafter_at_its_revision(models, tmp_path, monkeypatch):
+    from ddtree.serving.config import TreeConfig
+
+    snapshot = shutil.copytree(models.drafter("dflash"), tmp_path / "snapshot")
+    AdaptiveHead.unfitted(tiny.VOCAB).save(snapshot / HEAD_FILE)
+    asked = []
+
+    def download(repository, revision=None, allow_patterns=(), **_):
+        asked.append((repository, revision, HEAD_FILE in allow_patterns))
+        return snapshot
+
+    spec = configure(models).speculative_config
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    spec.model = "someone/drafter"
+    spec.revision = "v2"
+    spec.speculator_options["tree"] = None
+    TreeConfig(spec)._settle_tree()
+    assert spec.speculator_options["tree"] == "adaptive" and asked == [("someone/drafter", "v2", True)]
+
+
+def test_capture_sizes_that_the_user_sets_are_kept(models):
+    from ddtree.serving.capture import covering
+
+    graphs = dict(cudagraph_mode="FULL_DECODE_ONLY", max_decode_cudagraph_capture_requests=2)
+    config = configure(models, enforce_eager=False, compilation_config=graphs)
+    assert covering(config, 4, 40).compilation_config.decode_cudagraph_capture_request_sizes == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("speculation", "options", "settings", "message"),
+    [
+        ({}, dict(size=7), {}, '"size" must be "auto" or "fixed"'),
+        (dict(num_speculative_tokens_per_batch_size=[(1, 2, 3)]), dict(size="fixed"), {}, "contradicts"),
+        ({}, dict(tree="no_such_module.Tree"), {}, "can't import tree no_such_module.Tree"),
+        ({}, {}, dict(scheduler_cls="vllm.v1.core.sched.scheduler.Scheduler"), "--scheduler-cls"),
+    ],
+)
+def test_bad_sizes_trees_and_schedulers_are_refused(models, speculation, options, settings, message):
+    with pytest.raises(ValueError, match=message):
+        configure(models, speculation, options, **settings)
