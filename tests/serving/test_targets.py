@@ -16,7 +16,7 @@ AS_GPT_OSS_IS_RELEASED = dict(swiglu_limit=7.0, rope_parameters=YARN)  # vLLM as
 FAMILIES = {
     "qwen3_next": dict(family="qwen3_next"),
     "gpt_oss": dict(family="gpt_oss", **AS_GPT_OSS_IS_RELEASED),
-    "gemma4": dict(family="gemma4", **tiny.GEMMA4_EXPERTS, **SHARED_KV),
+    "gemma4": dict(family="gemma4", **tiny.GEMMA4_EXPERTS, **SHARED_KV, hidden_size_per_layer_input=8),
 }
 
 
