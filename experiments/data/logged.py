@@ -117,8 +117,9 @@ def given_settings(row: Row) -> dict[str, Any]:
 
 def _setting(name: str, cell: Any) -> Any:
     """A table holds every setting as text. None is no setting."""
-    if name == "stop" and isinstance(cell, str) and not cell.startswith(('["', "['", "[]")):
-        return cell or None  # It is one stop string, which may well be a line break.
+    if name == "stop" and isinstance(cell, str):
+        is_list = cell.startswith(('["', "['", "[]"))
+        return (read_list(name, cell) if is_list else cell) or None  # A stop string may be a line break.
     if name in WHOLE_NUMBERS and isinstance(cell, str) and cell.endswith(".000"):
         return cell  # Some spreadsheets write thousands so. As text, it is refused.
     value = read_cell(cell)

@@ -7,7 +7,7 @@ from typing import Any
 from ddtree.prompts import Prompt
 
 from .logged import ANSWER_FIELDS
-from .row import PROMPT_FIELDS, TOKEN_IDS, Row, plain_key, read_cell
+from .row import PROMPT_FIELDS, TOKEN_IDS, WRAPPERS, Row, plain_key, read_cell
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 # These belong in the prompt even where data.field names another field.
@@ -15,17 +15,7 @@ CONTEXT_FIELDS = (*SYSTEM_FIELDS, "history", "tools", "functions", "image", "ima
 # In well-known sets, each of these holds text that the model is meant to read.
 TEXT_FIELDS = (
     *(name for name in PROMPT_FIELDS if name not in TOKEN_IDS),
-    *(
-        "instructions",
-        "context",
-        "passage",
-        "article",
-        "document",
-        "choices",
-        "options",
-        "prompts",
-        "questions",
-    ),
+    *("instructions", "context", "passage", "article", "document", "choices", "options"),
 )
 NOT_LABELS = {*PROMPT_FIELDS, *SYSTEM_FIELDS, *ANSWER_FIELDS, "headers"}
 MAX_VALUE_CHARS = 80
@@ -34,7 +24,10 @@ SECRET_NAME = re.compile(r"api.?key|authorization|secret|password|cookie|(^|[._-
 
 def left_out_fields(row: Row, name: str, prompt: Prompt, tools: Any, chosen: str | None) -> list[str]:
     """The fields with text that the prompt, which came from the field `name`, doesn't have."""
-    others = row.filled(CONTEXT_FIELDS if chosen else (*CONTEXT_FIELDS, *TEXT_FIELDS))
+    others = row.filled(CONTEXT_FIELDS)
+    if not chosen:
+        others += row.filled(TEXT_FIELDS)
+        others += [other for other in row.filled(WRAPPERS) if isinstance(row.get(other), list)]
     others = [other for other in others if other != plain_key(name) and not (other == "tools" and tools)]
     # Token ids were made of the row's text.
     if not others or isinstance(prompt[0], int):

@@ -27,6 +27,8 @@ PROMPT_GROUPS = (
     ("contents",),  # Gemini's conversations
 )
 PROMPT_FIELDS = list(dict.fromkeys(["prompt", *(name for group in PROMPT_GROUPS for name in group)]))
+# An object such as {"data": [...]} stands for the rows in it.
+WRAPPERS = ("data", "rows", "items", "examples", "prompts", "questions")
 # `datasets` writes a list into a CSV cell as NumPy prints it, with no commas and with long ones cut short.
 NUMPY_LIST = re.compile(r"""\barray\(|^\[\s*\d+\s+\d|[}'"]\s+[{'"]""")
 

@@ -8,10 +8,8 @@ from .envelopes import ENVELOPES
 from .fault import Doubts, Fault
 from .logged import RENDERING, SAMPLING
 from .messages import is_message
-from .row import CONVERSATIONS, PROMPT_FIELDS, TOKEN_IDS, Row, plain_key
+from .row import CONVERSATIONS, PROMPT_FIELDS, TOKEN_IDS, WRAPPERS, Row, plain_key
 
-# An object such as {"data": [...]} stands for the rows in it.
-WRAPPERS = ("data", "rows", "items", "examples", "prompts", "questions")
 SHARED_FIELDS = ("system", "system_prompt", "instructions", "context", "tools", *SAMPLING, *RENDERING)
 
 

@@ -98,6 +98,7 @@ def test_settings_that_cannot_be_used_are_named(read):
         ({"temperature": -1}, "temperature must be"),
         ({"max_tokens": "many"}, "max_tokens must be"),
         ({"max_tokens": "2.000"}, "max_tokens must be"),
+        ({"stop": "['a' 'b']"}, "as NumPy prints it"),
         ({"ignore_eos": "no"}, "`ignore_eos` must be true or false"),
         ({"logit_bias": {"999": 1}}, "token 999"),
         ({"truncate_prompt_tokens": 0}, "`truncate_prompt_tokens` must be"),

@@ -126,6 +126,7 @@ def test_fine_tuning_formats(tmp_path, row, prompt):
     [
         ({"question": "Who?", "context": "Ann did."}, {}, "context"),
         ({"question": "Who?", "choices": ["Ann", "Bo"]}, {}, "choices"),
+        ({"text": "My set", "data": [{"prompt": "a"}]}, {}, "data"),
         ({"prompt": "Translate", "input": "Hallo"}, {}, "input"),
         ({"instruction": "Add", "input": "1 2", "context": "In base 3"}, {}, "context"),
         ({"messages": [SYSTEM, user("a")], "system": "Be long"}, {}, "system"),
