@@ -61,50 +61,61 @@ def _solve_tree(
     GROUP: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    KEYS: tl.constexpr,
+    PART: tl.constexpr,
     VALUES: tl.constexpr,
     LEVELS: tl.constexpr,
     PRECISION: tl.constexpr,
     HALF: tl.constexpr,
 ):
     """Some value columns of one head, for up to 2^LEVELS nodes."""
+    NODES: tl.constexpr = 1 << LEVELS
     head = tl.program_id(1).to(tl.int64)
     request = tl.program_id(2).to(tl.int64)
-    node = tl.arange(0, 1 << LEVELS)
-    column = tl.arange(0, KEYS)
+    node = tl.arange(0, NODES)
     value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     i = node[:, None]
     j = node[None, :]
+    slot = tl.load(slots_ptr + request)
 
-    key_mask = (i < size) & (column < K)[None, :]
-    keys = load_vectors(k_ptr, k_strides, request, i, head // GROUP, column[None, :], key_mask)
-    queries = load_vectors(q_ptr, q_strides, request, i, head // GROUP, column[None, :], key_mask)
+    # Everything that sums over the key dimension, in parts: all of it at once would not fit the registers.
+    lower = tl.zeros((NODES, NODES), tl.float32)
+    weight = tl.zeros((NODES, NODES), tl.float32)
+    recall = tl.zeros((NODES, VALUES), tl.float32)
+    result = tl.zeros((NODES, VALUES), tl.float32)
+    k_squares = tl.zeros((NODES,), tl.float32)
+    q_squares = tl.zeros((NODES,), tl.float32)
+    for first in range(0, K, PART):
+        column = first + tl.arange(0, PART)
+        start_ptr = state_tile(state_ptr, state_strides, slot, head, column, value)
+        start = tl.load(start_ptr, (column < K)[:, None] & (value < V)[None, :], 0.0).to(tl.float32)
+        high, low = split_state(start, k_ptr.dtype.element_ty)
+        key_mask = (i < size) & (column < K)[None, :]
+        keys = load_vectors(k_ptr, k_strides, request, i, head // GROUP, column[None, :], key_mask)
+        queries = load_vectors(q_ptr, q_strides, request, i, head // GROUP, column[None, :], key_mask)
+        k_squares += tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1)
+        q_squares += tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1)
+        lower = tl.dot(keys, tl.trans(keys), lower, input_precision=PRECISION)
+        weight = tl.dot(queries, tl.trans(keys), weight, input_precision=PRECISION)
+        recall = read_state(keys, high, low, recall, PRECISION)
+        result = read_state(queries, high, low, result, PRECISION)
+    k_factor = tl.rsqrt(k_squares + 1e-6)
+    q_factor = tl.rsqrt(q_squares + 1e-6) * K**-0.5
+
     seen = tl.load(visible_ptr + (request * size + i) * size + j, (i < size) & (j <= i), 0) != 0
     a = load_scalars(a_ptr, a_strides, request, tl.minimum(node, size - 1), head)
     beta = tl.sigmoid(load_scalars(b_ptr, b_strides, request, tl.minimum(node, size - 1), head))
-
     coarse, fine = path_sums(log_decay_of(a, a_log_ptr, dt_bias_ptr, head), seen)
-    decay = decay_between(coarse, fine, coarse, fine, seen)
-    k_factor = inverse_norm(keys, 1)
-    q_factor = inverse_norm(queries, 1) * K**-0.5
     from_root = tl.exp(coarse + fine)
-    lower = tl.where(j < i, tl.dot(keys, tl.trans(keys), input_precision=PRECISION) * decay, 0.0)
-    lower *= (beta * k_factor)[:, None] * k_factor[None, :]
+    decay = decay_between(coarse, fine, coarse, fine, seen)
+    weight *= decay
+    lower = tl.where(j < i, lower * decay, 0.0) * (beta * k_factor)[:, None] * k_factor[None, :]
     inverse = invert(lower, LEVELS, PRECISION, HALF)
 
-    # The state is read last, since the registers can't hold it beside the inversion.
-    start_ptr = state_tile(state_ptr, state_strides, tl.load(slots_ptr + request), head, column, value)
-    start = tl.load(start_ptr, (column < K)[:, None] & (value < V)[None, :], 0.0).to(tl.float32)
-    high, low = split_state(start, k_ptr.dtype.element_ty)
-    recall = read_state(keys, high, low, PRECISION) * (from_root * k_factor)[:, None]
     value_mask = (i < size) & (value < V)[None, :]
     values = load_vectors(v_ptr, v_strides, request, i, head, value[None, :], value_mask)
-    write = tl.dot(inverse, beta[:, None] * (values - recall), input_precision=PRECISION) * k_factor[:, None]
-
-    result = read_state(queries, high, low, PRECISION) * from_root[:, None]
-    weight = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * decay
-    result = tl.dot(weight, write, result, input_precision=PRECISION)
-    result *= q_factor[:, None]
+    right = beta[:, None] * (values - recall * (from_root * k_factor)[:, None])
+    write = tl.dot(inverse, right, input_precision=PRECISION) * k_factor[:, None]
+    result = tl.dot(weight, write, result * from_root[:, None], input_precision=PRECISION) * q_factor[:, None]
     tl.store(out_tile(out_ptr, out_strides, request, node, head, value), result, value_mask)
 
 
@@ -172,11 +183,17 @@ def tree_delta(
         **strided(v=x.v, state=state, out=out),
         slots_ptr=slots.contiguous(),
         V=value_dim,
-        KEYS=padded(x.k.shape[3]),
     )
     if size == 1:
         values = step_columns(x.k.shape[3], value_dim)
-        launch(_solve_root, (blocks(value_dim, values), heads, batch), **shared, VALUES=values, num_warps=1)
+        launch(
+            _solve_root,
+            (blocks(value_dim, values), heads, batch),
+            **shared,
+            KEYS=padded(x.k.shape[3]),
+            VALUES=values,
+            num_warps=1,
+        )
         return out
     is_half = x.v.dtype != torch.float32
     values = min(padded(value_dim), 64 if is_half else 32)
@@ -187,10 +204,11 @@ def tree_delta(
         visible_ptr=nodes.mask.expand(batch, size, size).contiguous(),
         size=size,
         VALUES=values,
+        PART=min(padded(x.k.shape[3]), 64 if is_half else 32),
         LEVELS=padded(size).bit_length() - 1,
         PRECISION="tf32" if is_half else "tf32x3",
         HALF=is_half,
-        num_warps=8 if padded(size) == 32 else 4,  # four would spill registers at that size
+        num_warps=8 if size > 32 else 4,  # four would spill registers with the largest tile
         num_stages=1,
     )
     return out

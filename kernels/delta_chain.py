@@ -132,6 +132,7 @@ def _scan_chunks(
     state_mask = (column < K)[:, None] & (value < V)[None, :]
     state = tl.load(state_tile(state_ptr, state_strides, slot, head, column, value), state_mask, 0.0)
     state = state.to(tl.float32)
+    zeros = tl.zeros((CHUNK, VALUES), tl.float32)
 
     for chunk in range(chunks):
         token = chunk * CHUNK + lane
@@ -149,13 +150,13 @@ def _scan_chunks(
         )
         values = load_vectors(v_ptr, v_strides, request, token[:, None], head, value[None, :], value_mask)
         high, low = split_state(state, k_ptr.dtype.element_ty)
-        recall = read_state(keys, high, low, PRECISION) * (from_start * k_factor)
+        recall = read_state(keys, high, low, zeros, PRECISION) * (from_start * k_factor)
         write = tl.dot(tl.load(matrix_ptr), values - recall, input_precision=PRECISION) * k_factor
 
         queries = load_vectors(
             q_ptr, q_strides, request, token[:, None], head // GROUP, column[None, :], key_mask
         )
-        result = read_state(queries, high, low, PRECISION) * from_start
+        result = read_state(queries, high, low, zeros, PRECISION) * from_start
         result = tl.dot(tl.load(matrix_ptr + CHUNK * CHUNK), write, result, input_precision=PRECISION)
         tl.store(out_tile(out_ptr, out_strides, request, token, head, value), result * q_factor, value_mask)
 

@@ -114,12 +114,12 @@ def split_state(state, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def read_state(vectors, high, low, PRECISION: tl.constexpr):
-    """vectors @ state, from `split_state`'s terms."""
-    product = tl.dot(vectors, high, input_precision=PRECISION)
+def read_state(vectors, high, low, total, PRECISION: tl.constexpr):
+    """total + vectors @ state, from `split_state`'s terms."""
+    total = tl.dot(vectors, high, total, input_precision=PRECISION)
     if vectors.dtype != tl.float32:
-        product = tl.dot(vectors, low, product)
-    return product
+        total = tl.dot(vectors, low, total)
+    return total
 
 
 @triton.jit

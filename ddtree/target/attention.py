@@ -31,7 +31,8 @@ class Attention:
     @classmethod
     def of(cls, module: Any, kernels: Kernels, rope: Rope, **options: Any) -> "Attention":
         """From transformers' module, with whichever of the three input projections it has."""
-        linears = [getattr(module, name, None) for name in ("q_proj", "k_proj", "v_proj")]
+        names = ("q_proj",) if options.get("source") else ("q_proj", "k_proj", "v_proj")
+        linears = [getattr(module, name, None) for name in names]
         inputs = Projection(*(linear for linear in linears if linear is not None), kernels=kernels)
         out = Projection(module.o_proj, kernels=kernels)
         return cls(inputs, out, module.head_dim, module.scaling, rope, **options)

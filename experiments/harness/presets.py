@@ -13,11 +13,15 @@ from .settings import Settings
 PRESETS = Path(__file__).parents[2] / "conf" / "experiment"
 # Billions of parameters, target and drafter together, rounded up. Largest first, and first among equals.
 SIZES = {
+    "qwen3_coder_next": 80.5,
     "qwen36_35b_a3b": 35.1,
     "qwen36_35b_dspark": 35.8,
+    "gemma4_31b": 32.3,
     "qwen36_27b": 28.7,
     "qwen36_27b_fp8": 28.7,
     "qwen35_27b_awq": 29.1,
+    "qwen38_27b": 28.9,
+    "gpt_oss_20b": 21.8,
     "qwen3_8b": 9.3,
     "qwen35_2b": 2.5,
     "smollm2_360m": 0.5,

@@ -9,9 +9,9 @@ from ddtree import DDTreeError, Engine
 from ddtree.engine import preflight
 from ddtree.experiments.harness import presets, setup
 from ddtree.hub import read_json
-from ddtree.target.load import text_config
+from ddtree.target.config import text_config
 from tests.cli import read_jsonl, run, settings, write_jsonl
-from tests.drafters.common import dspark, in_layout, random_tensors, save_random
+from tests.drafters.common import DFLASH2, dspark, in_layout, random_tensors, save_random
 from tests.target.quantise import change_config, quantise
 from tests.tiny import drafter_config, save_drafter
 
@@ -25,12 +25,18 @@ PAIRS = {
     "qwen36_35b_dspark": ("qwen3_5_moe", "fp8", "torchspec", dspark()),
     "qwen35_2b": ("qwen3_5", None, "z-lab", dict(shift_label=False, block_size=16)),
     "qwen3_8b": ("qwen3", None, "z-lab", dict(block_size=16)),
+    "qwen38_27b": ("qwen3_5", None, "z-lab", SLIDING | DFLASH2 | dict(block_size=8)),
+    "qwen3_coder_next": ("qwen3_next", None, "z-lab", dict(block_size=16)),
+    "gemma4_31b": ("gemma4", None, "z-lab", SLIDING),
+    "gpt_oss_20b": ("gpt_oss", None, "z-lab", dict(block_size=16)),
     "smollm2_360m": ("llama", None, None, None),
 }
 THINKING = {
     **dict.fromkeys(["qwen36_27b", "qwen36_27b_fp8", "qwen36_35b_a3b", "qwen35_27b_awq"], "True"),
+    "qwen38_27b": "True",
     "qwen3_8b": "False",
 }
+DEPTHS = {"qwen36_35b_dspark": 8, "qwen38_27b": 7, "smollm2_360m": 4}
 CHARACTERS = [*map(chr, range(33, 127)), "\u0120", "<|endoftext|>"]
 GIB = 1 << 30
 
@@ -47,7 +53,7 @@ def test_a_preset_runs_on_tiny_checkpoints_of_its_kind(checkpoint, tmp_path, cap
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: open(file, "w").close())
     family, kind, layout, keys = PAIRS[name]
     target = drafter = shutil.copytree(
-        checkpoint(family, family.startswith("qwen3_5"))[0], tmp_path / "target"
+        checkpoint(family, family.startswith(("qwen3_5", "gemma4")))[0], tmp_path / "target"
     )
     if kind:
         quantise(target, kind)
@@ -65,7 +71,7 @@ def test_a_preset_runs_on_tiny_checkpoints_of_its_kind(checkpoint, tmp_path, cap
     assert all(arm["prompts_equal_to_plain"] == 1 for arm in arms.values())
     ids = read_jsonl(out / "generations.jsonl")[0]["prompt_token_ids"]
     assert "".join(CHARACTERS[i] for i in ids) == "abc" + THINKING.get(name, "?")
-    assert len(arms["chain"]["survival"]) == {"qwen36_35b_dspark": 8, "smollm2_360m": 4}.get(name, 15)
+    assert len(arms["chain"]["survival"]) == DEPTHS.get(name, 15)
     assert ("dequantised" in printed) == bool(kind)
     assert ("taps [0, 1]" in printed and "alignment" in printed) == bool(layout)
     figures = {
@@ -117,6 +123,7 @@ def real(shared, tmp_path):
         ("qwen36_27b", "Qwen--Qwen3.6-27B", "specforge--qwen3.6-27b-dflash"),
         ("qwen36_35b_a3b", "Qwen--Qwen3.6-35B-A3B", "ninfer--Qwen3.6-35B-A3B-DFlash.checked-keys"),
         ("qwen3_8b", "Qwen--Qwen3-8B", "specforge--qwen3-8b-dflash"),
+        ("qwen38_27b", "Qwen--Qwen3.6-27B", "z-lab--Qwen3.8-27B-DFlash2"),  # 3.8 has 3.6's shapes
     ],
 )
 def test_the_sizes_of_presets_match_their_configs(real, monkeypatch, preset, target, drafter):

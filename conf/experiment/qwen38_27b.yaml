@@ -1,0 +1,20 @@
+# @package _global_
+# Qwen3.8-27B with z-lab's DFlash2 drafter, whose block is 8.
+# Add sampling=qwen for Qwen's recommended sampling.
+defaults:
+  - override /tree: ddtree
+
+target:
+  path: Qwen/Qwen3.8-27B
+drafter:
+  path: z-lab/Qwen3.8-27B-DFlash2
+tree:
+  budget: 63
+data:
+  sets: [gsm8k, math500, humaneval, mtbench]
+  limit: 32
+  shuffle: 0  # a seed; the first rows of a set may all be of one kind
+  chat_template_kwargs:
+    enable_thinking: true
+sampling:
+  max_tokens: 2048
