@@ -71,6 +71,7 @@ class Pending:
 
 
 class TreeRunner(GPUModelRunner):
+    cudagraph_manager: Any
     verifier: Verifier
     pending: Pending | None = None
     paths: np.ndarray | None = None  # [B, P], valid once the step's output has reached the host

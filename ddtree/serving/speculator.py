@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from ..builders import Builder, raise_if_refused
 from ..builders.adaptive import AdaptiveHead, find_head
-from ..kernels.backend import load_kernels
+from ..kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
 from ..tree import Lattice
 from .capture import covering
 from .draft import BlockSpeculator
@@ -26,12 +26,24 @@ logger = init_logger(f"vllm.{__name__}")
 # further ones before the replay. The first figure is about what a GPU does for free.
 GRAPH_CONTEXT_ROWS = 256
 GRAPH_CONTEXT_ROWS_PER_REQUEST = 4
+# vLLM does this work with its own kernels, so ours need not be compiled and checked at start-up.
+VLLM_KERNELS = EXPERT_KERNELS | {
+    "rotate_and_store",
+    "add_norm",
+    "gated_norm",
+    "silu_gate",
+    "gelu_gate",
+    "sigmoid_gate",
+    "chain_delta",
+    "draw_tokens",
+}
 
 
 class TreeSpeculator(BlockSpeculator):
     """B requests, each with a tree of N nodes, the root included."""
 
     _speculator_name = "DDTree"
+    vllm_config: Any
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device)
@@ -41,7 +53,8 @@ class TreeSpeculator(BlockSpeculator):
         self.builder = config.builder(self._load_head() if config.tree.is_adaptive else None)
         self.builds_in_graph = config.tree.is_built_in  # A user's builder may wait for the device.
         self.chain_builder = config.chain_builder()
-        self.kernels = load_kernels(config.options["kernels"], device, self.dtype)
+        unused = VLLM_KERNELS if vllm_config.model_config.is_hybrid else VLLM_KERNELS | DELTANET_KERNELS
+        self.kernels = load_kernels(config.options["kernels"], device, self.dtype, unused)
         self.use_draft_logits = False  # The walk doesn't need the drafter's probabilities.
 
         nodes = config.num_speculative_tokens + 1

@@ -63,7 +63,7 @@ class States:
     def bind(self, groups: list[Any]) -> None:
         """Call whenever vLLM has built its caches and block tables. `groups` are its groups of layers."""
         self.groups = []
-        by_layer = {}
+        by_layer: dict[str, StateSlots] = {}
         for group in groups:
             if names := self.layers.keys() & group.layer_names:
                 table = self.runner.block_tables.input_block_tables[group.kv_cache_group_id][: self.capacity]

@@ -110,7 +110,7 @@ class Verifier:
         forks = (False, True) if self.states and self.states.block_size else (False,)
         jobs: list[tuple[Any, ...]] = [(self._refill, nodes) for nodes in (None, *self.shapes)]
         jobs += [(self._commit, batch, may_fork) for batch in batches for may_fork in forks]
-        self.graphs = {job: capture(partial(*job), self.runner.device) for job in jobs}
+        self.graphs = {job: capture(partial(job[0], *job[1:]), self.runner.device) for job in jobs}
 
     def lay_out(self, slots: Tensor, sizes: list[int], max_context: int) -> list[Run]:
         """Fill the buffers for the batch's leading trees. `slots` are theirs, or empty for a dummy batch.
@@ -126,7 +126,7 @@ class Verifier:
             fixed = None
         self._run(self._refill, first_size if fixed else None)
 
-        runs = []
+        runs: list[Run] = []
         for requests, tokens, size in spans:
             shapes = fixed if fixed and not runs else self._shapes_of(self.slots[requests], size)
             count = requests.stop - requests.start
@@ -151,7 +151,7 @@ class Verifier:
         self._run(self._commit, self._padded(len(context_bounds)), may_fork)
 
     def _run(self, *job: Any) -> None:
-        self.graphs.get(job, partial(*job))()
+        self.graphs.get(job, partial(job[0], *job[1:]))()
 
     def _padded(self, batch: int) -> int:
         return int(min(1 << (batch - 1).bit_length(), self.capacity))

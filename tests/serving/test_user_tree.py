@@ -44,6 +44,8 @@ def test_the_users_trees_are_verified_at_the_tables_sizes(served):
     prompts = [prompt(5), prompt(8)]
     texts = [served.greedy(prompts[0], 7), served.greedy(prompts[1], 18)]
     served.expect(texts)
+    seen = served.runner.speculator.builder.builder.texts
+    seen.clear()
     outputs = served.generate(prompts, [greedy(7), greedy(18)])
     for output, text in zip(outputs, texts, strict=True):
         served.check_logprobs(output)
@@ -54,7 +56,6 @@ def test_the_users_trees_are_verified_at_the_tables_sizes(served):
     assert max(len(r.path) for r in served.rounds) >= 3
 
     # The second request took over the first one's row of the histories when that left.
-    seen = served.runner.speculator.builder.builder.texts
     whole = [served.greedy(text, 8) for text in texts]  # A last round may run past the end.
     assert len(seen) > 6 and all(any(text[: len(start)] == start for text in whole) for start in seen)
 
