@@ -133,7 +133,7 @@ def _vllm_keys(spec: Any, stored: dict[str, Any]) -> dict[str, Any]:
     """The config.json that vLLM's models need for this drafter."""
     config = draft_config(spec)
     read = to_zlab(config, spec.target_model_config.get_total_num_hidden_layers())
-    keys = stored | stored.get("transformer_layer_config", {})
+    keys = stored | (stored.get("transformer_layer_config") or {})
     keys |= {key: value for key, value in read.items() if key not in LEFT_TO_VLLM}
     for section in (keys, keys.get("rope_parameters") or {}):
         section.pop("partial_rotary_factor", None)  # Trainers leave it in, and ignore it.
@@ -141,7 +141,7 @@ def _vllm_keys(spec: Any, stored: dict[str, Any]) -> dict[str, Any]:
         **(stored.get("dflash_config") or {}),
         **read["dflash_config"],
         "sample_from_anchor": config.anchor_first,
-        "causal": None,  # `read` says all there is to say of this, at the top level
+        "causal": None,  # `to_zlab` states this at the top level.
         "conv_kernel_size": config.conv_kernel,
         "conv_group_size": config.conv_group,
         "selector_rank": config.selector_rank,

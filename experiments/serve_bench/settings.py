@@ -64,9 +64,11 @@ class ServeBenchSettings(Settings):
     serve: ServeSection = ServeSection()
 
     @model_validator(mode="after")
-    def _check_data(self) -> "ServeBenchSettings":
+    def _refuse_what_a_server_would_ignore(self) -> "ServeBenchSettings":
         if self.data.row_settings:
             raise ValueError("serve_bench sends every request with sampling.*; drop data.row_settings")
         if self.data.answers == "logged":
             raise ValueError("serve_bench times a server's own answers; drop data.answers")
+        if self.drafter.min_confidence:
+            raise ValueError("the plugin uses no confidence head; drop drafter.min_confidence")
         return self

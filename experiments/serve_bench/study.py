@@ -109,6 +109,7 @@ def _speculation(settings: ServeBenchSettings, arm: str) -> dict[str, Any]:
             "width": tree.width,
             "head": drafter.head,
             "block_size": drafter.block_size,
+            "shortlist": drafter.shortlist,
         }
         options = {key: value for key, value in options.items() if value is not None}
         keys = {"method": arm, "num_speculative_tokens": tree.budget, "speculator_options": options}

@@ -42,10 +42,16 @@ def test_each_default_arm_gets_its_own_command():
 
 
 def test_limits_and_revisions_that_the_user_gives_are_passed_on():
-    cfg = configure("serve.args='--max_num_seqs 4'", "target.revision=abc", "drafter.revision=def")
+    cfg = configure(
+        f"drafter.shortlist={__file__}",
+        "serve.args='--max_num_seqs 4'",
+        "target.revision=abc",
+        "drafter.revision=def",
+    )
     *flags, speculation = serve_bench.serve_command(cfg, "ddtree", 360)
     assert flags[-6:-1] == ["--max-model-len=1000", "--max_num_seqs", "4", "--revision", "abc"]
     assert "--max-num-seqs=16" not in flags and json.loads(speculation)["revision"] == "def"
+    assert json.loads(speculation)["speculator_options"]["shortlist"] == __file__
 
 
 def test_runs_are_interleaved_and_summarised_by_median():
@@ -69,6 +75,7 @@ def test_runs_are_interleaved_and_summarised_by_median():
         ("serve.args='--port=1'", "may not hold --port"),
         ("data.row_settings=true", "drop data.row_settings"),
         ("data.answers=logged", "drop data.answers"),
+        ("drafter.min_confidence=0.5", "drop drafter.min_confidence"),
         ("serve.url=localhost", "serve.url must be"),
     ],
 )
