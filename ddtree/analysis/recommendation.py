@@ -25,6 +25,7 @@ class Deployment:
     drafter: str  # a hub id, "shipped:NAME" or an absolute path
     revision: str | None = None
     head: str | None = None  # an absolute path or "unfitted", if the sweep named one
+    shortlist: str | None = None  # an absolute path, if the sweep named one
     python_paths: dict[str, str] = field(default_factory=dict)  # for users' trees that aren't installed
     obstacle: str | None = None  # why the vLLM plugin can't run this drafter as it was measured
 
@@ -36,6 +37,7 @@ class Deployment:
             "size": "fixed",
             "width": setting.width,
             "block_size": setting.block_size,
+            "shortlist": self.shortlist,
         }
         if setting.tree == "adaptive":
             options["head"] = self.head

@@ -30,7 +30,9 @@ def depth_curves(curves: Mapping[str, Mapping[str, Sequence[Estimate]]], title: 
         for tree, curve in shown.items():
             plot_band(panel, range(1, len(curve) + 1), curve, label=tree, **tree_style(tree))
         depth_axis(panel, max(map(len, shown.values())), xlabel=f"depth, at budget {budget}")
-        panel.set(ylabel="share of rounds this deep", ylim=(RAREST, 1.1), yscale="log")
+        panel.set(ylabel="share of rounds this deep", yscale="log")
+        lowest, _ = panel.get_ylim()
+        panel.set_ylim(min(max(lowest, RAREST), 0.1), 1.15)
     legend_below(figure)
     return figure
 

@@ -16,6 +16,7 @@ from ddtree.analysis.statistics import Bootstrap, Estimate, ratio
 from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
+from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.material import Material
 from ddtree.experiments.harness.recordings import lazy_models, record
 from ddtree.experiments.harness.setup import load_head, start_run
@@ -39,6 +40,11 @@ Histograms = list[list[int]]  # of each prompt's rounds
 
 def run(settings: AblationSettings, folder: Path) -> None:
     study = settings.ablation
+    if len(study.samplings) > 1 and (settings.data.row_settings or settings.data.answers == "logged"):
+        raise DDTreeError(
+            "with data.row_settings or data.answers=logged the rows decide the sampling; "
+            "list one entry in ablation.samplings"
+        )
     models = lazy_models(settings)
     requests = start_run(settings, folder, models)
     head = load_head(settings)

@@ -41,8 +41,15 @@ class Row:
     def of(cls, arm: str, index: int, request: Request, output: Output, seconds: float | None) -> "Row":
         names = {field.name for field in fields(cls)}
         decoded = {name: value for name, value in vars(output).items() if name in names}
-        about = {"source": request.source, "turn": request.turn, "key": request.key}
-        return cls(arm=arm, index=index, seconds=seconds, **decoded, **about)
+        return cls(
+            arm=arm,
+            index=index,
+            source=request.source,
+            turn=request.turn,
+            key=request.key,
+            seconds=seconds,
+            **decoded,
+        )
 
     @classmethod
     def read(cls, file: Path) -> "Row":

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from ddtree.analysis.acceptance import Acceptance, accept_length_draws, histogram, reach_counts
 from ddtree.analysis.diagnosis.lossless import Difference
@@ -67,6 +69,13 @@ class Arm(Totals):
     # Version 0.1.0 stored neither of these.
     splits: dict[str, dict[str, Part]] = field(default_factory=dict)  # by kind and label
     acceptance: Acceptance | None = None
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        stored: dict[str, Any] = dump(self)
+        if self.prompts_equal_to_plain is None:
+            del stored["prompts_equal_to_plain"]
+        return stored
 
 
 @dataclass(frozen=True, kw_only=True)

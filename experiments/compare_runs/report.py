@@ -51,18 +51,19 @@ class Comparison:
 
 def comparison_report(result: Comparison) -> Report:
     runs = result.runs
-    about = [
-        {"run": run.name, "prompts": run.prompts, **run.settings}
-        | ({"verdict": run.verdict} if run.verdict else {})
-        for run in runs
-    ]
+    about = [{"of the run": key, **{run.name: run.settings[key] for run in runs}} for key in runs[0].settings]
+    about.append({"of the run": "prompts", **{run.name: str(run.prompts) for run in runs}})
+    if any(run.verdict for run in runs):
+        about.append({"of the run": "verdict", **{run.name: run.verdict or "" for run in runs}})
     text = [
         f"Gains are over the run {runs[0].name}, with 95% intervals over prompts. Where two runs have "
         "prompts in common, the gain is of those, paired; elsewhere it is of all their prompts, unpaired."
     ]
+    drawn = runs[: len(DASHES)]
+    note = [f"The figures show the first {len(drawn)} runs."] if len(drawn) < len(runs) else []
     curves = [
         Curve(f"{run.name}, {own.tree}", own.tree, own.acceptance, place)
-        for place, run in enumerate(runs)
+        for place, run in enumerate(drawn)
         for own in run.trees
         if own.nodes
     ]
@@ -71,12 +72,12 @@ def comparison_report(result: Comparison) -> Report:
         Section(
             "gains", "Accept length", text, table=Table([_row(run, own) for run in runs for own in run.trees])
         ),
-        Section("acceptance_vs_depth", "Acceptance versus depth", figure=acceptance_vs_depth(curves)),
+        Section("acceptance_vs_depth", "Acceptance versus depth", note, acceptance_vs_depth(curves)),
     ]
-    if any(run.points for run in runs):
+    if any(run.points for run in drawn):
         text = ["Each budget at its best width and block size."]
-        sections.append(Section("budget", "Budget", text, _against_budget(runs)))
-    return Report(" against ".join(run.name for run in runs), sections)
+        sections.append(Section("budget", "Budget", text, _against_budget(drawn)))
+    return Report(f"Runs compared with {runs[0].name}", sections)
 
 
 def _row(run: RunResult, own: TreeResult) -> dict[str, object]:
@@ -95,7 +96,7 @@ def _against_budget(runs: Sequence[RunResult]) -> Figure:
     for place, run in enumerate(runs):
         for tree in dict.fromkeys(point.tree for point in run.points):
             label = literal(f"{run.name}, {tree}")
-            plot_accept_lengths(panel, run.points, tree, label=label, linestyle=DASHES[place % len(DASHES)])
+            plot_accept_lengths(panel, run.points, tree, label=label, linestyle=DASHES[place])
     node_axis(panel, [point.nodes for run in runs for point in run.points], ylabel="tokens per round")
     legend_below(figure)
     return figure

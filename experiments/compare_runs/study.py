@@ -21,10 +21,11 @@ from .runs import Run, is_comparable, read_run
 MIN_PAIRS = 2
 # These follow from other settings, or change no result.
 UNTELLING = ("prompts", "models", "recordings.", "sweep.shard", "sweep.report")
+OPEN_GROUPS = ("data.chat_template_kwargs.", "sampling.logit_bias.")
 
 
 class CompareRunsSettings(Settings):
-    runs: OneOrMore[str | int] = Field([])  # A multirun's folders are named by numbers.
+    runs: OneOrMore[str | int] = Field(default=[])  # A multirun's folders are named by numbers.
 
 
 def run(settings: CompareRunsSettings, folder: Path) -> None:
@@ -75,15 +76,10 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _differing_keys(runs: Sequence[Run]) -> list[str]:
-    """A group that only some runs have, as a sweep has beside a main job, is no difference."""
-    groups = set.intersection(*({key.partition(".")[0] for key in own.settings} for own in runs))
-    keys = dict.fromkeys(key for own in runs for key in own.settings if key.partition(".")[0] in groups)
-    return [
-        key
-        for key in keys
-        if not key.startswith(UNTELLING)
-        and any(own.settings.get(key) != runs[0].settings.get(key) for own in runs)
-    ]
+    """A key that only some runs have is another study's or version's, unless its group takes any key."""
+    keys = dict.fromkeys(key for own in runs for key in own.settings if not key.startswith(UNTELLING))
+    shared = [key for key in keys if key.startswith(OPEN_GROUPS) or all(key in own.settings for own in runs)]
+    return [key for key in shared if any(own.settings.get(key) != runs[0].settings.get(key) for own in runs)]
 
 
 def _shown(value: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ddtree.analysis.recordings import Recorder, Recording
 from ddtree.experiments.data import Request
-from ddtree.hub import identity
+from ddtree.hub import fingerprint, identity
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from .settings import Settings
@@ -20,14 +20,13 @@ def lazy_models(settings: Settings) -> Callable[[], Models]:
 
 def identify(settings: Settings) -> dict[str, dict[str, Any]]:
     """What tells the target and the drafter from any others, wherever they are kept."""
-    drafter = settings.needed_drafter()
+    drafter: dict[str, Any] = _files(settings.needed_drafter())
+    if settings.drafter.min_confidence:
+        drafter["min_confidence"] = settings.drafter.min_confidence
+    if settings.drafter.shortlist:
+        drafter["shortlist.json"] = fingerprint(Path(settings.drafter.shortlist).expanduser())
     dtype = str(resolve_dtype(settings.target.dtype, resolve_device(settings.target.device)))
-    # The confidence cut changes the candidates.
-    cut = {"min_confidence": settings.drafter.min_confidence} if settings.drafter.min_confidence else {}
-    return {
-        "target": {"dtype": dtype, **_files(settings.target.checkpoint)},
-        "drafter": _files(drafter) | cut,
-    }
+    return {"target": {"dtype": dtype, **_files(settings.target.checkpoint)}, "drafter": drafter}
 
 
 def _files(name: str) -> dict[str, str]:

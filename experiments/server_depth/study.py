@@ -22,7 +22,7 @@ NEARLY_ALL = 0.98  # A position is judged if this share of rounds drafted it.
 
 class ServerSection(Section):
     metrics: str | None = None
-    seconds: float = Field(0, ge=0)
+    seconds: float = Field(default=0, ge=0)
     tree: bool | None = None
 
 

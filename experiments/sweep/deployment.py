@@ -25,6 +25,7 @@ def deployment(settings: SweepSettings, facts: DrafterFacts) -> Deployment:
         drafter=_absolute(drafter.path) if is_folder else drafter.path,
         revision=drafter.revision,
         head=drafter.head if drafter.head in (None, "unfitted") else _absolute(drafter.head),
+        shortlist=drafter.shortlist and _absolute(drafter.shortlist),
         python_paths={tree: folder for tree, folder in folders.items() if folder},
         obstacle=obstacle,
     )

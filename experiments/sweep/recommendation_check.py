@@ -27,7 +27,7 @@ from .study import sweep
 
 class CheckSection(Section):
     prompts: Count = 3
-    rivals: int = Field(3, ge=0)
+    rivals: int = Field(default=3, ge=0)
     repeats: Count = 3
 
 

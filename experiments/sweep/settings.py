@@ -21,12 +21,12 @@ Axis = Annotated[Distinct[Item], Field(min_length=1)]
 
 
 class SweepSection(Section):
-    trees: Axis[str] = Field(["chain", "ddtree", "adaptive"])
-    budgets: Axis[Any] = Field([1, 3, 7, 15, 31, 63])
-    widths: Axis[Any] = Field([2, 4, 8, None])
-    block_sizes: Axis[Size | None] = Field([4, 8, None])
+    trees: Axis[str] = Field(default=["chain", "ddtree", "adaptive"])
+    budgets: Axis[Any] = Field(default=[1, 3, 7, 15, 31, 63])
+    widths: Axis[Any] = Field(default=[2, 4, 8, None])
+    block_sizes: Axis[Size | None] = Field(default=[4, 8, None])
     shards: Count = 1
-    shard: int = Field(0, ge=0)
+    shard: int = Field(default=0, ge=0)
     report: bool = True
     served_chain: Size | None = None
 

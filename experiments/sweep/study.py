@@ -45,7 +45,9 @@ def run(settings: SweepSettings, folder: Path) -> None:
 
 def sweep(settings: SweepSettings, folder: Path, models: Callable[[], Models]) -> SweepResult | None:
     """None while other shards have prompts to finish."""
-    requests = start_run(settings, folder, models)
+    # Recordings may come from a larger machine, and replaying them loads no model.
+    has_recordings = Path(settings.recordings.folder).expanduser().exists()
+    requests = start_run(settings, folder, models, needs_models=not has_recordings)
     labels = field_labels([request.fields for request in requests], settings.split_by)
     recorder = make_recorder(settings, models)
     points, diagnosed = make_points(settings, recorder)

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ddtree import DDTreeError, Tree
-from ddtree.analysis.api import diagnose, replay
+from ddtree import DDTreeError, Tree, diagnose, replay
 from ddtree.analysis.recordings import DrafterFacts, Recording, TraceFiles
 from ddtree.analysis.recordings.stored import Text
 from tests.analysis.constructed import constructed

@@ -68,7 +68,7 @@ def test_the_answer_moves_from_a_tree_to_the_chain_to_plain_decoding_as_load_gro
 def test_the_simpler_setting_wins_where_the_difference_is_noise(gain, noise, tree):
     (chosen,) = choose({("chain", 7, None): 3.0, ("adaptive", 15, None): 3.0 * gain}, {1: [10] * 3}, **noise)
     assert chosen.tree == tree != chosen.runner_up.tree
-    assert ("is noise" in recommendation_section([chosen], "").text[1]) == (tree == "chain")
+    assert ("is noise" in recommendation_section([chosen], "").text[2]) == (tree == "chain")
     assert ('"head": "/my.head"' in chosen.flag) == (tree == "adaptive")
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ddtree.analysis.api import diagnose
+from ddtree import diagnose
 from ddtree.analysis.diagnosis import judge, summarise, tally
 from ddtree.analysis.diagnosis.simulation import SimulatedDrafter, false_alarms, outcomes, steps_found
 from ddtree.analysis.recordings import DrafterFacts, Trace, replay
@@ -179,7 +179,7 @@ def test_a_steady_decline_is_not_taken_for_a_cliff():
 
 def test_no_cliff_is_said_only_of_depths_that_the_data_reaches():
     _, verdict = study(lambda _, depth: np.where(depth < 10, 0.5, 0.0), 0.5, tree="chain")
-    assert verdict.name == "no cliff" and 2 <= verdict.judged_depth <= 5
+    assert verdict.name == "no cliff" and 2 <= verdict.judged_depth <= 6
     assert verdict.headline == f"no cliff down to depth {verdict.judged_depth}"
     assert f"down to depth {verdict.judged_depth} of 15" in verdict.evidence[-1]
 

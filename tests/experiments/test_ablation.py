@@ -33,6 +33,10 @@ def test_the_ablation_reports_what_live_decoding_does(pair, tmp_path):
     assert (tmp_path / "a/ingredients.png").exists()
 
 
-def test_loops():
+def test_rows_cannot_overrule_the_samplings_that_are_compared(pair):
+    assert "list one entry" in run("+experiment=ablation", *pair, "data.row_settings=true", "hydra.run.dir=a")
+
+
+def test_an_output_loops_if_a_third_of_it_repeats():
     assert loops([*range(30), *range(10)] + list(range(10)) * 6)
     assert not loops([*range(60), *range(10)])

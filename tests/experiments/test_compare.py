@@ -90,6 +90,7 @@ def test_logged_answers_are_scored_as_live_decoding_of_them_would_be(job, tmp_pa
     cache = f"recordings.folder={tmp_path / 'recordings'}"
     scored = job("logged", rows, "data.chat=false", "data.answers=logged", cache)
     assert list(scored) == ["chain", "ddtree"] and scored["ddtree"]["tokens_per_s"] is None
+    assert "prompts_equal_to_plain" not in scored["ddtree"]
     assert all(scored[arm]["survival"] == generated[arm]["survival"] for arm in scored)
     assert scored["ddtree"]["rounds"] < scored["chain"]["rounds"]
 

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from ddtree import DDTreeError, Engine, SamplingParams
-from ddtree.analysis.api import diagnose, load_recording, replay
+from ddtree import DDTreeError, Engine, SamplingParams, diagnose, load_recording, replay
 from ddtree.analysis.recordings import Rounds, Trace
 from ddtree.analysis.sweep.example import example_round
 from ddtree.builders import TreeSpec
@@ -162,6 +161,7 @@ def test_a_drafter_that_cannot_be_replayed_runs_live(sweep, single, tmp_path, mo
     monkeypatch.delattr(BlockDrafter, "lattices_at")
     assert sweep(tmp_path, *BARE) == 0
     assert "every point ran live" in capsys.readouterr().out
+    assert "verdict" not in json.loads(results(tmp_path)["sweep.json"])
     assert results(tmp_path)["sweep.csv"] == results(single)["sweep.csv"].replace(",replay", ",live")
 
 
@@ -352,7 +352,7 @@ def test_a_folder_that_has_lost_its_record_is_refused(sweep, single, tmp_path):
     assert "holds results but no run.json" in sweep(tmp_path, *BARE, "sampling.seed=1")
 
 
-def test_weights_under_any_name_are_part_of_a_recordings_identity(home, tmp_path):
+def test_weights_under_any_name_and_the_shortlist_are_part_of_a_recordings_identity(home, tmp_path):
     target = shutil.copytree(home / "target", tmp_path / "snapshots" / "latest")
     weights = (target / "model.safetensors").rename(target / "part-1.safetensors")
     (target / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": weights.name}}))
@@ -360,3 +360,10 @@ def test_weights_under_any_name_are_part_of_a_recordings_identity(home, tmp_path
     before = identify(given)
     weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
     assert identify(given) != before
+
+    shortlist = tmp_path / "ids.json"
+    shortlist.write_text("[3, 4]")
+    listed = given.changed(drafter={"path": str(home / "drafter"), "shortlist": str(shortlist)})
+    before = identify(listed)
+    shortlist.write_text("[3, 5]")
+    assert identify(listed) != before

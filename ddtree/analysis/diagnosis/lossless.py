@@ -48,7 +48,7 @@ def first_difference(
     pair = [plain[position], other[position]]
     text = torch.tensor([*prompt, *plain[:position]], device=target.device)
     hidden, _ = target.read(text)
-    logits = target.head(hidden[-1:])[0, pair].float()
+    logits = target.lm_head(hidden[-1:])[0, pair].float()
     scores = [
         _adjusted(logit, token, prompt, plain[:position], params)
         for logit, token in zip(logits.tolist(), pair, strict=True)

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from ..acceptance import Acceptance
 from ..statistics import Bootstrap, CountedShare, Estimate, ratio
 from .tally import CAUSES, Counts, Tally, context_names, recall_widths
 from .trend import FirstChoices, Trend
@@ -74,6 +75,19 @@ class Diagnosis(Overview):
     def drafted(self) -> list[Depth]:
         """The depths inside the drafter's block."""
         return [row for row in self.depths if row.recall]
+
+    @property
+    def acceptance(self) -> Acceptance:
+        """The tree's, in the form that is drawn beside other trees'."""
+        return Acceptance(
+            rounds=self.rounds,
+            tokens=self.tokens,
+            accept_length=self.tokens / self.rounds,
+            survival=[row.reach.value for row in self.depths],
+            accept_length_interval=self.accept_length,
+            survival_intervals=[row.reach for row in self.depths],
+            given=self.by_depth,
+        )
 
 
 class _Part:

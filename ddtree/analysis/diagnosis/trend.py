@@ -14,7 +14,8 @@ from ..statistics import Estimate, ratio
 FALSE_ALARMS = 0.02  # All the tests of one curve share this.
 MIN_TRIED = 30  # A depth with fewer drafts is left out.
 BEFORE, AFTER = 2, 3  # the depths that are pooled on each side of a step
-VISIBLE_STEP = 0.15  # A depth counts as judged if a step this large would be significant there.
+VISIBLE_STEP = 0.15  # A depth is judged if the data show a fall there, or rule out one this large.
+MISSES = 0.05  # the level at which it is ruled out
 CLEAR_STEP = 0.10  # A step this large is called one even if a decline beside it is larger.
 USUAL_SLOPE = 0.02  # per depth; this prior tells a step from a slope where depths are few
 
@@ -40,10 +41,15 @@ class _Test:
 
     size: float
     margin: float
+    upper_bound: float
 
     @property
     def is_significant(self) -> bool:
         return self.size > self.margin
+
+    @property
+    def is_conclusive(self) -> bool:
+        return self.is_significant or self.upper_bound < VISIBLE_STEP
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class FirstChoices:
         if self.usable < 2 or self.clusters < 2:
             return Trend(min(self.usable, 1), None)
         drops = {depth: self._drop(depth) for depth in range(2, self.usable + 1)}
-        blurred = (depth for depth, drop in drops.items() if drop.margin > VISIBLE_STEP)
+        blurred = (depth for depth, drop in drops.items() if not drop.is_conclusive)
         judged = next(blurred, self.usable + 1) - 1
 
         steps = [depth for depth, drop in drops.items() if drop.is_significant]
@@ -100,13 +106,17 @@ class FirstChoices:
         return rate * (1 - rate) / tried
 
     def _test(self, weights: np.ndarray) -> _Test:
-        """Of a weighted sum of the rates. The margin is the wider of two: over prompts, and over drafts."""
-        level = FALSE_ALARMS / self.usable
+        """Of a weighted sum of the rates."""
         draws = self._rates() @ weights
-        error = draws[1:].std() * np.sqrt(self.clusters / (self.clusters - 1))
-        over_prompts = -stdtrit(self.clusters - 1, level) * error
-        over_drafts = -ndtri(level) * np.sqrt(weights**2 @ self._variances())
-        return _Test(float(draws[0]), float(max(over_prompts, over_drafts)))
+        error_over_prompts = draws[1:].std() * np.sqrt(self.clusters / (self.clusters - 1))
+        error_over_drafts = np.sqrt(weights**2 @ self._variances())
+
+        def margin(level: float) -> float:
+            over_prompts = -stdtrit(self.clusters - 1, level) * error_over_prompts
+            return float(max(over_prompts, -ndtri(level) * error_over_drafts))
+
+        size = float(draws[0])
+        return _Test(size, margin(FALSE_ALARMS / self.usable), upper_bound=size + margin(MISSES))
 
     def _design(self, step: int | None) -> np.ndarray:
         """[usable, 3]: the rate is a level, plus a slope times the depth, less a step from `step` on."""

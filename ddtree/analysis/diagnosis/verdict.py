@@ -19,9 +19,11 @@ NO_CLIFF = "no cliff"
 
 MIN_ROUNDS = 100
 BROKEN = 0.05  # No working drafter's first token is right less often.
-WEAK_BELOW, SURELY_WEAK_BELOW = 0.25, 0.35  # for that share, and for the top of its interval
+WEAK_BELOW = 0.25
+SURELY_WEAK_BELOW = 0.35  # for the top of its interval
 COSTLY = 0.03  # Any fall that takes this share of the tokens per round is reported.
-SHARP_STEP, NEGLIGIBLE = 0.05, 0.002  # So is a step of this size, unless it takes less than this share.
+SHARP_STEP = 0.05  # So is a step of this size,
+NEGLIGIBLE = 0.002  # unless it takes less than this share.
 
 LIKELY_CAUSES = (
     "Likely causes: the drafter was trained for another model or fine-tune; its taps, mask token or "
@@ -56,7 +58,7 @@ def conclude(findings: Sequence[Verdict], trend: Trend, block: int) -> Verdict:
     if trend.judged_depth < block:
         evidence.append(
             f"The data can judge the drafter down to depth {trend.judged_depth} of {block}. Too few drafts "
-            f"get further to show a fall of {100 * VISIBLE_STEP:.0f} points."
+            f"get further to show a fall, or to rule out one of {100 * VISIBLE_STEP:.0f} points."
         )
     return replace(first, evidence=evidence, judged_depth=trend.judged_depth)
 
@@ -114,9 +116,10 @@ def describe_fall(fall: Fall) -> str:
 def level_evidence(rates: Sequence[float], trend: Trend) -> list[str]:
     """Why nothing was found. `rates` are the first choice's, by depth."""
     judged = rates[: trend.judged_depth]
+    span = " to ".join(dict.fromkeys([f"{min(judged):.0%}", f"{max(judged):.0%}"]))
     evidence = [
-        f"Down to depth {trend.judged_depth}, the drafter's first choice is right {min(judged):.0%} to "
-        f"{max(judged):.0%} of the time, given the ones before. The curve falls because that compounds."
+        f"Down to depth {trend.judged_depth}, the drafter's first choice is right {span} of the time, given "
+        "the ones before. The curve falls because that compounds."
     ]
     if trend.fall:
         evidence.append(f"There is a fall that is too cheap to matter. {describe_fall(trend.fall)}")

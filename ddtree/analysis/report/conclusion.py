@@ -1,9 +1,9 @@
 """The verdict and the recommendation in words."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from ..diagnosis import Verdict
+from ..diagnosis.verdict import NO_CLIFF, Verdict
 from ..recommendation import Recommendation
 from .page import Section
 from .tables import Table
@@ -22,7 +22,7 @@ def recommendation_section(recommendations: Sequence[Recommendation], device: st
         "intervals cover the choice of prompts and the noise of timing. Rounds were timed in ddtree's own "
         f"engine ({device}); a server's costs can differ."
     ]
-    text += [_reasons(each) for each in recommendations if each.runner_up]
+    text += [line for each in recommendations if each.runner_up for line in _reasons(each)]
     if any(each.speculative_config for each in recommendations):
         text.append(AUTO_SIZE)
     rows = [
@@ -41,25 +41,25 @@ def recommendation_section(recommendations: Sequence[Recommendation], device: st
     return Section("recommendation", "What to serve", text, table=Table(rows), code=code)
 
 
-def _reasons(chosen: Recommendation) -> str:
-    sentences = [f"With {chosen.concurrency} at once and a context of {chosen.context}: {chosen.label}."]
+def _reasons(chosen: Recommendation) -> Iterator[str]:
+    yield f"With {chosen.concurrency} at once and a context of {chosen.context}, serve {chosen.label}."
     if rival := chosen.runner_up:
-        sentences.append(f"Its speed is {rival.gain} times that of the runner-up, {rival.label}.")
-        if rival.tokens_per_s >= chosen.tokens_per_s:
-            sentences.append("That difference is noise, so the simpler setting is preferred.")
+        is_noise = rival.tokens_per_s >= chosen.tokens_per_s
+        why = " That difference is noise, so the simpler setting is preferred." if is_noise else ""
+        yield f"- It is {rival.gain} times as fast as the runner-up, {rival.label}.{why}"
     chain = chosen.served_chain
     if chain is None:
-        sentences.append("No chain was swept; set sweep.served_chain to compare with the one that you serve.")
+        yield "- No chain was swept; set sweep.served_chain to compare with the one that you serve."
     elif chain.shape == chosen.shape:
-        sentences.append("It is the chain that is taken to be served today (sweep.served_chain).")
+        yield "- It is the chain that is taken to be served today (sweep.served_chain)."
     else:
-        sentences.append(
-            f"It is {chain.gain} times as fast as a chain of {chain.nodes} tokens at block "
+        yield (
+            f"- It is {chain.gain} times as fast as a chain of {chain.nodes} tokens at block "
             f"{chain.block_size}, which is taken to be served today (sweep.served_chain)."
         )
     if verdict := chosen.verdict:
-        sentences.append(f"The verdict at this setting is: {verdict.headline}. {verdict.evidence[0]}")
-    return " ".join(sentences)
+        why = "" if verdict.name == NO_CLIFF else f" {verdict.evidence[0]}"
+        yield f"- Its own verdict: {verdict.headline}.{why}"
 
 
 def _command(chosen: Recommendation) -> str:

@@ -12,6 +12,7 @@ from ..statistics import CountedShare, Estimate
 from .style import DASHES, GUIDE, depth_axis, legend_below, literal, new_figure, plot_band, styled, tree_style
 
 MIN_TRIES = 10  # A share of fewer is mostly noise, and is not drawn.
+GIVEN_LABEL = "acceptance, given\nthe depth before"
 SHARE_LIMITS = (-0.02, 1.02)
 
 
@@ -25,7 +26,12 @@ class Curve:
 
 def plot_shares(panel: Axes, shares: Sequence[CountedShare], **style: object) -> int:
     """Shares at depths 1, 2, ..., as far as enough was counted. Returns how far that is."""
-    shown = [share for share in shares if share.tried >= MIN_TRIES]
+    # Version 0.1.0 stored intervals of no width where all resamples agreed.
+    shown = [
+        share if share.low < share.high else Estimate.binomial(share.value * share.tried, share.tried)
+        for share in shares
+        if share.tried >= MIN_TRIES
+    ]
     plot_band(panel, range(1, len(shown) + 1), shown, **style)
     return len(shown)
 
@@ -60,7 +66,7 @@ def acceptance_vs_depth(
     if cliff:
         given.axvline(cliff - 0.5, label="the cliff", **GUIDE)
     depth_axis(reach, max(reach_depths), ylim=SHARE_LIMITS, ylabel="share of rounds this deep")
-    depth_axis(given, max(given_depths), ylim=SHARE_LIMITS, ylabel="accepted, given the depth before")
+    depth_axis(given, max(given_depths), ylim=SHARE_LIMITS, ylabel=GIVEN_LABEL)
     reach.set_title("Rounds that get this deep")
     given.set_title("Acceptance at each depth")
     legend_below(figure)

@@ -1,13 +1,14 @@
 """The figures of a diagnosis. Bands and bars are 95% intervals over prompts."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from ..diagnosis.summary import CalibrationBin, Depth, Overview
 from ..statistics import CountedShare
-from .depth import MIN_TRIES, SHARE_LIMITS, plot_shares
+from .depth import GIVEN_LABEL, MIN_TRIES, SHARE_LIMITS, plot_shares
 from .style import (
     GUIDE,
     PANEL_HEIGHT,
@@ -33,11 +34,15 @@ def stop_causes(stops: Mapping[str, Sequence[int]], title: str = "") -> Figure:
     for panel, heights in ((counted, counts), (shared, counts / np.maximum(counts.sum(0), 1))):
         bottoms = heights.cumsum(0) - heights
         for index, cause in enumerate(stops):
-            look = {"color": SERIES_COLOURS[index], "hatch": HATCHES[index], "edgecolor": "white"}
+            look: dict[str, Any] = {
+                "color": SERIES_COLOURS[index],
+                "hatch": HATCHES[index],
+                "edgecolor": "white",
+            }
             panel.bar(depths, heights[index], bottom=bottoms[index], label=cause, linewidth=0, **look)
         depth_axis(panel, len(depths), xlabel="first depth not accepted", xlim=(0.5, len(depths) + 0.5))
     counted.set(title="Rounds that stop here", ylabel="rounds", ylim=(0, 1.05 * counts.sum(0).max()))
-    shared.set(title="Causes at each depth", ylabel="share of rounds that stop here", ylim=(0, 1))
+    shared.set(title="Causes at each depth", ylabel="share of the stops", ylim=(0, 1))
     legend_below(figure)
     return figure
 
@@ -54,9 +59,7 @@ def recall(rows: Sequence[Depth]) -> Figure:
         for index, width in enumerate(rows[0].recall)
     ]
     lowest, _ = panel.get_ylim()  # The lines crowd near 1.
-    depth_axis(
-        panel, max(shown), ylabel="true token among the candidates", ylim=(np.clip(lowest, 0, 0.9), 1.01)
-    )
+    depth_axis(panel, max(shown), ylabel="recall of the true token", ylim=(np.clip(lowest, 0, 0.9), 1.01))
     panel.set_title("Recall, given the earlier tokens")
     legend_below(figure)
     return figure
@@ -92,9 +95,9 @@ def splits(kinds: Mapping[str, Mapping[str, Overview]]) -> Figure | None:
         largest = sorted(parts, key=lambda label: -parts[label].rounds)[: len(SERIES_COLOURS)]
         drawn = [label for label in parts if label in largest]
         depths = [plot_shares(panel, parts[x].by_depth, **series_style(i)) for i, x in enumerate(drawn)]
-        depth_axis(panel, max(depths), ylabel="accepted, given the depth before", ylim=SHARE_LIMITS)
+        depth_axis(panel, max(depths), ylabel=GIVEN_LABEL, ylim=SHARE_LIMITS)
         names = [literal(label[:LABEL_LENGTH]) for label in drawn]
         columns = 3 if max(map(len, names)) < 12 else 2
-        place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.22)}
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.22)}
         panel.legend(panel.lines, names, title=literal(kind), title_fontsize=7, ncols=columns, **place)
     return figure

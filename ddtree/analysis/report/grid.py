@@ -1,7 +1,7 @@
 """The figures of a sweep's points and their costs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,7 +12,7 @@ from ..speeds import Cost, PointResult, Prediction, Setting, loads
 from .style import DASHES, legend_below, literal, new_figure, plot_band, styled, tree_style
 
 AnySetting = TypeVar("AnySetting", bound=Setting)
-PLAIN_LINE = {"color": "0.6", "linewidth": 2, "zorder": 1}
+PLAIN_LINE: dict[str, Any] = {"color": "0.6", "linewidth": 2, "zorder": 1}
 
 
 def best_by_budget(
@@ -23,7 +23,7 @@ def best_by_budget(
     return [best[nodes] for nodes in sorted(best)]
 
 
-def plot_accept_lengths(panel: Axes, points: Sequence[PointResult], tree: str, **style: str) -> None:
+def plot_accept_lengths(panel: Axes, points: Sequence[PointResult], tree: str, **style: object) -> None:
     best = best_by_budget(points, tree, lambda point: point.accept_length)
     plot_band(
         panel,
@@ -62,9 +62,11 @@ def against_budget(points: Sequence[PointResult], speeds: Mapping[int, Sequence[
     node_axis(panels[0], sizes, title="Accept length", ylabel="tokens per round")
     if speeds:
         for place, count in enumerate(speeds if len(speeds) > 1 else ()):
-            panels[1].plot([], [], DASHES[place % len(DASHES)], color="black", label=f"{count} at once")
+            panels[1].plot(
+                [], [], linestyle=DASHES[place % len(DASHES)], color="black", label=f"{count} at once"
+            )
         panels[1].axhline(1, label="plain decoding", **PLAIN_LINE)
-        node_axis(panels[1], sizes, title="Predicted speed", ylabel="predicted speed-up over plain")
+        node_axis(panels[1], sizes, title="Predicted speed", ylabel="predicted speed-up")
     legend_below(figure)
     return figure
 
@@ -86,7 +88,7 @@ def width_by_block(points: Sequence[PointResult], near: Setting) -> Figure | Non
     image = panel.imshow(values, cmap="cividis", aspect="auto", origin="lower")
     figure.colorbar(image, label="tokens per round")
     for (row, column), value in np.ndenumerate(values):
-        colour = "black" if image.norm(value) > 0.45 else "white"
+        colour = "black" if value - values.min() >= 0.45 * np.ptp(values) else "white"
         panel.text(column, row, f"{value:.2f}", ha="center", va="center", color=colour)
     panel.set_xticks(range(len(blocks)), map(str, blocks))
     panel.set_yticks(range(len(widths)), widths)

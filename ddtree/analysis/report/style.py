@@ -23,7 +23,16 @@ Width = Literal["column", "page"]
 INCHES = {"column": 3.25, "page": 6.75}  # of a two-column paper
 PANEL_HEIGHT = 1.9
 LEGEND_ROW_HEIGHT = 0.17
-DASHES = ("-", "--", ":", "-.")
+DASHES: tuple[Any, ...] = (
+    "-",
+    "--",
+    ":",
+    "-.",
+    (0, (8, 2)),
+    (0, (1, 4)),
+    (0, (4, 1, 1, 1, 1, 1)),
+    (0, (2, 1)),
+)
 GUIDE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 0.9}
 
 # Trees take Okabe and Ito's palette, and other series Tol's. Both suit colour-blind readers, and markers tell
@@ -37,7 +46,7 @@ TREE_LOOKS = {
 USER_TREE_COLOURS = ("#E69F00", "#56B4E9", "#661100", "#6A3D9A")
 USER_TREE_MARKERS = "vPX"
 SERIES_COLOURS = ("#332288", "#AA4499", "#999933", "#88CCEE", "#882255", "#DDCC77", "#777777")
-SERIES_MARKERS = "<>ph*d8"
+SERIES_MARKERS = "pd*h8<>"
 
 _SETTINGS: dict[Any, Any] = {
     "pdf.fonttype": 42,  # TrueType; publishers refuse the default, Type 3
@@ -47,6 +56,7 @@ _SETTINGS: dict[Any, Any] = {
     "legend.fontsize": 7,
     "legend.frameon": False,
     "legend.columnspacing": 1.2,
+    "legend.handlelength": 2.8,
     "xtick.labelsize": 7,
     "ytick.labelsize": 7,
     "lines.linewidth": 1.2,
@@ -135,7 +145,7 @@ def legend_below(figure: Figure) -> None:
         entries |= zip(labels, handles, strict=True)
     if not entries:
         return
-    entry_inches = 0.4 + 0.052 * max(map(len, entries))
+    entry_inches = 0.48 + 0.052 * max(map(len, entries))
     rows = -(-len(entries) // max(int(figure.get_figwidth() / entry_inches), 1))
     figure.legend(
         entries.values(), entries.keys(), loc="outside lower center", ncols=-(-len(entries) // rows)

@@ -23,7 +23,7 @@ OLD_RULES = (
     "This verdict is that of version 0.1.0, whose rules miss mild steps and declines. Run the sweep again in "
     "its folder to judge its stored counts anew."
 )
-POOLED = "This result has no counts by prompt for the trees, so their bands take rounds as independent."
+POOLED = "This result has no counts by prompt for the other trees, so their bands take rounds as independent."
 
 
 def sweep_report(result: SweepResult) -> Report:
@@ -72,19 +72,22 @@ def _asked(setting: Setting) -> dict[str, object]:
 
 
 def _curves(result: SweepResult) -> list[Curve]:
-    """Each tree at its nearest to the diagnosed setting."""
+    """The diagnosed setting, and each other tree at its nearest to that."""
     shown: list[tuple[Setting, Acceptance]] = [(curve, curve.acceptance) for curve in result.curves]
     if not shown:
         points = [result.points[place] for place in compared(list(result.points), result.diagnosed)]
         shown = [(point, Acceptance.pooled(point.rounds, point.survival)) for point in points]
-    return [Curve(f"{setting.tree}, {setting.nodes} nodes", setting.tree, own) for setting, own in shown]
+    if result.diagnosis:
+        shown.append((result.diagnosed, result.diagnosis.acceptance))
+    curves = {own.tree: Curve(f"{own.tree}, {own.nodes} nodes", own.tree, found) for own, found in shown}
+    return list(curves.values())
 
 
 def _depths(result: SweepResult) -> Section:
     text = [
         "The left curves fall even when nothing is wrong. A cliff shows on the right: where only a tree "
-        "falls, its budget ran out; where the first choice falls too, the drafter fails. Each tree is drawn "
-        "at the swept setting that is nearest to the diagnosed one."
+        "falls, its budget ran out; where the first choice falls too, the drafter fails. The other trees are "
+        "drawn at the swept setting that is nearest to the diagnosed one."
     ]
     text += [] if result.curves else [POOLED]
     if result.diagnosis is None or result.verdict is None:
@@ -153,10 +156,9 @@ def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Section]:
 
     if example := result.example:
         kind = "that left the first choices" if example.branches else "of the run"
-        text = [
-            f"One of the longest rounds {kind}, so not a typical one. It shows {len(example.nodes) - 1} of "
-            f"{example.size} drafted nodes."
-        ]
+        text = [f"One of the longest rounds {kind}, so not a typical one."]
+        if len(example.nodes) - 1 < example.size:
+            text.append(f"It shows {len(example.nodes) - 1} of {example.size} drafted nodes.")
         context = [f"The output before it: {example.context}"] if example.context else []
         yield Section("tree", "One round", text, round_tree(example), code=context)
 

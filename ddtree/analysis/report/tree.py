@@ -1,8 +1,12 @@
 """One round's tree, with the path that was accepted."""
 
 from collections import Counter
-from itertools import accumulate, pairwise
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, Patch
 
@@ -11,10 +15,15 @@ from .style import INCHES, TREE_LOOKS, current_look, literal, styled
 
 LABEL_LENGTH = 12
 NEXT = -1  # stands for the target's own token among the nodes
-# These are in inches, at the full font size.
 FONT_SIZE = 8
-LETTER, CHANCE, PADDING, GAP = 0.068, 0.33, 0.05, 0.16
-ROW, BOX, LEGEND = 0.245, 0.19, 0.3
+# These are in inches, at that font size.
+LETTER = 0.068
+CHANCE = 0.33  # the width of "100%", with a space before it
+PADDING = 0.05
+GAP = 0.16  # between depths
+ROW = 0.245
+BOX = 0.19  # its height
+LEGEND_WIDTH, LEGEND_HEIGHT = 5.0, 0.33
 
 ACCEPTED, _ = TREE_LOOKS["ddtree"]
 KINDS = {  # fill, outline and ink
@@ -26,9 +35,10 @@ KINDS = {  # fill, outline and ink
 ANCHOR_KIND, DRAFTED_KIND, ACCEPTED_KIND, NEXT_KIND = KINDS
 
 
-def _label(text: str) -> str:
-    """A word's leading space is left out, and any other space is shown."""
-    shown = text.removeprefix(" ") if text.strip() else text
+def _label(text: str, siblings: Collection[str] = ()) -> str:
+    """A word's leading space is left out, unless that is all that tells it from a sibling."""
+    word = text.removeprefix(" ")
+    shown = word if word.strip() and word not in siblings else text
     shown = shown if shown.isprintable() else repr(shown)[1:-1]
     shown = shown if len(shown) <= LABEL_LENGTH else shown[: LABEL_LENGTH - 1] + "…"
     return literal(shown.replace(" ", "␣"))
@@ -55,56 +65,89 @@ def _cells(children: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
     return cells
 
 
-@styled
-def round_tree(example: ExampleRound) -> Figure:
-    labels = {node.node: _label(node.text) for node in example.nodes} | {NEXT: _label(example.next)}
-    chances = {node.node: f"{node.chance:.0%}" for node in example.nodes if node.node}
-    children: dict[int, list[int]] = {node: [] for node in labels}
-    for node in example.nodes[1:]:
-        children[node.parent].append(node.node)
-    children[example.path[-1]].append(NEXT)
-    cells = _cells(children)
+@dataclass(frozen=True)
+class _Box:
+    """A node. Its place and width are in inches, and y grows downwards."""
 
+    label: str
+    chance: str
+    kind: str
+    left: float
+    width: float
+    y: float
+
+
+def _boxes(example: ExampleRound, children: dict[int, list[int]]) -> dict[int, _Box]:
+    """All boxes of one depth are as wide as the widest needs to be."""
+    labels = {
+        node.node: _label(node.text, [other.text for other in example.nodes if other.parent == node.parent])
+        for node in example.nodes
+    }
+    labels[NEXT] = _label(example.next)
+    chances = {node.node: f"{node.chance:.0%}" for node in example.nodes[1:]}
+    kinds = dict.fromkeys(example.path, ACCEPTED_KIND) | {0: ANCHOR_KIND, NEXT: NEXT_KIND}
+    cells = _cells(children)
     widths = [0.0] * (1 + max(depth for depth, _ in cells.values()))
     for node, (depth, _) in cells.items():
-        widths[depth] = max(
-            widths[depth], 2 * PADDING + LETTER * len(labels[node]) + CHANCE * (node in chances)
+        needed = 2 * PADDING + LETTER * len(labels[node]) + CHANCE * (node in chances)
+        widths[depth] = max(widths[depth], needed)
+    lefts = list(accumulate((width + GAP for width in widths), initial=GAP / 2))
+    return {
+        node: _Box(
+            labels[node],
+            chances.get(node, ""),
+            kinds.get(node, DRAFTED_KIND),
+            lefts[depth],
+            widths[depth],
+            ROW * row,
         )
-    *lefts, natural_width = accumulate([GAP / 2, *(width + GAP for width in widths)])
-    natural_width = max(natural_width, INCHES["page"] * 0.8)  # The legend needs this much.
-    height = ROW * (1 + max(row for _, row in cells.values())) + LEGEND
+        for node, (depth, row) in cells.items()
+    }
+
+
+def _draw_box(panel: Axes, box: _Box, scale: float) -> None:
+    fill, outline, ink = KINDS[box.kind]
+    outlined = FancyBboxPatch((box.left, box.y - BOX / 2), box.width, BOX, "round,pad=0,rounding_size=0.04")
+    outlined.set(facecolor=fill, edgecolor=outline, linewidth=0.7 * scale, zorder=3)
+    panel.add_patch(outlined)
+    text: dict[str, Any] = {"va": "center_baseline", "color": ink, "zorder": 4}
+    panel.text(box.left + PADDING, box.y, box.label, fontsize=FONT_SIZE * scale, family="monospace", **text)
+    right = box.left + box.width - PADDING
+    panel.text(right, box.y, box.chance, ha="right", fontsize=0.75 * FONT_SIZE * scale, alpha=0.85, **text)
+
+
+def _draw_edge(panel: Axes, parent: _Box, child: _Box, scale: float) -> None:
+    turn = child.left - GAP / 2
+    x = [parent.left + parent.width, turn, turn, child.left]
+    y = [parent.y, parent.y, child.y, child.y]
+    if child.kind == DRAFTED_KIND:
+        panel.plot(x, y, color="0.7", linewidth=0.8 * scale, zorder=1)
+    else:
+        panel.plot(x, y, color=ACCEPTED, linewidth=1.8 * scale, zorder=2)
+
+
+@styled
+def round_tree(example: ExampleRound) -> Figure:
+    """At a paper's width the whole drawing is scaled, its text too."""
+    edges = [(node.parent, node.node) for node in example.nodes[1:]] + [(example.path[-1], NEXT)]
+    children: dict[int, list[int]] = {0: []} | {child: [] for _, child in edges}
+    for parent, child in edges:
+        children[parent].append(child)
+    boxes = _boxes(example, children)
+    width = max(LEGEND_WIDTH, *(box.left + box.width + GAP / 2 for box in boxes.values()))
+    height = max(box.y for box in boxes.values()) + ROW + LEGEND_HEIGHT
     wanted = current_look().width
-    scale = INCHES[wanted] / natural_width if wanted else 1
-    font_size = FONT_SIZE * scale
+    scale = INCHES[wanted] / width if wanted else 1
 
-    figure = Figure(figsize=(natural_width * scale, height * scale))
-    panel = figure.add_axes((0, 0, 1, 1), xlim=(0, natural_width), ylim=(height - ROW * 0.6, -ROW * 0.6))
+    figure = Figure(figsize=(width * scale, height * scale))
+    panel = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height - ROW * 0.7, -ROW * 0.7))
     panel.axis("off")
-    accepted = set(pairwise([*example.path, NEXT]))
-    for parent, own in children.items():
-        depth, row = cells[parent]
-        start = lefts[depth] + widths[depth]
-        for child in own:
-            x = [start, start + GAP / 2, start + GAP / 2, start + GAP]
-            y = [ROW * row] * 2 + [ROW * cells[child][1]] * 2
-            if (parent, child) in accepted:
-                panel.plot(x, y, color=ACCEPTED, linewidth=1.8 * scale, zorder=2)
-            else:
-                panel.plot(x, y, color="0.7", linewidth=0.8 * scale, zorder=1)
-
-    kinds = dict.fromkeys(example.path, ACCEPTED_KIND) | {0: ANCHOR_KIND, NEXT: NEXT_KIND}
-    for node, (depth, row) in cells.items():
-        fill, outline, ink = KINDS[kinds.get(node, DRAFTED_KIND)]
-        corner = lefts[depth], ROW * row - BOX / 2
-        look = {"facecolor": fill, "edgecolor": outline, "linewidth": 0.7 * scale, "zorder": 3}
-        panel.add_patch(FancyBboxPatch(corner, widths[depth], BOX, "round,pad=0,rounding_size=0.04", **look))
-        text = {"y": ROW * row, "va": "center_baseline", "color": ink, "zorder": 4}
-        panel.text(lefts[depth] + PADDING, s=labels[node], fontsize=font_size, family="monospace", **text)
-        if node in chances:
-            right = lefts[depth] + widths[depth] - PADDING
-            panel.text(right, s=chances[node], ha="right", fontsize=0.75 * font_size, alpha=0.85, **text)
-    keys = [
-        Patch(facecolor=fill, edgecolor=outline, label=kind) for kind, (fill, outline, _) in KINDS.items()
-    ]
-    figure.legend(handles=keys, loc="lower center", ncols=len(keys), fontsize=0.88 * font_size)
+    for parent, child in edges:
+        _draw_edge(panel, boxes[parent], boxes[child], scale)
+    for box in boxes.values():
+        _draw_box(panel, box, scale)
+    keys = [Patch(facecolor=fill, edgecolor=edge, label=kind) for kind, (fill, edge, _) in KINDS.items()]
+    figure.legend(
+        handles=keys, loc="lower center", ncols=len(keys), handlelength=1.5, fontsize=0.88 * FONT_SIZE * scale
+    )
     return figure

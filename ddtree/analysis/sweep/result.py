@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
 from ddtree.files import read_stored, write_stored
 
 from ..acceptance import Acceptance
@@ -43,6 +45,12 @@ class SweepResult:
     device: str | None = None
     costs: list[Cost]
     recommendations: list[Recommendation]
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A sweep that ran live has no keys for a diagnosis."""
+        absent = () if self.diagnosis else ("diagnosis", "verdict", "example")
+        return {name: value for name, value in dump(self).items() if name not in absent}
 
     def write(self, folder: Path) -> None:
         write_stored(folder / SWEEP_FILE, self, SWEEP_FORMAT)
