@@ -1,0 +1,46 @@
+import csv
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import ddtree
+from tests.cli import run, write_jsonl
+from tests.tiny import drafter_config, save_drafter, save_target
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PROMPTS = [[3, 4, 5], [5], [7, 3, 3]]
+TREE = "entropy_tree.Entropy"
+
+
+def test_the_example_gives_the_same_rounds_live_in_a_sweep_and_in_replay(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    save_target(tmp_path / "target", "llama", vocab_size=8)
+    save_drafter(tmp_path / "drafter", drafter_config(vocab_size=8))
+    write_jsonl(tmp_path / "p.jsonl", [{"prompt_token_ids": ids} for ids in PROMPTS])
+    job = ["target.path=./target", "drafter.path=./drafter", "data.path=p.jsonl", "target.device=cpu"]
+    job += ["sampling.max_tokens=24", "sampling.temperature=1.5", "sampling.ignore_eos=true"]
+    job += [
+        f"sweep.trees=[{TREE},adaptive]",
+        "sweep.budgets=[30]",
+        "sweep.widths=[null]",
+        "sweep.block_sizes=[null]",
+    ]
+    job += [f"tree.name={TREE}", "tree.budget=30", "cost.concurrency=[]", "sweep.report=false"]
+    assert run("+experiment=sweep", *job, "hydra.run.dir=out") == 0
+    swept, _ = csv.DictReader(Path("out/sweep.csv").read_text().splitlines())
+
+    engine = ddtree.Engine.from_pretrained("./target", "./drafter", TREE, 30, device="cpu")
+    live = engine.generate(PROMPTS, ddtree.SamplingParams(24, 1.5, seed=0, ignore_eos=True))
+    recording = ddtree.load_recording("out")
+    replayed = ddtree.replay(recording, TREE, 30)
+    assert replayed.accept_lengths == [output.accept_lengths for output in live]
+    assert int(swept["rounds"]) == replayed.rounds < 72
+    # The entropy decides some of these trees.
+    with mock.patch("entropy_tree.DISTRUST", 0):
+        assert ddtree.replay(recording, TREE, 30).accept_lengths != replayed.accept_lengths
+
+    monkeypatch.setattr(sys, "argv", ["compare_trees.py", "out", "--budget", "30"])
+    runpy.run_path(str(EXAMPLES / "compare_trees.py"))
+    assert f"{TREE}  {replayed.rounds} " in capsys.readouterr().out
