@@ -19,7 +19,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **keywords: Any) -> N
 def shared_memory(device: torch.device) -> int:
     """The bytes that one block may use. Without a GPU, plan as for an H100."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        properties: Any = torch.cuda.get_device_properties(device)  # its type stub lacks this attribute
+        return properties.shared_memory_per_block_optin
     return H100_SHARED_MEMORY
 
 

@@ -23,6 +23,6 @@ class Family:
     describe: Callable[[Any, Any, Kernels], Decoder]
     # Config keys that `describe` doesn't follow, with the values that it assumes. Any other is refused.
     assumes: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    skips: tuple[str, ...] = ()  # modules of a checkpoint that text doesn't need, such as a vision tower
+    skips: tuple[str, ...] = ("visual", "mtp")  # modules of a checkpoint that decoding text doesn't need
     text_prefix: str = ""  # of the decoder's tensors in a multimodal checkpoint, unless transformers knows it
     suppresses_tokens: bool = False  # vLLM applies generation_config.json's `suppress_tokens`

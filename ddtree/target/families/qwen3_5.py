@@ -64,5 +64,4 @@ FAMILY = Family(
         "layer_scale": (False,),
         "qkv_bias": (False,),
     },
-    skips=("visual", "mtp"),
 )
