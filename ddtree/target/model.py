@@ -53,7 +53,6 @@ class Target:
         generation = model.generation_config
         suppressed = (generation.suppress_tokens or ()) if family.suppresses_tokens else ()
         self.lm_head = LMHead(model.lm_head, kernels, decoder.logit_softcap, suppressed)
-        self.head = self.lm_head
         stop = generation.eos_token_id
         self.stop_ids: tuple[int, ...] = (stop,) if isinstance(stop, int) else tuple(stop or ())
 

@@ -67,6 +67,8 @@ def test_float32(name, shape):
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=on_gpu)], ids=str)
 @pytest.mark.parametrize("name", NAMES)
 def test_16_bits_pass_the_self_check_with_room_to_spare(name, dtype):
+    if DEVICE == CPU and name in ("tree_attention", "draw_tokens"):
+        pytest.skip("slow in the interpreter, and it has a test file of its own")
     for case in CASES[name]:
         for shape in case.checked:
             found = compare(case, getattr(TRITON, name), getattr(TORCH, name), shape, DEVICE, dtype)
