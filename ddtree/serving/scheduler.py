@@ -5,6 +5,7 @@ step's tokens, and nothing waits for it.
 """
 
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
+from ..errors import DDTreeError
 from .grammar import GrammarMasks
 from .sizing import Sizer, StepCosts
 
@@ -88,3 +90,18 @@ class TreeScheduler(GrammarMasks, Scheduler):
 
 class AsyncTreeScheduler(TreeScheduler, AsyncScheduler):
     """The same, a step ahead of the worker."""
+
+
+def with_trees(own_class: Any) -> Any:
+    """What stands for a user's scheduler class in the config. Unlike a class made here, it can be pickled."""
+    if isinstance(own_class, partial) or issubclass(own_class, TreeScheduler):
+        return own_class
+    if not issubclass(own_class, Scheduler):
+        raise DDTreeError(
+            f"ddtree needs a subclass of vLLM's Scheduler, not {own_class.__name__}: drop --scheduler-cls"
+        )
+    return partial(_make_extended, own_class)
+
+
+def _make_extended(own_class: type, **arguments: Any) -> Any:
+    return type(own_class.__name__, (TreeScheduler, own_class), {})(**arguments)
