@@ -58,6 +58,7 @@ def site(tmp_path_factory):
         number.append(int(digits[model(torch.tensor([number])).logits[0, -1, digits].argmax()]))
 
     speculation = dict(method="ddtree", model=str(drafter), num_speculative_tokens=BUDGET)
+    speculation["speculator_options"] = dict(size="fixed")  # By a CPU's step costs, trees would shrink.
     command = [*VLLM, "serve", str(folder / "target"), "--served-model-name=tiny", *LIMITS]
     command += ["--attention-backend", "flash_attn", "--speculative-config", json.dumps(speculation)]
     command += ["--enable-auto-tool-choice", "--tool-call-parser=qwen3_coder", "--reasoning-parser=qwen3"]
