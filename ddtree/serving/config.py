@@ -99,12 +99,19 @@ class TreeConfig(BlockConfig):
         """Bad options fail here, before any weights load."""
         options = self.options
         if options["tree"] is None:
-            has_head = options["head"] is not None or head_file(self.drafter, None) is not None
+            has_head = options["head"] is not None or self._has_head_beside_drafter()
             options["tree"] = "adaptive" if has_head else "ddtree"
         if options["head"] is not None and not self.tree.is_adaptive:
             raise DDTreeError('only "tree": "adaptive" takes a "head"')
         if self.builder().budget == 0:
             raise DDTreeError(f"tree {options['tree']} has a budget of 0; drop --speculative-config instead")
+
+    def _has_head_beside_drafter(self) -> bool:
+        try:
+            return head_file(self.drafter, None) is not None
+        except DDTreeError as error:  # vLLM also reads checkpoints from places other than the hub.
+            logger.warning_once("ddtree could not look for a fitted head, and uses none: %s", str(error))
+            return False
 
     def _settle_size(self) -> None:
         spec = self.spec_config
@@ -146,13 +153,12 @@ def _choose_worker(parallel: Any) -> None:
 
 def _choose_scheduler(scheduler: Any) -> None:
     """vLLM's own scheduler would neither size the trees nor tell which of a grammar's masks are right."""
-    ours = ASYNC_SCHEDULER if scheduler.async_scheduling else SCHEDULER
     if scheduler.scheduler_cls in (None, SCHEDULER, ASYNC_SCHEDULER):
-        scheduler.scheduler_cls = ours
-    elif not issubclass(scheduler.get_scheduler_cls(), resolve_obj_by_qualname(ours)):
-        raise DDTreeError(
-            f"ddtree needs its own scheduler: drop --scheduler-cls, or name a subclass of {ours}"
-        )
+        scheduler.scheduler_cls = ASYNC_SCHEDULER if scheduler.async_scheduling else SCHEDULER
+    else:
+        from .scheduler import with_trees  # The front end otherwise needs no scheduler.
+
+        scheduler.scheduler_cls = with_trees(scheduler.get_scheduler_cls())
 
 
 @cache

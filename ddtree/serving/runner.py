@@ -27,7 +27,7 @@ from .costs import measure_step_costs
 from .deltanet import size_pages_without_drafts, tree_layers
 from .sampler import TreeSampler
 from .scheduler import TreeOutput
-from .sizing import Ladder, StepCosts
+from .sizing import FREE_ROWS, Ladder, StepCosts
 from .step import Step, cut_to_fit, rest_of, tree_sizes
 from .verifier import Verifier
 
@@ -55,11 +55,17 @@ class TreeWorker(Worker):
 
     def _measure_step_costs(self) -> None:
         runner = self.model_runner
-        if runner.ladder.prescribed is None:
+        if runner.ladder.prescribed is not None:
+            return
+        try:
             with runner.eplb.suppress():
                 runner.step_costs = runner.unsent_costs = measure_step_costs(self)
-            if self.rank == 0:
-                logger.info("Milliseconds a step, by which trees are sized:\n%s", runner.step_costs)
+        except Exception:  # Sizes only affect speed, so no failure here is worth the server.
+            logger.exception("Timing steps failed, so trees will share %d rows a step.", FREE_ROWS)
+            runner.drop_requests()
+            return
+        if self.rank == 0:
+            logger.info("Milliseconds a step, by which trees are sized:\n%s", runner.step_costs)
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,12 @@ class TreeRunner(GPUModelRunner):
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         return super().execute_model(cut_to_fit(scheduler_output, self.ladder), *args, **kwargs)
+
+    def drop_requests(self) -> None:
+        """Forget all requests, and any step that they left half done."""
+        self.pending = self.execute_model_state = None
+        for request_id in list(self.req_states.req_id_to_index):
+            self._remove_request(request_id)
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)

@@ -16,6 +16,7 @@ TILE_SIZES = (3, 7, 15, 31, 63, 127, 255, 511)
 # Passes larger than these are bound by arithmetic on any GPU, so `auto` spends no memory on them.
 MAX_TARGET_ROWS = 1024
 MAX_DRAFTER_ROWS = 2048
+FREE_ROWS = 128  # what a step's trees may take while its costs are not known
 
 HALF_LIFE_STEPS = 512  # of what has been seen of the traffic
 PRIOR_ROUNDS = 8  # the weight of the assumption that a node is as good as the one before it
@@ -146,7 +147,7 @@ class Sizer:
             sizes = [size for size in sizes if size <= ladder.chain_size]
         seconds = self._seconds(sizes, requests)
         if not seconds:
-            return sizes[-1]
+            return max(size for size in sizes if size == 0 or requests * (size + 1) <= FREE_ROWS)
         tree_lengths = self.trees.accept_lengths()
         chain_lengths = self.chains.accept_lengths()
 
