@@ -84,6 +84,16 @@ def test_a_head_is_found_beside_a_hub_drafter_at_its_revision(models, tmp_path, 
     assert spec.speculator_options["tree"] == "adaptive" and asked == [("someone/drafter", "v2", True)]
 
 
+def test_a_drafter_that_the_hub_does_not_hold_gets_no_head(models, warnings):
+    from ddtree.serving.config import TreeConfig
+
+    spec = configure(models, dict(num_speculative_tokens=20)).speculative_config
+    spec.model = "s3://bucket/drafter"
+    spec.speculator_options["tree"] = None
+    TreeConfig(spec)._settle_tree()
+    assert spec.speculator_options["tree"] == "ddtree" and "could not look for a fitted head" in warnings[0]
+
+
 def test_capture_sizes_that_the_user_sets_are_kept(models):
     from ddtree.serving.capture import covering
 
@@ -98,7 +108,7 @@ def test_capture_sizes_that_the_user_sets_are_kept(models):
         ({}, dict(size=7), {}, '"size" must be "auto" or "fixed"'),
         (dict(num_speculative_tokens_per_batch_size=[(1, 2, 3)]), dict(size="fixed"), {}, "contradicts"),
         ({}, dict(tree="no_such_module.Tree"), {}, "can't import tree no_such_module.Tree"),
-        ({}, {}, dict(scheduler_cls="vllm.v1.core.sched.scheduler.Scheduler"), "--scheduler-cls"),
+        ({}, {}, dict(scheduler_cls="vllm.v1.core.sched.interface.SchedulerInterface"), "--scheduler-cls"),
     ],
 )
 def test_bad_sizes_trees_and_schedulers_are_refused(models, speculation, options, settings, message):

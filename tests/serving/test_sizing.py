@@ -146,11 +146,14 @@ def test_a_table_is_followed_whatever_the_costs():
 
 def test_every_load_has_a_size_within_the_buffers():
     assert (LADDER.most_drafted, LADDER.max_rows) == (128, 1024)
-    sizer = Sizer(LADDER)  # Until the costs arrive, it takes the largest.
     for requests in range(1, 513):
-        size = sizer.choose(requests)
+        size = LADDER.sizes_for(requests)[-1]
         assert (size > 0) == (requests <= LADDER.most_drafted)
         assert size == 0 or requests * (size + 1) <= LADDER.max_rows
+
+
+def test_without_costs_trees_share_the_rows_that_are_nearly_free():
+    assert [Sizer(LADDER).choose(requests) for requests in (1, 2, 3, 16, 32, 33)] == [63, 63, 31, 7, 3, 0]
 
 
 def test_costs_between_and_past_the_measured_loads():
