@@ -80,10 +80,14 @@ def _scan_spans(peaks_ptr, spans, tree, settings, size):
 
 @triton.jit
 def _join_masses(peak_ptrs, mass_ptrs, real):
-    """The peak of a whole row, and its mass below that peak."""
+    """The peak of a whole row, and its mass below that peak.
+
+    A plain product would be fused with the sum's first step, which each thread then rounds in its own way.
+    The mass ends a loop that holds barriers, so all threads must get the same bits.
+    """
     peaks = tl.load(peak_ptrs, real, float("-inf"))
     peak = tl.max(peaks)
-    return peak, tl.sum(tl.load(mass_ptrs, real, 0.0) * tl.exp(peaks - peak))
+    return peak, tl.sum(tl.fma(tl.load(mass_ptrs, real, 0.0), tl.exp(peaks - peak), 0.0))
 
 
 @triton.jit(do_not_specialize=["size"])
