@@ -1,9 +1,11 @@
 """The adaptive tree through its Triton kernels, and their self-check."""
 
 import warnings
+from dataclasses import replace
 from pkgutil import resolve_name
 
 import torch
+from torch import Tensor
 
 from ddtree.kernels.grow import grow_tree
 from ddtree.kernels.grow_inputs import Edges, Limits, Requests
@@ -12,6 +14,7 @@ from ddtree.tree import History, Lattice, Tree
 
 from .beam import beam_search
 from .head import AdaptiveHead
+from .scorer import Scorer
 
 # The check's lattice has 2 states of 40 edges at 3 depths, and its tree goes past them.
 CHECKED_LIMITS = Limits(budget=24, width=64, beam=8, max_depth=5)
@@ -46,7 +49,8 @@ def kernels_work(head: AdaptiveHead, device: torch.device) -> bool:
     This waits for the device, so call it outside graph capture.
     """
     lattice, history = _checked_round(head.sources.vocab_size, device)
-    expected = beam_search(lattice, history, head, CHECKED_LIMITS)
+    exact = replace(head, scorer=head.scorer and _ExactScorer(head.scorer))
+    expected = beam_search(lattice, history, exact, CHECKED_LIMITS)
     try:
         fault = _difference(grow(lattice, history, head, CHECKED_LIMITS), expected)
     except Exception as error:  # Compilers and drivers raise many kinds.
@@ -58,6 +62,20 @@ def kernels_work(head: AdaptiveHead, device: torch.device) -> bool:
             stacklevel=2,
         )
     return not fault
+
+
+class _ExactScorer(Scorer):
+    """A copy in float64. Where a program allows TF32, float32 products would miss the check's tolerance."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        with torch.device("meta"):  # Initial weights would draw from the program's random numbers.
+            super().__init__()
+        weights = {name: weight.double() for name, weight in scorer.state_dict().items()}
+        self.requires_grad_(False)
+        self.load_state_dict(weights, assign=True)
+
+    def forward(self, token: Tensor, node: Tensor) -> Tensor:
+        return super().forward(token.double(), node.double()).float()
 
 
 def _checked_round(vocab_size: int, device: torch.device) -> tuple[Lattice, History]:
