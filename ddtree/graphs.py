@@ -1,7 +1,9 @@
 """Replaying a round as one CUDA graph."""
 
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -31,9 +33,21 @@ def capture(step: Callable[[], object], device: torch.device) -> Callable[[], ob
             )
             return step
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
+        with _no_garbage_collection(), torch.cuda.graph(graph, stream=stream):
             step()
     return graph.replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing another graph, as a dead engine in a reference cycle holds one, would make a capture fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _syncs(step: Callable[[], object]) -> bool:

@@ -1,6 +1,8 @@
 """A round on the meta device, which rejects every host sync and data-dependent shape."""
 
+import gc
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -89,6 +91,13 @@ def test_the_bookkeeping_of_a_round_is_a_few_launches(monkeypatch):
     with Count():
         batch.round(4096)
     assert 0 < len(launches) <= 12
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    collecting = []
+    graphs.capture(lambda: collecting.append(gc.isenabled()), torch.device("cuda"))
+    assert collecting == [True, True, False] and gc.isenabled()
 
 
 def test_the_trial_before_a_capture_hides_torchs_warning(monkeypatch, recwarn):
