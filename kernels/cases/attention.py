@@ -10,15 +10,20 @@ from .shape import CHECKED
 
 # This is long enough for FlashAttention 2, whose pages come in sixteens. One context is empty.
 CHUNK = replace(CHECKED, size=260, max_depth=259, contexts=(0, 150), page_size=16, heads=2, kv_heads=1)
+# FlashAttention takes neither of these, so the widest tiles and the merge are checked where it runs too.
+FIRST_CHUNK = replace(CHUNK, size=70, max_depth=69, contexts=(0,))
+WINDOWED = replace(CHECKED, size=24, contexts=(300,), window=270)
+# Only a pass that fills half a GPU adds its nodes to FlashAttention's result in tiles of 64 rows.
+MANY_REQUESTS = replace(CHECKED.with_nodes(6), contexts=(9, 3) * 17)
 
 
-@case(CHECKED, CHECKED.with_nodes(1))
+@case(CHECKED, CHECKED.with_nodes(1), WINDOWED, MANY_REQUESTS)
 def tree_attention(make: Maker) -> Arguments:
     shape = make.shape
     return make.rows(shape.heads, shape.dim), *make.cache(2), make.nodes, shape.dim**-0.5
 
 
-@case(CHUNK, kernel="tree_attention")
+@case(CHUNK, FIRST_CHUNK, kernel="tree_attention")
 def chain_attention(make: Maker) -> Arguments:
     q, k_cache, v_cache, tree, scale = tree_attention(make)
     chain = Nodes.chain(tree.context, make.shape.size, tree.max_context, tree.table, tree.window)

@@ -186,6 +186,23 @@ def test_the_self_check_reaches_both_versions_of_flash_attention():
         assert any(flash.FlashAttention(varlen, version).takes(*each) for each in given)
 
 
+def test_the_self_check_reaches_our_own_tiles_beside_flash_attention(monkeypatch):
+    launched = set()
+
+    def note(kernel, grid, ROWS=None, context_out_ptr=None, visible_ptr=None, **others):
+        form = "after flash" if context_out_ptr is not None else "chain" if visible_ptr is None else "tree"
+        launched.add("merge" if kernel is attention.merge else (ROWS, form))
+
+    def shapes_only(q, **others):
+        return q, q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+
+    monkeypatch.setattr(attention, "launch", note)
+    for each in CASES["tree_attention"]:
+        for shape in each.checked:
+            flash.FlashAttention(shapes_only, 3)(*each.arguments(shape, torch.device("meta"), torch.bfloat16))
+    assert launched >= {(16, "after flash"), (64, "after flash"), (128, "tree"), (128, "chain"), "merge"}
+
+
 def test_flash_attention_is_checked_first_and_narrow_tiles_last(monkeypatch):
     with_flash, offered = flash.FlashAttention(varlen, 3), {}
     monkeypatch.setattr(flash, "find", lambda device: with_flash)
