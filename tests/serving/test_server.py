@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ddtree.experiments.serve_bench.server import VLLM, server
-from ddtree.experiments.server_depth.study import parse
+from ddtree.experiments.server_depth.metrics import ACCEPTED, parse
 from tests import tiny
 from tests.serving.harness import BUDGET
 from tests.serving.test_requests_grammars import save_tokenizer
@@ -58,7 +58,6 @@ def site(tmp_path_factory):
         number.append(int(digits[model(torch.tensor([number])).logits[0, -1, digits].argmax()]))
 
     speculation = dict(method="ddtree", model=str(drafter), num_speculative_tokens=BUDGET)
-    speculation["speculator_options"] = dict(size="fixed")  # By a CPU's step costs, trees would shrink.
     command = [*VLLM, "serve", str(folder / "target"), "--served-model-name=tiny", *LIMITS]
     command += ["--attention-backend", "flash_attn", "--speculative-config", json.dumps(speculation)]
     command += ["--enable-auto-tool-choice", "--tool-call-parser=qwen3_coder", "--reasoning-parser=qwen3"]
@@ -96,7 +95,7 @@ def test_concurrent_completions_streamed_and_not(site):
         assert values == pytest.approx(expected.tolist(), abs=1e-4)
     # Every third token is drafted in second place, so only a branch can reach depth 3.
     with urlopen(f"{site.url}/metrics") as page:
-        assert parse(page.read().decode())["tiny", 3] > 0
+        assert parse(page.read().decode())["tiny", ACCEPTED, 2] > 0
 
 
 def test_tool_calls_and_reasoning(site):
