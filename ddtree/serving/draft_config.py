@@ -93,7 +93,11 @@ def shortlist_ids(spec: Any) -> Tensor | None:
     if choice is False:
         return None
     if choice is None:
-        file = locate(BlockConfig(spec).drafter, ("config.json", SHORTLIST_FILE)) / SHORTLIST_FILE
+        try:
+            file = locate(BlockConfig(spec).drafter, ("config.json", SHORTLIST_FILE)) / SHORTLIST_FILE
+        except DDTreeError as error:  # vLLM also reads from places that we can't, such as ModelScope.
+            logger.warning_once("ddtree could not look for a shortlist beside the drafter: %s", str(error))
+            return None
         if not file.exists():
             return None
     elif isinstance(choice, str):
