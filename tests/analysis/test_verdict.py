@@ -36,7 +36,7 @@ def fails_at(depth):
 @pytest.mark.parametrize(("chance", "budget"), [(0.5, 16), (0.7, 16), (0.7, 64), (0.8, 32), (0.9, 32)])
 def test_constant_acceptance_is_no_cliff(chance, budget):
     found, verdict = study(lambda *_: chance, chance, budget, facts=replace(FACTS, window=100), thinking=90)
-    assert verdict.name == "no cliff"
+    assert verdict.name == "no cliff" and found.trend.fall is None
     for row in found.depths[:3]:
         assert row.first_choice.value == pytest.approx(chance, abs=0.08)
         assert row.recall["2"].value == pytest.approx(chance + 0.4 * (1 - chance), abs=0.05)
@@ -186,7 +186,7 @@ def test_no_cliff_is_said_only_of_depths_that_the_data_reaches():
 
 def test_a_significant_fall_that_costs_next_to_nothing_is_only_mentioned():
     found, _ = study(lambda _, depth: np.where(depth < 7, 0.85, 0.55), 0.85, tree="chain", length=500)
-    cheap = replace(found.trend, fall=replace(found.trend.fall, share_lost=0.001))
+    cheap = replace(found.trend, fall=replace(found.trend.fall, share_lost=0.0001))
     verdict = judge(replace(found, trend=cheap), FACTS)
     assert verdict.name == "no cliff" and "too cheap to matter" in verdict.evidence[1]
 

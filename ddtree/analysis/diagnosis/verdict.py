@@ -23,7 +23,7 @@ WEAK_BELOW = 0.25
 SURELY_WEAK_BELOW = 0.35  # for the top of its interval
 COSTLY = 0.03  # Any fall that takes this share of the tokens per round is reported.
 SHARP_STEP = 0.05  # So is a step of this size,
-NEGLIGIBLE = 0.002  # unless it takes less than this share.
+NEGLIGIBLE = 0.0005  # unless it takes less than this share.
 
 LIKELY_CAUSES = (
     "Likely causes: the drafter was trained for another model or fine-tune; its taps, mask token or "
