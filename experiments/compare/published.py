@@ -28,7 +28,7 @@ PUBLISHED = {
     ),
     "qwen3_8b": Published(
         "the DDTree paper (arXiv 2604.12989), for Qwen/Qwen3-8B with z-lab/Qwen3-8B-DFlash-b16, greedy, "
-        "its tree at its best budget",
+        "its tree at its best budget. On math500 that is 512, and at 256 it gets 10.43",
         {
             ("chain", 16): dict(zip(_PAPER_SETS, (6.57, 7.79, 6.61, 4.28), strict=True)),
             ("ddtree", 16): dict(zip(_PAPER_SETS, (9.54, 10.73, 9.67, 6.58), strict=True)),
