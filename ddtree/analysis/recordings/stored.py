@@ -1,4 +1,4 @@
-"""The two files of a trace, and a recording that reads them. docs/cliff.md describes the format."""
+"""The two files of a trace, and a recording that reads them. docs/formats.md describes the format."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,9 +15,11 @@ from ddtree.tree import Lattice
 
 from ..splits import Markers
 from .facts import DrafterFacts
+from .packing import pack, unpack
 from .trace import Trace
 
 TRACE_FORMAT = 1
+LATTICE_FORMAT = 2
 
 
 def digest(content: Any) -> str:
@@ -65,27 +67,22 @@ class TraceFiles:
             return 0
         with _reading(self.lattice), safe_open(self.lattice, "pt") as header:
             notes = header.metadata() or {}
-            check_format(self.lattice, notes.get("format"), TRACE_FORMAT)
+            check_format(self.lattice, notes.get("format"), LATTICE_FORMAT)
             width = int(notes["width"])
         return width if _follows(notes, Text.read(self.text)) else 0
 
     def write_lattice(self, lattice: Lattice, width: int, text: Text) -> None:
-        tensors = {"tokens": lattice.tokens.int(), "logq": lattice.logq, "next": lattice.next.short()}
-        if lattice.entropy is not None:
-            tensors["entropy"] = lattice.entropy
-        write_tensors(self.lattice, tensors, TRACE_FORMAT, width=width, text=text.identity)
+        write_tensors(self.lattice, pack(lattice), LATTICE_FORMAT, width=width, text=text.identity)
 
     def read(self, width: int) -> Trace:
         text = Text.read(self.text)
         with _reading(self.lattice):
-            stored, notes = read_checked_tensors(self.lattice, TRACE_FORMAT)
+            stored, notes = read_checked_tensors(self.lattice, LATTICE_FORMAT)
             if int(notes["width"]) < width:
                 raise DDTreeError(
                     f"another run replaced {self.lattice} with fewer candidates; run this again"
                 )
-            lattice = Lattice(
-                stored["tokens"].long(), stored["logq"], stored["next"].long(), stored.get("entropy")
-            )
+            lattice = _from_format_1(stored) if notes["format"] == "1" else unpack(stored)
         if not _follows(notes, text) or len(lattice.tokens) != len(text.tokens) - text.prompt_length:
             raise damaged(self.lattice, f"it follows another text than {self.text}")
         if "text" not in notes and _is_zeroed(lattice):
@@ -132,6 +129,10 @@ def _reading(file: Path) -> Iterator[None]:
         raise damaged(file, f"it has no {error}") from None
     except SafetensorError as error:
         raise damaged(file, error) from None
+
+
+def _from_format_1(stored: Mapping[str, Tensor]) -> Lattice:
+    return Lattice(stored["tokens"].long(), stored["logq"], stored["next"].long(), stored.get("entropy"))
 
 
 def _follows(lattice_notes: Mapping[str, str], text: Text) -> bool:
