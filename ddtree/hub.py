@@ -26,6 +26,7 @@ MODEL_FILES = ("config.json", "generation_config.json", "shortlist.json", "adapt
 HASH_NAME = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 HASHED_BYTES = 1 << 28  # Larger files are told apart by their size and date.
 EARLIEST_TRUE_DATE = 946_684_800  # The year 2000. Reproducible images give all their files one early date.
+WITHOUT_THE_HUB = "To go on without the hub, copy the checkpoint here and give its folder"
 SAMPLES = 256
 SAMPLE_BYTES = 1 << 14
 
@@ -55,7 +56,9 @@ def locate(name: str | Path, patterns: tuple[str, ...] = ALL_FILES) -> Path:
             repository, revision=wanted or None, allow_patterns=list(patterns), ignore_patterns=["*/*"]
         )
     except Exception as error:  # the hub client's errors share no base class
-        raise DDTreeError(f"{name} is not a folder, and can't be fetched: {hub_fault(error)}") from error
+        raise DDTreeError(
+            f"{name} is not a folder, and can't be fetched: {hub_fault(error)}. {WITHOUT_THE_HUB}"
+        ) from error
     return Path(found)
 
 
@@ -72,9 +75,9 @@ def hub_fault(error: Exception) -> str:
         if isinstance(link, errors.GatedRepoError):
             return "it is gated; accept its terms on its hub page, and run `hf auth login`"
         if isinstance(link, errors.RevisionNotFoundError):
-            return "the hub has no such branch, tag or commit"
+            return "the hub has no such branch, tag or commit; check the revision"
         if isinstance(link, errors.RepositoryNotFoundError):
-            return "the hub has no such repository; if it is private, run `hf auth login`"
+            return "the hub has no such repository; check the name, and if it is private, run `hf auth login`"
         if isinstance(link, errors.HfHubHTTPError):
             status = link.response.status_code
             is_refusal = status in (401, 403)

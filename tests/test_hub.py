@@ -20,13 +20,14 @@ def refusal(kind, status):
         (refusal(errors.GatedRepoError, 403), "it is gated"),
         (refusal(errors.RepositoryNotFoundError, 404), "no such repository"),
         (refusal(errors.HfHubHTTPError, 503), "HTTP status 503"),
+        (refusal(errors.HfHubHTTPError, 403), "hf auth login`, or check the proxy"),
         (errors.LocalEntryNotFoundError("no snapshot"), "hub can't be reached"),
         (OSError(errno.ENOSPC, "full"), "the disk is full"),
     ],
 )
 def test_a_failed_download_names_its_cause(error, message):
     failing = mock.patch("huggingface_hub.snapshot_download", side_effect=error)
-    with failing, pytest.raises(DDTreeError, match=f"^some/model .*{message}"):
+    with failing, pytest.raises(DDTreeError, match=f"^some/model .*{message}.*give its folder"):
         hub.locate("some/model")
 
 

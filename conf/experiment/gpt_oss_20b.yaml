@@ -5,6 +5,7 @@ defaults:
 
 target:
   path: openai/gpt-oss-20b
+  backend: auto  # vLLM where it is installed, which keeps the weights quantised
 drafter:
   path: z-lab/gpt-oss-20b-DFlash
 tree:

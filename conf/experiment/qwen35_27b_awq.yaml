@@ -1,10 +1,11 @@
 # @package _global_
-# Qwen3.5-27B in int4, dequantised on loading, with z-lab's DFlash drafter.
+# Qwen3.5-27B in int4 with z-lab's DFlash drafter.
 defaults:
   - override /tree: ddtree
 
 target:
   path: cyankiwi/Qwen3.5-27B-AWQ-4bit
+  backend: auto  # vLLM where it is installed, which keeps the weights quantised
 drafter:
   path: z-lab/Qwen3.5-27B-DFlash
 tree:

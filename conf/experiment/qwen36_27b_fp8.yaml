@@ -6,6 +6,7 @@ defaults:
 
 target:
   path: Qwen/Qwen3.6-27B-FP8
+  backend: auto  # vLLM where it is installed, which keeps the weights quantised
 drafter:
   path: z-lab/Qwen3.6-27B-DFlash
 tree:

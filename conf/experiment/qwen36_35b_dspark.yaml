@@ -6,6 +6,7 @@ defaults:
 
 target:
   path: fal/Qwen3.6-35B-A3B-Magic-Prompt-FP8
+  backend: auto  # vLLM where it is installed, which keeps the weights quantised
 drafter:
   path: fal/Qwen3.6-35B-A3B-Magic-Prompt-FP8-DSpark
   block_size: 8  # as it is served; it was trained at 15

@@ -1,7 +1,5 @@
 """A block drafter: the backbone between the target's embedding and lm_head, with a KV cache of its own."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,6 +12,7 @@ from ..target.pages import Pages
 from ..target.projection import Projection
 from ..tree import History, Lattice
 from .backbone import Backbone
+from .borrowed import TensorMap
 from .fused import FusedBackbone
 from .heads import DraftHeads
 
@@ -22,8 +21,8 @@ class BlockDrafter:
     def __init__(
         self,
         backbone: Backbone,
-        embed: nn.Embedding,
-        lm_head: Callable[[Tensor], Tensor],
+        embed: nn.Embedding | TensorMap,
+        lm_head: TensorMap,
         kernels: Kernels,
         draft_heads: DraftHeads | None = None,
     ) -> None:
@@ -39,6 +38,10 @@ class BlockDrafter:
 
     def depth(self, block_size: int) -> int:
         return block_size if self.config.anchor_first else block_size - 1
+
+    @property
+    def takes_shortlist(self) -> bool:
+        return self.config.family == "DFlash" and not hasattr(self.backbone, "lm_head")
 
     def describe(self) -> str:
         config = self.config
@@ -58,7 +61,8 @@ class BlockDrafter:
         return ", ".join(filter(None, parts))
 
     def new_state(self, batch: int, capacity: int, block_size: int) -> "BlockState":
-        return self.new_paged_state(Pages.dense(batch, capacity, self.embed.weight.device), block_size)
+        device = self.backbone.norm.weight.device
+        return self.new_paged_state(Pages.dense(batch, capacity, device), block_size)
 
     def new_paged_state(self, pages: Pages, block_size: int) -> "BlockState":
         return BlockState(self, pages, block_size)
@@ -66,7 +70,9 @@ class BlockDrafter:
     def blocks(self, anchor: Tensor, block_size: int) -> Tensor:
         """The embeddings [B, rows, hidden] of each anchor token [B] and the masks after it."""
         tokens = F.pad(anchor[:, None], (0, block_size - 1), value=self.config.mask_id)
-        return F.embedding(tokens, self.embed.weight)
+        if isinstance(self.embed, nn.Embedding):  # Calling Gemma's would scale it.
+            return F.embedding(tokens, self.embed.weight)
+        return self.embed(tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., V'] float32, before any correction for the parent."""

@@ -16,6 +16,7 @@ from ..target.projection import Projection
 from .backbone import Backbone
 from .base import Drafter
 from .block import BlockDrafter
+from .borrowed import Borrowed, TensorMap
 from .config import DraftConfig, is_block_drafter, parse_config, stated_block_size
 from .keys import unknown_keys
 from .lm import LMDrafter
@@ -48,7 +49,7 @@ def load_drafter(
     `shortlist` is a file of the tokens that it may draft, by default the one in its folder.
     """
     if name != NGRAM and is_block_drafter(read_json(locate(name, CONFIG_FILES) / "config.json")):
-        return _load_block(name, target, block_size, min_confidence, shortlist)
+        return load_block_drafter(name, Borrowed.of(target), block_size, min_confidence, shortlist)
     check_min_confidence(min_confidence, has_head=False)
     if shortlist is not None:
         raise DDTreeError(f"a shortlist is for a plain DFlash drafter, and {name} is not one")
@@ -59,9 +60,9 @@ def load_drafter(
     return LMDrafter(model)
 
 
-def _load_block(
+def load_block_drafter(
     name: str | Path,
-    target: Target,
+    target: Borrowed,
     block_size: int | None,
     min_confidence: float,
     shortlist: str | Path | None,
@@ -72,8 +73,8 @@ def _load_block(
     raw = read_json(folder / "config.json")
     tensors = standard_names(read_tensors(folder))
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
-    config = parse_config(raw, shapes, len(target.layers), float(getattr(target.embed, "embed_scale", 1)))
-    check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
+    config = parse_config(raw, shapes, target.layers, target.embedding_scale)
+    check_fit(config, target.hidden_size, target.vocab_size, target.layers)
     check_min_confidence(min_confidence, has_head=config.confidence_inputs > 0)
     if config.vocab_size < target.vocab_size:
         config, tensors = _with_padding(config, tensors, target.vocab_size)
@@ -89,7 +90,7 @@ def _load_block(
     draft_heads = load_heads(config, tensors, min_confidence, target.kernels).to(target.device, target.dtype)
 
     own_lm_head = getattr(backbone, "lm_head", None)
-    lm_head = Projection(own_lm_head, kernels=target.kernels) if own_lm_head else target.lm_head
+    lm_head: TensorMap = Projection(own_lm_head, kernels=target.kernels) if own_lm_head else target.lm_head
     file = folder / SHORTLIST_FILE if shortlist is None else Path(shortlist).expanduser()
     if shortlist is not None or file.exists():
         lm_head, draft_heads.d2t = load_shortlist(file, config, target, own_lm_head is not None)

@@ -32,6 +32,15 @@ def candidates_along(
         yield drafter.lattices_at(tokens, whole, anchors, block_size, width)
 
 
+def joined_on_cpu(parts: Iterable[Lattice]) -> Lattice:
+    columns: dict[str, list[Tensor]] = {}
+    for part in parts:
+        for name, column in vars(part).items():
+            if column is not None:
+                columns.setdefault(name, []).append(column.cpu())
+    return Lattice(**{name: torch.cat(pieces) for name, pieces in columns.items()})
+
+
 def _block_candidates(
     drafter: BlockDrafter, tokens: Tensor, taps: Iterable[Tensor], first: int, block_size: int, width: int
 ) -> Iterator[Lattice]:

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..errors import DDTreeError
 from ..files import read_stored, write_stored
-from ..target import Target
-from ..target.projection import Projection
+from .borrowed import Borrowed, TensorMap
 from .config import DraftConfig
 
 SHORTLIST_FILE = "shortlist.json"
@@ -39,11 +38,10 @@ def read_shortlist(file: Path, vocab_size: int) -> Tensor:
 
 
 def load_shortlist(
-    file: Path, config: DraftConfig, target: Target, own_lm_head: bool
-) -> tuple[Projection, Tensor]:
+    file: Path, config: DraftConfig, target: Borrowed, own_lm_head: bool
+) -> tuple[TensorMap, Tensor]:
     """The reduced lm_head, and the offsets from its rows to target ids."""
     ids = read_shortlist(file, target.vocab_size).to(target.device)
     if own_lm_head or config.markov_rank or config.selector_rank:
         raise DDTreeError(f"{file} is for a plain DFlash drafter that uses the target's lm_head")
-    lm_head = Projection.of(target.lm_head.matrix[ids], target.kernels)
-    return lm_head, ids - torch.arange(len(ids), device=ids.device)
+    return target.lm_head_for(ids), ids - torch.arange(len(ids), device=ids.device)

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..kernels.draw_ref import draw_at
 from ..sampling import ALL_LOGPROBS
 from ..target import Target, Verified
+from ..target.sampler import Sampler
 from ..tree import Tree
-from .sampler import Sampler
 
 ROWS_AT_ONCE = 48
 

@@ -13,10 +13,10 @@ from ..drafters.base import DraftState
 from ..graphs import can_capture, capture
 from ..sampling import SamplingParams, Stages
 from ..target import Target, Verified
+from ..target.sampler import Sampler
 from ..tree import History, Lattice, Tree
 from .accept import Accepted, accept, accept_lazily
 from .room import Extent, Room
-from .sampler import Sampler
 
 LIMIT_STEP = 256  # Limits are rounded up, so that similar calls can share a batch.
 

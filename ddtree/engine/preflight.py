@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -13,7 +14,7 @@ from ..drafters.config import is_block_drafter, parse_config
 from ..drafters.heads import DraftHeads
 from ..drafters.load import NGRAM, check_fit, check_vocabulary
 from ..errors import DDTreeError, Misfit
-from ..hub import CONFIG_FILES, locate, read_json
+from ..hub import CONFIG_FILES, WEIGHTS_INDEX, locate, read_json
 from ..kernels.backend import TORCH
 from ..target import Target
 from ..target.config import check_architecture, max_length, read_config, text_config
@@ -22,6 +23,11 @@ from ..target.quantised import KEEP_FP8, has_fp8_units, quantisation, stays_fp8
 from .room import Extent
 
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+LEAST_LOADED_SHARE = 0.9  # of a checkpoint's bytes, which may include a vision tower or an MTP layer
+
+
+class TooLarge(Misfit):
+    """The pair suits each other, and not the memory."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +96,47 @@ def check_pair(
         quantisation=_describe_quantisation(raw, device, dtype),
     )
     if found.weights + found.caches > found.available:
-        raise Misfit(f"{target} won't fit: {found}{_advice(found, raw, dtype, requests)}")
+        raise TooLarge(f"{target} won't fit: {found}{_advice(found, raw, dtype, requests)}")
     _check_disk(folder)
     return found
+
+
+def check_for_vllm(target: str, drafter: str, gpus: int | None) -> str:
+    """The same for a pair that vLLM runs on `gpus` GPUs here, or on unknown ones. Returns a line on memory.
+
+    vLLM judges the target's architecture itself, and keeps its weights at about their stored size.
+    """
+    folder = locate(target, CONFIG_FILES)
+    raw = read_json(folder / "config.json")
+    if is_block_drafter(raw):
+        raise DDTreeError(f"{target} is a drafter, and can't be the target")
+    if not is_block_drafter(read_json(locate(drafter, CONFIG_FILES) / "config.json")):
+        raise DDTreeError(f"target.backend=vllm needs a block drafter, and {drafter} is not one")
+    config = SimpleNamespace(**raw.get("text_config") or raw)
+    if missing := {"num_hidden_layers", "hidden_size", "vocab_size"} - vars(config).keys():
+        raise DDTreeError(f"the config.json of {target} has no {min(missing)}")
+    drafter_bytes = _drafter_footprint(drafter, folder, config, torch.device("cpu"), torch.bfloat16).weights
+    _check_disk(folder)
+
+    target_bytes = _stored_bytes(folder)
+    line = f"weights {_size(target_bytes)} as stored, and the drafter's {_size(drafter_bytes)} a GPU"
+    if gpus is None or not torch.cuda.is_available():
+        return line
+    if gpus > (present := torch.cuda.device_count()):
+        raise DDTreeError(f"target.vllm.tensor_parallel_size is {gpus}, and torch sees {present} GPUs")
+    available = memory(torch.device("cuda"))
+    line += f", on {gpus} x {_size(available)}"
+    if target_bytes * LEAST_LOADED_SHARE / gpus + drafter_bytes > available:
+        advice = "raise target.vllm.tensor_parallel_size" if gpus < present else "use more GPUs"
+        raise TooLarge(f"{target} won't fit: {line}; {advice}, or use a smaller or quantised checkpoint")
+    return line
+
+
+def _stored_bytes(folder: Path) -> int:
+    """A sharded checkpoint's index states its size, before the shards are fetched."""
+    index = folder / WEIGHTS_INDEX
+    stated = read_json(index).get("metadata", {}).get("total_size", 0) if index.exists() else 0
+    return int(stated) or sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 def _describe_quantisation(raw: dict[str, Any], device: torch.device, dtype: torch.dtype) -> str | None:

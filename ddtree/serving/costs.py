@@ -1,4 +1,4 @@
-"""Timing whole steps at start-up, on made-up requests that take the path of real ones.
+"""Timing whole steps, on made-up requests that take the path of real ones.
 
 vLLM's dummy runs would leave out the logits, the sampler and the commit, and route no token to an expert.
 """
@@ -41,19 +41,23 @@ def _doubling_up_to(most: int) -> list[int]:
 
 
 class Trial:
-    """Steps of one size, sampled with the server's default settings."""
+    """Steps of one size. All but the last few tokens of `context` count as cached, and are never computed."""
 
-    def __init__(self, worker: Any, size: int) -> None:
+    def __init__(
+        self, worker: Any, size: int, context: int = PROMPT_TOKENS, sampling: dict[str, Any] | None = None
+    ) -> None:
+        """Without `sampling`, requests have the server's default settings."""
         self.worker = worker
         self.runner = runner = worker.model_runner
         self.size = size
-        self.longest_round = min(size, runner.speculator.trees.max_depth) + 1
-        self.length = PROMPT_TOKENS + (STEPS - 1) * self.longest_round + size + 2
+        self.context = max(context, PROMPT_TOKENS)
+        self.longest_round = min(size, runner.speculator.trees.max_depth) + 1 if size else 1
+        self.length = self.context + (STEPS - 1) * self.longest_round + size + 2
         count_blocks = _warmup_block_counter(runner)
         groups = runner.kv_cache_config.kv_cache_groups
         self.blocks = [count_blocks(self.length, group) for group in groups]  # of one request, by group
-        defaults = runner.model_config.get_diff_sampling_param()
-        self.params = SamplingParams(**defaults | {"max_tokens": self.length, "seed": 0})
+        sampling = sampling or runner.model_config.get_diff_sampling_param()
+        self.params = SamplingParams(**sampling | {"max_tokens": self.length, "seed": 0})
 
     @property
     def most_requests(self) -> int:
@@ -95,9 +99,10 @@ class Trial:
         free_blocks = count(1)
         for request_id in request_ids:
             # Prompts differ, so that a mixture of experts wakes as many as it would in use.
-            prompt = random.Random(request_id).choices(range(self.runner.vocab_size), k=PROMPT_TOKENS)
+            prompt = random.Random(request_id).choices(range(self.runner.vocab_size), k=self.context)
             block_ids = tuple(list(islice(free_blocks, blocks)) for blocks in self.blocks)
             request = Request(request_id, prompt, self.params, None)
+            request.num_computed_tokens = self.context - PROMPT_TOKENS
             step.scheduled_new_reqs.append(NewRequestData.from_request(request, block_ids, prompt))
             step.num_scheduled_tokens[request_id] = PROMPT_TOKENS
         if self.runner.kv_block_zeroer is not None:
@@ -108,7 +113,7 @@ class Trial:
         step = SchedulerOutput.make_empty()
         running = step.scheduled_cached_reqs
         running.req_ids = request_ids
-        running.num_computed_tokens = [PROMPT_TOKENS + steps_done * self.longest_round] * len(request_ids)
+        running.num_computed_tokens = [self.context + steps_done * self.longest_round] * len(request_ids)
         running.new_block_ids = [None] * len(request_ids)
         step.num_scheduled_tokens = dict.fromkeys(request_ids, self.size + 1)
         if self.size:

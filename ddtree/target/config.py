@@ -110,6 +110,15 @@ def max_length(text: Mapping[str, Any]) -> int:
     return int(length * max(factors, default=1))
 
 
+def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
+    """The tokens that end an answer, as a loaded target has them. It reads no weights."""
+    generation = folder / "generation_config.json"
+    raw = read_json(generation if generation.exists() else folder / "config.json")
+    stated = raw.get("eos_token_id", (raw.get("text_config") or {}).get("eos_token_id"))
+    ends = [*(stated if isinstance(stated, list) else [stated]), getattr(tokenizer, "eos_token_id", None)]
+    return [token for token in dict.fromkeys(ends) if token is not None]
+
+
 def text_config(folder: Path) -> Any:
     """transformers' config of the language model in `folder`."""
     from transformers import AutoConfig  # slow to import

@@ -20,6 +20,7 @@ NEAR_TIES = (
     "output. report.html lists them, and target.dtype=float32 removes nearly all."
 )
 LOGGED = "The logged answers were scored by replay, so nothing was timed; +experiment=sweep predicts speeds."
+REPLAYED = "Every arm was replayed along the same texts, which vLLM decoded plainly."
 
 
 def compare_report(summary: Summary) -> Report:
@@ -34,7 +35,7 @@ def compare_report(summary: Summary) -> Report:
         | {name: arm.survival[place] for name, arm in drafting.items() if place < len(arm.survival)}
         for place in range(max(len(arm.survival) for arm in arms.values()))
     ]
-    about_speed = LOGGED if summary.logged_answers else "Tokens per second include prefill."
+    about_speed = _about_replay(summary) or "Tokens per second include prefill."
     sections = [
         Section("arms", "Speed", [about_speed], table=arms_table(arms)),
         Section(
@@ -62,19 +63,40 @@ def terminal_text(summary: Summary) -> str:
         lines.append(Report("", [section]).text() + "\n")
     elif any(arm.differences for arm in summary.arms.values()):
         lines.append(NEAR_TIES)
-    if summary.logged_answers:
-        lines.append(LOGGED)
+    if about := _about_replay(summary):
+        lines.append(about)
     return "\n".join(lines)
 
 
+def _about_replay(summary: Summary) -> str | None:
+    """None if the arms were decoded live."""
+    arm = next(iter(summary.arms.values()))
+    if summary.logged_answers:
+        return LOGGED
+    if arm.seconds > 0:
+        return None
+    if arm.predicted is None:
+        return f"{REPLAYED} vLLM's steps could not be timed, so no speed is predicted."
+    return (
+        f"{REPLAYED} Speeds are predicted, without prefill, from the time of a step at batch size "
+        f"{arm.predicted.concurrency} and {arm.predicted.context} tokens of context, in "
+        f"{arm.predicted.device}."
+    )
+
+
 def arms_table(arms: Mapping[str, Arm]) -> Table:
+    plain = arms.get("plain")
     rows = []
     for name, arm in arms.items():
         row = {"arm": name, "accept length": arm.accept_length}
         if arm.seconds > 0:
             row |= {"ms/round": arm.ms_per_round, "tokens/s": arm.tokens_per_s}
-        if "plain" in arms:
-            row["speed-up"] = arm.tokens_per_s / arms["plain"].tokens_per_s
+        if arm.predicted:
+            row |= {"ms/round": arm.predicted.ms_per_round, "predicted tokens/s": arm.predicted.tokens_per_s}
+        if arm.predicted and plain and plain.predicted:
+            row["predicted speed-up"] = arm.predicted.tokens_per_s / plain.predicted.tokens_per_s
+        if plain and plain.seconds > 0:
+            row["speed-up"] = arm.tokens_per_s / plain.tokens_per_s
             row["equals plain"] = _equals_plain(arm)
         rows.append(row)
     return Table(rows)

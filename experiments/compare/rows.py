@@ -1,19 +1,14 @@
-"""One arm's result for one request: decoded live, or replayed along a logged answer."""
+"""One arm's result for one request: decoded live, or replayed."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from tqdm import tqdm
 
-from ddtree.analysis.recordings import replay
-from ddtree.builders import Builder
 from ddtree.engine import Engine, Output
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.recordings import record
-from ddtree.experiments.harness.settings import Settings
-from ddtree.experiments.harness.setup import Models
 from ddtree.files import damaged, read_stored, write_stored
 from ddtree.sampling import SamplingParams
 
@@ -35,7 +30,7 @@ class Row:
     source: str
     turn: int
     key: str | None = None  # of the prompt's row, by which runs are paired
-    seconds: float | None  # None for a logged answer
+    seconds: float | None  # None if it was replayed
 
     @classmethod
     def of(cls, arm: str, index: int, request: Request, output: Output, seconds: float | None) -> "Row":
@@ -59,7 +54,7 @@ class Row:
         return row
 
 
-def _files(folder: Path, arm: str, requests: int) -> list[Path]:
+def row_files(folder: Path, arm: str, requests: int) -> list[Path]:
     return [folder / arm / f"{index:06d}.json" for index in range(requests)]
 
 
@@ -67,7 +62,7 @@ def generate(
     engines: Mapping[str, Engine], requests: Sequence[Request], run_params: SamplingParams, folder: Path
 ) -> dict[str, list[Row]]:
     """Every arm's rows. Each is saved as it ends, and those already in `folder` are not run again."""
-    files = {arm: _files(folder, arm, len(requests)) for arm in engines}
+    files = {arm: row_files(folder, arm, len(requests)) for arm in engines}
     prompts = [request.ids for request in requests]
     params = [request.params(run_params) for request in requests]
     for engine in engines.values():
@@ -94,26 +89,4 @@ def generate(
                     write_stored(files[arm][index], row, ROW_FORMAT)
                     progress.update()
                     start = time.perf_counter()
-    return {arm: [Row.read(file) for file in own] for arm, own in files.items()}
-
-
-def score_logged(
-    builders: Mapping[str, Builder],
-    requests: Sequence[Request],
-    settings: Settings,
-    models: Callable[[], Models],
-    folder: Path,
-) -> dict[str, list[Row]]:
-    """The same rows by replay along the logged answers, with no time or log-probabilities."""
-    files = {arm: _files(folder, arm, len(requests)) for arm in builders}
-    todo = [index for index in range(len(requests)) if not all(own[index].exists() for own in files.values())]
-    width = max(1, *(builder.width for builder in builders.values()))
-    recording = record(settings, [requests[index] for index in todo], width, models)
-    tokenizer = models().tokenizer
-    for index, trace in zip(tqdm(todo, "replaying"), recording, strict=True):
-        answer = trace.output.tolist()
-        text = tokenizer.decode(answer, skip_special_tokens=True) if tokenizer else ""
-        for arm, rounds in zip(builders, replay(trace, list(builders.values())), strict=True):
-            output = Output(requests[index].ids, answer, text, [], rounds.emitted.tolist(), "logged")
-            write_stored(files[arm][index], Row.of(arm, index, requests[index], output, None), ROW_FORMAT)
     return {arm: [Row.read(file) for file in own] for arm, own in files.items()}

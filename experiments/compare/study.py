@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ddtree.analysis.acceptance import Acceptance, histogram
 from ddtree.analysis.diagnosis.lossless import Difference, first_difference
@@ -19,11 +20,15 @@ from ddtree.experiments.harness.recordings import lazy_models
 from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.setup import Models, start_run
 from ddtree.files import read_stored, write_stored, write_text
+from ddtree.prompts import load_tokenizer
 
 from .published import PUBLISHED_FORMAT, beside_published, find_published, published_table
+from .replayed import Replayer
 from .report import compare_report, terminal_text
-from .rows import ROW_FORMAT, Row, generate, score_logged
+from .rows import ROW_FORMAT, Row, generate
 from .summary import SUMMARY_FILE, SUMMARY_FORMAT, Arm, Summary, Totals, by_kind_of_text, by_source
+
+Labels = Sequence[Mapping[str, str]]  # for each request, by kind of split
 
 
 @dataclass(frozen=True)
@@ -41,29 +46,27 @@ def run(settings: Settings, folder: Path) -> None:
     models = lazy_models(settings)
     requests = start_run(settings, folder, models)
     labels = field_labels([request.fields for request in requests], settings.split_by)
-    if is_logged:
-        engines = {name: models().engine(name) for name in arm_names(settings) if name != "plain"}
-        builders = {name: builder for name, engine in engines.items() if (builder := _builder(engine))}
-        rows = score_logged(builders, requests, settings, models, folder / "results")
+    tokenizer = load_tokenizer(settings.target.checkpoint)
+    if is_logged or settings.target.backend == "vllm":
+        replayer = Replayer(settings, requests, models, tokenizer, folder)
+        rows, arms = _replayed_arms(replayer, labels, is_logged)
+        at_block_size = partial(_replayed_by_source, replayer)
     else:
-        engines = {name: _engine(models(), name, requests, folder) for name in arm_names(settings)}
-        rows = generate(engines, requests, settings.sampling, folder / "results")
+        rows, arms = _live_arms(models(), requests, labels, folder)
+        at_block_size = partial(_live_by_source, models(), requests, folder / "results")
 
     summary = Summary(
         title=f"{Path(settings.target.path).name}, {len(requests)} prompts",
         enable_thinking=settings.data.enable_thinking,
         logged_answers=is_logged,
-        arms={
-            name: _arm(own, rows.get("plain"), _builder(engines[name]), requests, labels, models())
-            for name, own in rows.items()
-        },
+        arms=arms,
     )
     write_stored(folder / SUMMARY_FILE, summary, SUMMARY_FORMAT)
-    _write_texts(folder, rows, models())
+    _write_texts(folder, rows, settings.tree.name, tokenizer)
     compare_report(summary).write(folder)
     print(f"\n{terminal_text(summary)}\nResults are in {folder}")
     if published and settings.drafter.path is not None and not is_logged:
-        comparison = beside_published(published, partial(_by_source, models(), requests, folder / "results"))
+        comparison = beside_published(published, at_block_size)
         write_stored(folder / "published.json", comparison, PUBLISHED_FORMAT)
         print(f"\n{published_table(comparison)}")
 
@@ -74,8 +77,36 @@ def arm_names(settings: Settings) -> list[str]:
     return list(dict.fromkeys([*settings.baselines, settings.tree.name]))
 
 
-def _builder(engine: Engine) -> Builder | None:
-    return engine.speculation.builder if engine.speculation else None
+def _live_arms(
+    models: Models, requests: Sequence[Request], labels: Labels, folder: Path
+) -> tuple[dict[str, list[Row]], dict[str, Arm]]:
+    engines = {name: _engine(models, name, requests, folder) for name in arm_names(models.settings)}
+    rows = generate(engines, requests, models.settings.sampling, folder / "results")
+    arms = {}
+    for name, engine in engines.items():
+        builder = engine.speculation.builder if engine.speculation else None
+        arms[name] = _arm(rows[name], builder, labels, models.tokenizer)
+        if plain_rows := rows.get("plain"):
+            pairs = zip(rows[name], plain_rows, strict=True)
+            equal = sum(row.token_ids == plain.token_ids for row, plain in pairs)
+            differences = _differences(rows[name], plain_rows, requests, models)
+            arms[name] = replace(arms[name], prompts_equal_to_plain=equal, differences=differences)
+    return rows, arms
+
+
+def _replayed_arms(
+    replayer: Replayer, labels: Labels, is_logged: bool
+) -> tuple[dict[str, list[Row]], dict[str, Arm]]:
+    """All arms follow one text, so none can differ from plain decoding. Logged answers get no speed."""
+    names = [name for name in arm_names(replayer.settings) if name != "plain" or not is_logged]
+    points = {name: replayer.point(name) for name in names}
+    rows = replayer.rows(points)
+    predicted = {} if is_logged else replayer.predict(points, rows)
+    arms = {}
+    for name, point in points.items():
+        arm = _arm(rows[name], point.builder, labels, replayer.tokenizer)
+        arms[name] = replace(arm, predicted=predicted.get(name))
+    return rows, arms
 
 
 def _engine(models: Models, name: str, requests: Sequence[Request], folder: Path) -> Engine:
@@ -93,26 +124,13 @@ def _engine(models: Models, name: str, requests: Sequence[Request], folder: Path
     return models.engine(name, budget=budget)
 
 
-def _arm(
-    rows: Sequence[Row],
-    plain_rows: Sequence[Row] | None,
-    builder: Builder | None,
-    requests: Sequence[Request],
-    labels: Sequence[Mapping[str, str]],
-    models: Models,
-) -> Arm:
+def _arm(rows: Sequence[Row], builder: Builder | None, labels: Labels, tokenizer: Any) -> Arm:
     depth = builder.max_depth if builder else 0
-    splits = by_kind_of_text(rows, Markers.of(models.tokenizer), labels)
-    equal = None
-    differences = []
-    if plain_rows is not None:
-        equal = sum(row.token_ids == plain.token_ids for row, plain in zip(rows, plain_rows, strict=True))
-        differences = _differences(rows, plain_rows, requests, models)
+    splits = by_kind_of_text(rows, Markers.of(tokenizer), labels)
     return Arm(
         **vars(Totals.of(rows, depth)),
         budget=builder.budget if builder else 0,
-        prompts_equal_to_plain=equal,
-        differences=differences,
+        differences=[],
         sources=by_source(rows, depth),
         phases=splits.pop("phase"),
         splits=splits,
@@ -138,18 +156,18 @@ def _differences(
     return [difference for difference in found if difference]
 
 
-def _write_texts(folder: Path, rows: Mapping[str, Sequence[Row]], models: Models) -> None:
+def _write_texts(folder: Path, rows: Mapping[str, Sequence[Row]], tree: str, tokenizer: Any) -> None:
     """All rows as JSON, and the chosen tree's as text to read."""
     lines = (json.dumps({"format": ROW_FORMAT, **asdict(row)}) + "\n" for own in rows.values() for row in own)
     write_text(folder / "generations.jsonl", "".join(lines))
-    shown = rows.get(models.settings.tree.name) or rows["plain"]
-    to_text = partial(decode, models.tokenizer)
+    shown = rows.get(tree) or rows["plain"]
+    to_text = partial(decode, tokenizer)
     write_decoded(
         folder, (Decoded(r.source, to_text(r.prompt_token_ids), to_text(r.token_ids)) for r in shown)
     )
 
 
-def _by_source(
+def _live_by_source(
     models: Models, requests: Sequence[Request], folder: Path, tree: str, block_size: int
 ) -> tuple[int, dict[str, float]]:
     """A tree's budget and its accept length per data set at a block size. An arm isn't run a second time."""
@@ -159,3 +177,10 @@ def _by_source(
     name = tree if is_arm else f"{tree}_block{block_size}"
     rows = generate({name: engine}, requests, models.settings.sampling, folder)[name]
     return engine.budget, {source: totals.accept_length for source, totals in by_source(rows, 0).items()}
+
+
+def _replayed_by_source(replayer: Replayer, tree: str, block_size: int) -> tuple[int, dict[str, float]]:
+    point = replayer.point(tree, block_size)
+    name = tree if point.facts == replayer.point(tree).facts else f"{tree}_block{block_size}"
+    totals = by_source(replayer.rows({name: point})[name], 0)
+    return point.builder.budget, {source: own.accept_length for source, own in totals.items()}

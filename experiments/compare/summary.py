@@ -36,7 +36,7 @@ class Totals:
     tokens: int
     rounds: int
     accept_length: float
-    seconds: Number  # These three are NaN for logged answers.
+    seconds: Number  # These three are NaN where rounds were replayed.
     tokens_per_s: Number
     ms_per_round: Number
     survival: list[float]
@@ -59,22 +59,36 @@ class Totals:
         )
 
 
+@dataclass(frozen=True)
+class Predicted:
+    """A speed from replayed rounds and the time of vLLM's step at one load. It leaves out prefill."""
+
+    ms_per_round: float
+    tokens_per_s: float
+    concurrency: int
+    context: int
+    device: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Arm(Totals):
     budget: int
-    prompts_equal_to_plain: int | None = None  # None if plain decoding didn't run
+    prompts_equal_to_plain: int | None = None  # None if plain decoding didn't run live
     differences: list[Difference]
     sources: dict[str, Totals]
     phases: dict[str, Part]
     # Version 0.1.0 stored neither of these.
     splits: dict[str, dict[str, Part]] = field(default_factory=dict)  # by kind and label
     acceptance: Acceptance | None = None
+    predicted: Predicted | None = None
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         stored: dict[str, Any] = dump(self)
         if self.prompts_equal_to_plain is None:
             del stored["prompts_equal_to_plain"]
+        if self.predicted is None:
+            del stored["predicted"]
         return stored
 
 

@@ -1,7 +1,7 @@
 """Training data: answers to prompts, with the target's taps and top predictions, in shards on disk."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -57,14 +57,22 @@ def collect_answers(
     folder: Path,
 ) -> list[Answer]:
     """Each request's logged answer, or else the target's greedy one. Shards in `folder` are reused."""
+    return in_shards(
+        lambda shard: _answer_shard(target, shard, max_tokens, taps, batch_size), requests, folder
+    )
+
+
+def in_shards(
+    answer: Callable[[Sequence[Request]], list[Answer]], requests: Sequence[Request], folder: Path
+) -> list[Answer]:
+    """`answer` is called for each shard that `folder` lacks."""
     if any(request.sampling and not request.answer for request in requests):
         warnings.warn("answers to learn from are greedy, whatever the rows' sampling settings", stacklevel=1)
     answers = []
     for start in tqdm(range(0, len(requests), SHARD_PROMPTS), desc="answers", unit="shard"):
         file = folder / f"{start // SHARD_PROMPTS:05d}.safetensors"
         if not file.exists():
-            shard = requests[start : start + SHARD_PROMPTS]
-            _save_shard(_answer_shard(target, shard, max_tokens, taps, batch_size), file)
+            _save_shard(answer(requests[start : start + SHARD_PROMPTS]), file)
         answers += load_shard(file)
     return answers
 

@@ -10,6 +10,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from ddtree.serving.offline.launch import stopping_vllm
+
 from .resume import resumed
 from .store import hold_folder
 from .studies import find_study
@@ -32,7 +34,7 @@ def run_job(config: DictConfig, folder: Path) -> None:
     for name in settings.model_extra or {}:
         if any(override.startswith((f"+{name}.", f"++{name}.")) for override in overrides):
             warnings.warn(f"{settings.study} reads no {name}.* keys; --cfg job lists the keys", stacklevel=1)
-    with hold_folder(folder):
+    with hold_folder(folder), stopping_vllm():
         settings = resumed(settings, folder, partial(_is_given, overrides), hydra.mode == RunMode.MULTIRUN)
         find_study(settings.study).run(settings, folder)
 

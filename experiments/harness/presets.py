@@ -4,11 +4,12 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from ddtree.engine.preflight import check_pair, memory
+from ddtree.engine.preflight import TooLarge, check_pair, memory
 from ddtree.errors import Misfit
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from .settings import Settings
+from .vllm_backend import check_vllm_models
 
 PRESETS = Path(__file__).parents[2] / "conf" / "experiment"
 # Billions of parameters, target and drafter together, rounded up. Largest first, and first among equals.
@@ -27,11 +28,17 @@ SIZES = {
     "smollm2_360m": 0.5,
 }
 HEADROOM = 1.1  # for caches and activations
+IN_VLLM = (
+    "For the main job, sweep, fit and ablation, target.backend=vllm keeps quantised weights as they are, "
+    "and target.vllm.tensor_parallel_size=N shares them among N GPUs"
+)
 
 
 def check_models(settings: Settings) -> str:
     """Refuse a pair that can't run here, from its configs alone. Returns a line on memory."""
     target = settings.target
+    if target.backend == "vllm":
+        return check_vllm_models(settings)
     try:
         preflight = check_pair(
             target.checkpoint,
@@ -41,6 +48,8 @@ def check_models(settings: Settings) -> str:
             settings.batch_size,
             settings.sampling.max_tokens,
         )
+    except TooLarge as error:
+        raise TooLarge(f"{error}. {IN_VLLM}. {_nearest(settings)}") from None
     except Misfit as error:
         raise Misfit(f"{error}. {_nearest(settings)}") from None
     return str(preflight)

@@ -7,11 +7,12 @@ from typing import Any
 
 from ddtree.analysis.recordings import Recorder, Recording
 from ddtree.experiments.data import Request
-from ddtree.hub import fingerprint, identity
+from ddtree.hub import CONFIG_FILES, fingerprint, identity, locate
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from .settings import Settings
-from .setup import Models
+from .setup import Models, backend_of
+from .vllm_backend import vllm_identity
 
 
 def lazy_models(settings: Settings) -> Callable[[], Models]:
@@ -25,6 +26,8 @@ def identify(settings: Settings) -> dict[str, dict[str, Any]]:
         drafter["min_confidence"] = settings.drafter.min_confidence
     if settings.drafter.shortlist:
         drafter["shortlist.json"] = fingerprint(Path(settings.drafter.shortlist).expanduser())
+    if settings.target.backend == "vllm":
+        return {"target": vllm_identity(settings) | _files(settings.target.checkpoint), "drafter": drafter}
     dtype = str(resolve_dtype(settings.target.dtype, resolve_device(settings.target.device)))
     return {"target": {"dtype": dtype, **_files(settings.target.checkpoint)}, "drafter": drafter}
 
@@ -38,7 +41,15 @@ def make_recorder(settings: Settings, models: Callable[[], Models]) -> Recorder:
     names = identify(settings)
     folder = Path(settings.recordings.folder).expanduser()
     batch_size = settings.recordings.batch_size
-    return Recorder(folder, names["target"], names["drafter"], settings.sampling, models, batch_size)
+    backend = cache(lambda: backend_of(settings, models))
+    return Recorder(folder, names["target"], names["drafter"], settings.sampling, backend, batch_size)
+
+
+def has_recordings(settings: Settings) -> bool:
+    """Whether the target may have been recorded before, going by its config.json. It fetches no weights."""
+    config = locate(settings.target.checkpoint, CONFIG_FILES) / "config.json"
+    earlier = Path(settings.recordings.folder).expanduser().glob("*/settings.json")
+    return config.exists() and any(fingerprint(config).encode() in file.read_bytes() for file in earlier)
 
 
 def record(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -25,6 +25,7 @@ from ddtree.hub import pinned
 from ddtree.sampling import SamplingParams
 from ddtree.tree import MAX_BUDGET
 
+from .backends import check_arguments, obstacle, with_backend_chosen
 from .schema import Count, OneOrMore, Section, parse
 
 AnySettings = TypeVar("AnySettings", bound="Settings")
@@ -65,6 +66,8 @@ class TargetSettings(Section):
     dtype: str | None = "auto"
     kernels: str = "auto"
     cuda_graphs: bool = True
+    backend: Literal["engine", "vllm", "auto"] = "engine"  # `Settings.read` replaces auto.
+    vllm: dict[str, Any] = Field(default={})
 
     @property
     def checkpoint(self) -> str:
@@ -77,6 +80,15 @@ class TargetSettings(Section):
         if not path:
             raise ValueError("must be a hub id or a folder")
         return path
+
+    @model_validator(mode="after")
+    def _check_vllm(self) -> "TargetSettings":
+        if self.vllm and self.backend != "vllm":
+            raise ValueError(f"target.vllm.{min(self.vllm)} needs target.backend=vllm")
+        if self.dtype not in (None, "auto", self.vllm.get("dtype", self.dtype)):
+            raise ValueError("target.dtype and target.vllm.dtype differ; set one of them")
+        check_arguments(self.vllm)
+        return self
 
 
 class DrafterSettings(Section):
@@ -153,6 +165,7 @@ class Settings(Section):
     @classmethod
     def read(cls: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
         """From a resolved config. A bad value is refused in one line that names its key."""
+        values = with_backend_chosen(values)
         settings = parse(cls, values)
         settings._given = values
         return settings
@@ -165,6 +178,12 @@ class Settings(Section):
     @property
     def tree_spec(self) -> TreeSpec:
         return TreeSpec(self.tree.name, self.tree.budget, self.tree.width, self.drafter.block_size)
+
+    def arm_spec(self, arm: str) -> TreeSpec:
+        """The main job's tree or a baseline. A chain baseline takes the whole block, whatever the budget."""
+        if arm == self.tree.name:
+            return self.tree_spec
+        return TreeSpec(arm, None if arm == "chain" else self.tree.budget, None, self.drafter.block_size)
 
     def changed(self: AnySettings, **groups: Mapping[str, Any]) -> AnySettings:
         """A copy with other values, as in `changed(sampling={"temperature": 1.0})`."""
@@ -184,6 +203,13 @@ class Settings(Section):
         if self.drafter.checkpoint is None:
             raise DDTreeError(f"{self.study} needs a drafter; set drafter.path")
         return self.drafter.checkpoint
+
+    @model_validator(mode="after")
+    def _check_backend(self) -> "Settings":
+        reason = obstacle(self.study, self.drafter.path, self.target.device)
+        if reason and self.target.backend == "vllm":
+            raise ValueError(f"target.backend=vllm {reason}")
+        return self
 
     @field_validator("baselines", mode="before")
     @classmethod

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ddtree.analysis.recordings.backend import Backend, EngineBackend
 from ddtree.builders import TREES, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead, find_head, head_file
 from ddtree.drafters import Drafter, load_drafter
@@ -22,6 +23,7 @@ from .presets import check_models
 from .settings import Settings
 from .store import NO_HEAD, RUN_FILE, open_run
 from .turns import Workload
+from .vllm_backend import VllmBackend
 
 
 def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
@@ -64,14 +66,30 @@ def start_run(
         check_models(settings)  # This takes a moment, and fetching data sets can take minutes.
     workload = Workload.read(settings.target.checkpoint, settings.data)
     open_run(folder, settings, revisions(settings), prompts=workload.digest)
-    return workload.with_later_turns(lambda: models().engine("plain"), settings.sampling, folder / "turns")
+    return workload.with_later_turns(
+        lambda: backend_of(settings, models), settings.sampling, folder / "turns"
+    )
+
+
+def backend_of(settings: Settings, models: Callable[[], "Models"]) -> Backend:
+    """What records. `models` is called only for the standalone engine."""
+    if settings.target.backend == "vllm":
+        return VllmBackend(settings)
+    loaded = models()
+    batch_size = settings.recordings.batch_size
+    return EngineBackend(
+        loaded.target, loaded.drafter, loaded.tokenizer, batch_size, settings.target.cuda_graphs
+    )
+
+
+def vocab_size(settings: Settings) -> int:
+    config = read_json(locate(settings.target.checkpoint, CONFIG_FILES) / "config.json")
+    return int((config.get("text_config") or config)["vocab_size"])
 
 
 def load_head(settings: Settings) -> AdaptiveHead:
     """The adaptive tree's head. It loads no model."""
-    config = read_json(locate(settings.target.checkpoint, CONFIG_FILES) / "config.json")
-    vocab_size = (config.get("text_config") or config)["vocab_size"]
-    return find_head(settings.needed_drafter(), settings.drafter.head, vocab_size)
+    return find_head(settings.needed_drafter(), settings.drafter.head, vocab_size(settings))
 
 
 def load_configured_target(settings: Settings) -> Target:
@@ -105,20 +123,18 @@ class Models:
         return cls(settings, target, tokenizer, drafter)
 
     def engine(self, arm: str, **overrides: Any) -> Engine:
-        """`arm` is "plain" or a tree's name. A chain baseline takes the whole block, whatever the budget."""
+        """`arm` is "plain" or a tree's name."""
         settings = self.settings
         options: dict[str, Any] = {
             "batch_size": settings.batch_size,
             "cuda_graphs": settings.target.cuda_graphs,
         }
         if arm != "plain":
-            options |= {"drafter": self.drafter, "tree": arm, "block_size": settings.drafter.block_size}
+            spec = settings.arm_spec(arm)
+            options |= {"drafter": self.drafter, "tree": arm, "block_size": spec.block_size}
+            options |= {"budget": spec.budget, "width": spec.width}
         if overrides.get("tree", arm) == "adaptive":
             options["head"] = load_head(settings)
-        if arm == settings.tree.name:
-            options |= {"budget": settings.tree.budget, "width": settings.tree.width}
-        elif arm not in ("plain", "chain"):
-            options |= {"budget": settings.tree.budget}
         return Engine(self.target, self.tokenizer, **(options | overrides))
 
 

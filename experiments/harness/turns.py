@@ -10,11 +10,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ddtree.engine import Engine
-from ddtree.engine.preflight import read_target
+from ddtree.analysis.recordings.backend import Backend, with_seed
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import DataSettings, Encoder, Example, Request, load_examples
 from ddtree.files import read_stored, sha256_of, write_stored
+from ddtree.hub import CONFIG_FILES, locate, read_json
 from ddtree.prompts import load_tokenizer
 from ddtree.sampling import SamplingParams
 
@@ -34,7 +34,7 @@ class SavedAnswer:
 
 def make_encoder(target: str, data: DataSettings) -> Encoder:
     """It reads the checkpoint's config and tokenizer, and no weights."""
-    _, config = read_target(target)
+    config = read_json(locate(target, CONFIG_FILES) / "config.json")
     text_config = config.get("text_config") or config
     if missing := {"vocab_size", "max_position_embeddings"} - text_config.keys():
         raise DDTreeError(f"the config.json of {target} has no {min(missing)}")
@@ -73,7 +73,7 @@ class Workload:
         return sha256_of(content)
 
     def with_later_turns(
-        self, make_engine: Callable[[], Engine], params: SamplingParams, folder: Path
+        self, backend: Callable[[], Backend], params: SamplingParams, folder: Path
     ) -> list[Request]:
         """Each example's turns in order. The answers between them are kept in `folder`."""
         examples = list(self.examples)
@@ -88,7 +88,7 @@ class Workload:
             }
             if unanswered:
                 print(f"answering turn {turn} of {len(unanswered)} conversations by plain decoding")
-                _answer(unanswered, make_engine(), params)
+                _answer(unanswered, backend(), params)
             for index, file in files.items():
                 answer = read_stored(file, SavedAnswer, ANSWER_FORMAT)
                 examples[index] = _after(examples[index], answer.text)
@@ -128,11 +128,11 @@ def _quoted(start: str) -> str:
     return json.dumps(redact(start)[:SHOWN_CHARS], ensure_ascii=False)
 
 
-def _answer(requests: dict[Path, Request], engine: Engine, params: SamplingParams) -> None:
+def _answer(requests: dict[Path, Request], backend: Backend, params: SamplingParams) -> None:
     files = list(requests)
     prompts = [request.ids for request in requests.values()]
-    each = [request.params(params) for request in requests.values()]
-    for index, output in engine.as_completed(prompts, each):
+    each = [with_seed(request.params(params)) for request in requests.values()]
+    for index, output in backend.continuations(prompts, each):
         write_stored(files[index], SavedAnswer(output.text), ANSWER_FORMAT)
 
 

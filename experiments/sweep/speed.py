@@ -1,7 +1,6 @@
-"""What a round of each point costs on this device."""
+"""What a round of each point costs on this device, in our engine or in vLLM."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
@@ -18,19 +17,12 @@ from ddtree.engine.cost import round_seconds
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.setup import Models, describe_device
+from ddtree.experiments.harness.step_times import COST_FORMAT, Timings, time_steps
 from ddtree.files import damaged, read_stored, write_stored
 from ddtree.sampling import SamplingParams
 from ddtree.target.load import resolve_device
 
 from .settings import SweepSettings
-
-COST_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Timings:
-    device: str | None
-    costs: list[Cost]
 
 
 def concurrencies(settings: SweepSettings) -> list[int]:
@@ -49,9 +41,13 @@ def measure(
     folder: Path,
 ) -> Timings:
     """Each load is saved in `folder` as it ends. `length` is the texts' median."""
+    loads = list(product(concurrencies(settings), settings.cost.contexts or [length - 1]))
+    if settings.target.backend == "vllm":
+        params = requests[0].params(settings.sampling)
+        return time_steps(settings, points, loads, params, settings.cost.repeats, folder)
     shapes = {PLAIN.shape, *(point.setting.shape for point in points if point.builder.budget)}
     timings = Timings(None, [])
-    for concurrency, context in product(concurrencies(settings), settings.cost.contexts or [length - 1]):
+    for concurrency, context in loads:
         file = folder / f"{concurrency}-requests-{context}-tokens.json"
         if not file.exists():
             # The text is real, because acceptance and the choice of experts are part of the cost.

@@ -21,7 +21,7 @@ from ddtree.analysis.sweep.merge import merge
 from ddtree.analysis.sweep.prompt import Point, PromptResult, prompt_files
 from ddtree.analysis.sweep.result import SweepResult
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.recordings import identify, lazy_models, make_recorder
+from ddtree.experiments.harness.recordings import has_recordings, identify, lazy_models, make_recorder
 from ddtree.experiments.harness.saved import first_form
 from ddtree.experiments.harness.setup import Models, revisions, start_run
 from ddtree.experiments.harness.store import MERGED_PREFIX, open_run
@@ -46,8 +46,7 @@ def run(settings: SweepSettings, folder: Path) -> None:
 def sweep(settings: SweepSettings, folder: Path, models: Callable[[], Models]) -> SweepResult | None:
     """None while other shards have prompts to finish."""
     # Recordings may come from a larger machine, and replaying them loads no model.
-    has_recordings = Path(settings.recordings.folder).expanduser().exists()
-    requests = start_run(settings, folder, models, needs_models=not has_recordings)
+    requests = start_run(settings, folder, models, needs_models=not has_recordings(settings))
     labels = field_labels([request.fields for request in requests], settings.split_by)
     recorder = make_recorder(settings, models)
     points, diagnosed = make_points(settings, recorder)

@@ -3,10 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.analysis.recordings import Recorder, replay, tree_at
+from ddtree.analysis.recordings.backend import EngineBackend
+from ddtree.analysis.recordings.forecast import Pace
 from ddtree.builders import TREES, TreeSpec
 from ddtree.drafters import load_drafter
 from ddtree.experiments.data import Request
@@ -36,15 +38,15 @@ def models(tmp_path_factory):
 def recorder(folder, models, params=GREEDY, target="t", drafter="d"):
     def load():
         assert models, "a model was loaded"
-        return SimpleNamespace(target=models[0], drafter=models[1], tokenizer=None)
+        return EngineBackend(*models)
 
     return Recorder(folder, {"name": target}, {"name": drafter}, params, load)
 
 
 @pytest.mark.parametrize(("params", "block"), [(GREEDY, 5), (SAMPLED, 3)])
 def test_replay_gives_the_rounds_of_live_decoding(tmp_path, models, params, block, monkeypatch):
-    monkeypatch.setattr("ddtree.analysis.recordings.record.CHUNK", 7)
-    monkeypatch.setattr("ddtree.analysis.recordings.record.KEPT_TAPS", 21)
+    monkeypatch.setattr("ddtree.analysis.recordings.backend.CHUNK", 7)
+    monkeypatch.setattr("ddtree.analysis.recordings.backend.KEPT_TAPS", 21)
     target, drafter = models
     points = [(tree, *shape) for tree in TREES for shape in SHAPES.get(tree, BUDGETS_AND_WIDTHS)]
     engines = [Engine(target, None, drafter, *point, block_size=block) for point in points]
@@ -181,11 +183,8 @@ def test_a_zeroed_file_is_named(tmp_path, models, part, has_checksum):
     if not has_checksum:
         before = recording[0]
         notes = {"format": "1", "width": "2", "prompt_length": "5", "seed": "0", "temperature": "0.0"}
-        save_file(
-            {name: tensor.clone() for name, tensor in load_file(file).items() if name != "entropy"},
-            file,
-            notes,
-        )
+        columns = {name: getattr(before.lattice, name).contiguous() for name in ("tokens", "logq", "next")}
+        save_file(columns if part == "lattice" else {"tokens": before.tokens}, file, notes)
         assert recording[0].lattice.logq.equal(before.lattice.logq)
     zero_the_body(file)
     with pytest.raises(DDTreeError, match=f"{file} is damaged"):
@@ -203,3 +202,21 @@ def test_narrower_truncated_and_newer_files_are_refused(tmp_path, models):
     for index, cause in enumerate(["damaged", "format 99", "has no 'prompt_length'"]):
         with pytest.raises(DDTreeError, match=cause):
             recording[index]
+
+
+def test_the_size_is_foretold_before_most_is_recorded(tmp_path, models, monkeypatch, capsys):
+    def announce(pace, to_decode, to_draft, folder):
+        assert (to_decode, to_draft, len(list(folder.glob("*/block-3/*")))) == (2, 2, 1)
+        foretold.append(to_draft * pace.tokens_per_text * pace.bytes_per_token)
+        usual(pace, to_decode, to_draft, folder)
+
+    foretold = []
+    usual = Pace.announce
+    monkeypatch.setattr(Pace, "announce", announce)
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=100))
+    own = recorder(tmp_path, models, replace(GREEDY, ignore_eos=True))
+    own.batch_size = 1
+    with pytest.warns(UserWarning, match="may not fit in the 100B"):
+        recording = own.record(REQUESTS, {3: 8})[3]
+    size = sum(files.lattice.stat().st_size for files in recording.files[1:])
+    assert foretold == [pytest.approx(size, rel=0.1)] and "2 more texts" in capsys.readouterr().out

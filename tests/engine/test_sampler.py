@@ -4,9 +4,9 @@ import transformers as tf
 from scipy.stats import chisquare
 
 from ddtree import SamplingParams
-from ddtree.engine.sampler import Sampler
 from ddtree.kernels.draw_ref import draw_at
 from ddtree.sampling import Stages
+from ddtree.target.sampler import Sampler
 
 
 def sampler_for(params, vocab, prompt=(0,)):

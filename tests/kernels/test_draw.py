@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from ddtree import SamplingParams
-from ddtree.engine.sampler import Sampler
 from ddtree.kernels import draw_ref
 from ddtree.kernels.build_ref import ancestor_mask
 from ddtree.kernels.nodes import Nodes
 from ddtree.sampling import Stages
+from ddtree.target.sampler import Sampler
 
 draw = pytest.importorskip("ddtree.kernels.draw", reason="needs Triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

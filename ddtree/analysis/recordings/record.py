@@ -1,29 +1,23 @@
 """Recording in two cached stages: the target's continuations, then a drafter's candidates along them."""
 
-import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from ddtree.drafters import Drafter
-from ddtree.drafters.recording import candidates_along
-from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
 from ddtree.files import read_stored, write_json, write_stored
 from ddtree.sampling import SamplingParams, continuation_settings
-from ddtree.target import Target
-from ddtree.tree import Lattice
 
+from .backend import Backend, with_seed
 from .facts import DrafterFacts
+from .forecast import Pace
 from .stored import TRACE_FORMAT, Recording, Text, TraceFiles, digest
-
-CHUNK = 256  # tokens in one pass of the target
-KEPT_TAPS = 2048  # The target reads a longer text again for each block size, so that memory stays flat.
 
 
 class Recordable(Protocol):
@@ -42,15 +36,13 @@ class Recordable(Protocol):
     def params(self, run: SamplingParams) -> SamplingParams: ...
 
 
-class Loaded(Protocol):
-    @property
-    def target(self) -> Target: ...
+@dataclass(frozen=True)
+class _Missing:
+    """The candidates that one text lacks, by block size."""
 
-    @property
-    def drafter(self) -> Drafter | None: ...
-
-    @property
-    def tokenizer(self) -> Any: ...
+    request: Recordable
+    text: Path
+    files: dict[int, TraceFiles]
 
 
 @dataclass(frozen=True)
@@ -68,10 +60,10 @@ class Recorder:
         target: Mapping[str, Any],
         drafter: Mapping[str, Any],
         params: SamplingParams,
-        load: Callable[[], Loaded],
+        load: Callable[[], Backend],
         batch_size: int = 32,
     ) -> None:
-        """`target` and `drafter` identify the models that `load` returns, which should cache them."""
+        """`target` and `drafter` identify the models behind `load`, which should cache its result."""
         self.params = params
         self.batch_size = batch_size
         self._load = load
@@ -84,13 +76,13 @@ class Recorder:
         """None is the drafter's own block size."""
         file = self.drafter_folder / f"block-{block_size or 'default'}.json"
         if not file.exists():
-            facts = DrafterFacts.of(self._drafter(), block_size)
+            facts = self._load().facts(block_size)
             write_stored(file, _StoredFacts(self._drafter_identity, facts), TRACE_FORMAT)
         return read_stored(file, _StoredFacts, TRACE_FORMAT).facts
 
     def continue_prompts(self, requests: Sequence[Recordable]) -> list[Path]:
         """The file of each request's `Text`, which is decoded plainly if it isn't there yet."""
-        files = [self.folder / "texts" / f"{self._name(request)}.safetensors" for request in requests]
+        files = [self._text_file(request) for request in requests]
         missing = {file: request for file, request in zip(files, requests, strict=True) if not file.exists()}
         if missing:
             write_json(self.folder / "settings.json", {"format": TRACE_FORMAT, **self._settings})
@@ -107,26 +99,51 @@ class Recorder:
         facts = {size: self.facts(size) for size in widths}
         if not all(each.replayable for each in facts.values()):
             raise DDTreeError(f"this drafter can't be replayed exactly: {self.facts().description}")
-        texts = self.continue_prompts(requests)
+        texts = [self._text_file(request) for request in requests]
         recordings = {}
-        missing: dict[Path, dict[int, TraceFiles]] = {}
+        missing: dict[Path, _Missing] = {}
         for size, width in widths.items():
             files = [
                 TraceFiles(request.source, text, self.drafter_folder / f"block-{size}" / text.name)
                 for request, text in zip(requests, texts, strict=True)
             ]
             recordings[size] = Recording(files, width, facts[size])
-            for own in files:
+            for request, own in zip(requests, files, strict=True):
                 if own.recorded_width() < width:
-                    missing.setdefault(own.text, {})[size] = own
-        for text, wanted in tqdm(missing.items(), "candidates", disable=not missing):
-            self._draft(Text.read(text), wanted, widths)
+                    missing.setdefault(own.text, _Missing(request, own.text, {})).files[size] = own
+        if missing:
+            self._fill(list(missing.values()), widths)
         return recordings
 
-    def _drafter(self) -> Drafter:
-        drafter = self._load().drafter
-        assert drafter is not None
-        return drafter
+    def _fill(self, missing: Sequence[_Missing], widths: Mapping[int, int]) -> None:
+        """The first texts go ahead, to tell what the others will take."""
+        pace = self._fill_first(missing[: self.batch_size], widths)
+        if later := missing[1:]:
+            to_decode = sum(not own.text.exists() and own.request.answer is None for own in later)
+            pace.announce(to_decode, len(later), self.folder)
+        self.continue_prompts([own.request for own in later])
+        for own in tqdm(later, "candidates", disable=not later):
+            self._draft(own, widths)
+
+    def _fill_first(self, batch: Sequence[_Missing], widths: Mapping[int, int]) -> Pace:
+        """The texts of a batch, and the candidates of its first."""
+        self._load().facts(None)  # Loading the models is not part of the pace.
+        to_decode = sum(not own.text.exists() for own in batch)
+        start = time.perf_counter()
+        self.continue_prompts([own.request for own in batch])
+        decoded = time.perf_counter()
+        self._draft(batch[0], widths)
+        drafted = time.perf_counter()
+        tokens = [len(text.tokens) - text.prompt_length for text in (Text.read(own.text) for own in batch)]
+        return Pace(
+            tokens_per_text=mean(tokens),
+            decoding_seconds_per_text=(decoded - start) / max(to_decode, 1),
+            drafting_seconds_per_token=(drafted - decoded) / tokens[0],
+            bytes_per_token=sum(own.lattice.stat().st_size for own in batch[0].files.values()) / tokens[0],
+        )
+
+    def _text_file(self, request: Recordable) -> Path:
+        return self.folder / "texts" / f"{self._name(request)}.safetensors"
 
     def _name(self, request: Recordable) -> str:
         if request.answer is not None:
@@ -135,43 +152,18 @@ class Recorder:
         return digest(request.ids if own == self._settings["sampling"] else [request.ids, own])
 
     def _decode(self, files: Sequence[Path], requests: Sequence[Recordable]) -> None:
-        models = self._load()
-        engine = Engine(models.target, models.tokenizer, batch_size=self.batch_size)
-        asked = [request.params(self.params) for request in requests]
-        seeds = [secrets.randbits(63) if own.seed is None else own.seed for own in asked]
-        params = [replace(own, seed=seed) for own, seed in zip(asked, seeds, strict=True)]
-        outputs = engine.as_completed([request.ids for request in requests], params)
+        params = [with_seed(request.params(self.params)) for request in requests]
+        outputs = self._load().continuations([request.ids for request in requests], params)
         for index, output in tqdm(outputs, "continuations", len(requests)):
-            tokens = torch.tensor(output.prompt_token_ids + output.token_ids)
-            temperature = 0.0 if params[index].greedy else float(params[index].temperature)
-            Text(tokens, len(output.prompt_token_ids), seeds[index], temperature).write(files[index])
+            prompt, own = requests[index].ids, params[index]
+            assert own.seed is not None
+            temperature = 0.0 if own.greedy else float(own.temperature)
+            Text(torch.tensor(prompt + output.token_ids), len(prompt), own.seed, temperature).write(
+                files[index]
+            )
 
-    @torch.inference_mode()
-    def _draft(self, text: Text, files: Mapping[int, TraceFiles], widths: Mapping[int, int]) -> None:
-        """Each block size is its own pass of the drafter."""
-        target = self._load().target
-        drafter = self._drafter()
-        tokens = text.tokens[:-1].to(target.device)
-        is_short = len(tokens) <= KEPT_TAPS
-        kept = list(_taps(target, tokens, drafter.taps)) if is_short else []
-        for size, own in files.items():
-            taps = kept if is_short else _taps(target, tokens, drafter.taps)
-            parts = candidates_along(drafter, tokens, taps, text.prompt_length - 1, size, widths[size])
-            own.write_lattice(_joined_on_cpu(parts), widths[size], text)
-
-
-def _taps(target: Target, tokens: Tensor, layers: tuple[int, ...]) -> Iterator[Tensor]:
-    """The output of the target's `layers` along tokens [S], in chunks [n, width] that are made on demand."""
-    if layers:
-        cache = target.new_cache(1, len(tokens))
-        for start in range(0, len(tokens), CHUNK):
-            yield target.prefill(tokens[None, start : start + CHUNK], cache, start, layers).taps[0]
-
-
-def _joined_on_cpu(parts: Iterable[Lattice]) -> Lattice:
-    columns: dict[str, list[Tensor]] = {}
-    for part in parts:
-        for name, column in vars(part).items():
-            if column is not None:
-                columns.setdefault(name, []).append(column.cpu())
-    return Lattice(**{name: torch.cat(pieces) for name, pieces in columns.items()})
+    def _draft(self, missing: _Missing, widths: Mapping[int, int]) -> None:
+        text = Text.read(missing.text)
+        wanted = {size: widths[size] for size in missing.files}
+        for size, lattice in self._load().candidates(text.tokens[:-1], text.prompt_length - 1, wanted):
+            missing.files[size].write_lattice(lattice, widths[size], text)

@@ -7,6 +7,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 WORKERS = {
     "auto": "tests.serving.cpu.worker.PlainWorker",
     "ddtree.serving.runner.TreeWorker": "tests.serving.cpu.worker.ProbedWorker",
+    "ddtree.serving.offline.worker.RecordingWorker": "tests.serving.cpu.worker.HostRecordingWorker",
 }
 
 

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from ddtree.kernels import backend
+from ddtree.serving.offline.worker import RecordingWorker
 from ddtree.serving.runner import TreeWorker
 
 from ..probe import Probe
@@ -46,6 +47,12 @@ class OnHost:
 
 class PlainWorker(OnHost, gpu_worker.Worker):
     pass
+
+
+class HostRecordingWorker(RecordingWorker, PlainWorker):
+    def determine_available_memory(self):
+        self.model_runner.profile_run()
+        return super().determine_available_memory()
 
 
 class ProbedWorker(TreeWorker, PlainWorker):

@@ -1,0 +1,85 @@
+"""The standalone engine's draw in place of vLLM's, so that a seed gives the same text in both."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.backend import Kernels
+from ...kernels.draw_ref import DrawSettings
+from ...kernels.nodes import Nodes
+from ...sampling import SamplingParams, Stages
+from ...target.sampler import Sampler
+from .messages import DRAW_KEY, HELD_BACK_KEY
+
+GREEDY = SamplingParams(temperature=0, seed=0)  # for vLLM's own warm-up, and for texts that are only read
+EVERY_STAGE = Stages(random=True, filters=True, penalties=True, logit_bias=True)
+
+
+class Draws:
+    """Settings are kept by vLLM's request slot. A step has B requests, with one row of logits each."""
+
+    def __init__(self, req_states: Any, kernels: Kernels, device: torch.device) -> None:
+        self.req_states = req_states
+        self.kernels = kernels
+        self.device = device
+        self.sampler = Sampler(req_states.max_num_reqs, req_states.vocab_size, EVERY_STAGE, device)
+        self.params = [GREEDY] * req_states.max_num_reqs
+
+    def admit(self, request: Any) -> None:
+        """`request` is vLLM's `NewRequestData`. After a preemption it comes again, with its output so far."""
+        slot = self.req_states.req_id_to_index[request.req_id]
+        asked = request.sampling_params.extra_args or {}
+        params = self.params[slot] = SamplingParams(**asked[DRAW_KEY]) if DRAW_KEY in asked else GREEDY
+        assert params.seed is not None
+        tokens = torch.tensor(request.prefill_token_ids, device=self.device)
+        self.sampler.admit(
+            slot, params, params.seed, tokens[: request.prompt_len], asked.get(HELD_BACK_KEY, ())
+        )
+        output = tokens[request.prompt_len :]
+        self._count(torch.full_like(output, slot), output, torch.ones_like(output))
+
+    def __call__(
+        self,
+        logits: Tensor,
+        expanded_slots: Tensor,
+        slots: Tensor,
+        slots_on_host: Any,
+        positions: Tensor,
+        tokens: Tensor,
+        *unused: Any,
+        **unused_too: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """As vLLM's `Sampler.sample`: the draws [B] from logits [B, V], and those logits."""
+        slots = slots.long()
+        stages = Stages.needed_by([self.params[slot] for slot in slots_on_host])
+        depth = torch.zeros_like(positions)[:, None]
+        roots = Nodes(
+            parent=depth - 1,
+            depth=depth,
+            visible=(depth == 0)[:, :, None],
+            context=positions,
+            max_context=self.req_states.max_model_len,
+        )
+        drawn, _ = self.kernels.draw_tokens(
+            logits[:, None].contiguous(), self._settings(slots, stages), tokens.long()[:, None], roots
+        )
+        if stages.penalties:
+            # vLLM discards the draw after any chunk of a prompt but the last.
+            is_emitted = positions + 1 >= self.req_states.prefill_len.gpu[slots]
+            self._count(slots, drawn[:, 0], is_emitted)
+        return drawn[:, 0], logits
+
+    def _settings(self, slots: Tensor, stages: Stages) -> DrawSettings:
+        """The rows of `slots` [B], in the parts that the step needs."""
+        needed = stages.random, stages.filters, stages.penalties, stages.logit_bias or stages.min_tokens
+        parts: list[Any] = [
+            type(part)(*(column[slots] for column in part)) if part and is_needed else None
+            for part, is_needed in zip(self.sampler.settings, needed, strict=True)
+        ]
+        return DrawSettings(*parts)
+
+    def _count(self, slots: Tensor, tokens: Tensor, times: Tensor) -> None:
+        penalties = self.sampler.settings.penalties
+        assert penalties is not None
+        penalties.output_counts.index_put_((slots, tokens), times.float(), accumulate=True)

@@ -1,0 +1,109 @@
+"""Starting and stopping engines. An engine takes its GPUs whole, so a process keeps one at a time."""
+
+import copy
+import gc
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from ...errors import DDTreeError
+from .. import VLLM_SERIES
+
+# vLLM reports usage to an outside address by default, and logs hundreds of lines. A user's own value wins.
+ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
+
+
+@dataclass(frozen=True)
+class _Running:
+    arguments: Mapping[str, Any]
+    llm: Any
+
+
+_running: list[_Running] = []
+
+
+def installed_version() -> str | None:
+    """vLLM's version, if it is one that ddtree works with."""
+    try:
+        installed = version("vllm")
+    except PackageNotFoundError:
+        return None
+    return installed if installed.startswith(f"{VLLM_SERIES}.") else None
+
+
+def import_vllm() -> Any:
+    if installed_version() is None:
+        raise DDTreeError(f'target.backend=vllm needs vLLM {VLLM_SERIES}.x: pip install ".[vllm]"')
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    import vllm
+
+    return vllm
+
+
+def check_names(arguments: Mapping[str, Any]) -> None:
+    known = [field.name for field in fields(import_vllm().EngineArgs)]
+    for name in arguments:
+        if name not in known:
+            close = get_close_matches(name, known, 1)
+            hint = f"did you mean {close[0]}?" if close else "`vllm serve --help=all` lists them"
+            raise DDTreeError(f"target.vllm.{name} is not one of vLLM's engine arguments; {hint}")
+
+
+def is_running(arguments: Mapping[str, Any]) -> bool:
+    return any(running.arguments == arguments for running in _running)
+
+
+def engine(arguments: Mapping[str, Any], purpose: str) -> Any:
+    """vLLM's `LLM` with these arguments. It runs until another is asked for, or `stopping_vllm` ends."""
+    if is_running(arguments):
+        return _running[0].llm
+    _stop()
+    vllm = import_vllm()
+    print(f"vLLM:    starting, to {purpose}", flush=True)
+    with failures_named(f"start, to {purpose}"):
+        try:
+            llm = vllm.LLM(**copy.deepcopy(dict(arguments)))  # vLLM writes into the nested ones.
+        except Exception:
+            _release()
+            raise
+    _running.append(_Running(arguments, llm))
+    return llm
+
+
+@contextmanager
+def stopping_vllm() -> Iterator[None]:
+    """No engine outlives this block."""
+    try:
+        yield
+    finally:
+        _stop()
+
+
+def _stop() -> None:
+    if _running:
+        _running.pop().llm.llm_engine.engine_core.shutdown()
+        _release()
+
+
+def _release() -> None:
+    """A worker in this process leaves its process groups and its memory behind."""
+    if os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0":
+        import_vllm().distributed.cleanup_dist_env_and_memory()
+    gc.collect()
+
+
+@contextmanager
+def failures_named(task: str) -> Iterator[None]:
+    """A worker's exception reaches this process only as a line in the log."""
+    try:
+        yield
+    except DDTreeError:
+        raise
+    except Exception as error:  # vLLM's errors share no base class.
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise DDTreeError(f"vLLM failed to {task}: {cause} (its own log is above)") from error

@@ -1,0 +1,158 @@
+"""A vLLM worker that records. To vLLM it decodes plainly, with no speculation and no tree.
+
+It keeps the target's taps while it prefills a text, and then drafts from every position of that text at once.
+vLLM's own drafter can draft only after a request's last token, and at one block size. So the standalone
+engine's drafter runs here, between vLLM's embedding and lm_head, however those are sharded and quantised.
+"""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.models.interfaces import supports_eagle3
+from vllm.utils.mem_utils import DeviceMemoryProfiler
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.eagle.utils import get_target_lm_head
+from vllm.v1.worker.gpu_worker import Worker
+
+from ...drafters.block import BlockDrafter
+from ...drafters.borrowed import Borrowed
+from ...drafters.load import load_block_drafter
+from ...drafters.recording import ANCHORS_PER_PASS, candidates_along, joined_on_cpu
+from ...errors import DDTreeError
+from ...kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
+from ..draft import VocabProjection
+from .draws import Draws
+from .messages import DRAFTER_KEY, READ_KEY, DrafterRequest, LoadedDrafter
+
+SCORED_ROWS = 256  # The target's logits are made for this many positions at once.
+
+
+@dataclass
+class Reading:
+    """The target's states along one prompt, on the host, in the chunks that vLLM prefilled."""
+
+    request_id: str
+    tokens: list[int]
+    taps: list[Tensor] = field(default_factory=list)  # each [n, taps x hidden]
+    hidden: list[Tensor] = field(default_factory=list)  # each [n, hidden]
+
+
+class RecordingRunner(GPUModelRunner):
+    drafter: BlockDrafter
+    draws: Draws
+    reading: Reading | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if not supports_eagle3(self.model):
+            raise DDTreeError(f"vLLM's {type(self.model).__name__} can't show a drafter its hidden states")
+        asked = DrafterRequest(**self.vllm_config.additional_config[DRAFTER_KEY])
+        borrowed = self._borrowed(asked.kernels)
+        with DeviceMemoryProfiler() as memory:
+            self.drafter = load_block_drafter(
+                asked.checkpoint, borrowed, asked.block_size, asked.min_confidence, asked.shortlist
+            )
+        self.model_memory_usage += memory.consumed_memory
+
+        # vLLM counts the embedding as layer 0, and returns each layer once, in order.
+        self.tapped_layers = sorted(set(self.drafter.taps))
+        self.model.set_aux_hidden_state_layers(tuple(tap + 1 for tap in self.tapped_layers))
+        self.use_aux_hidden_state_outputs = True
+        self.draws = self.sampler.sample = Draws(self.req_states, borrowed.kernels, self.device)
+
+    def _borrowed(self, kernels: str) -> Borrowed:
+        config = self.model_config
+        model = self.model
+        language_model = model.get_language_model() if hasattr(model, "get_language_model") else model
+        decoder = getattr(language_model, "model", language_model)
+        # The target's own logits processor may scale or cap, and the drafter's config says how it does.
+        lm_head = VocabProjection(get_target_lm_head(model, language_model), LogitsProcessor(self.vocab_size))
+        hidden_size = config.get_hidden_size()
+        return Borrowed(
+            layers=config.get_total_num_hidden_layers(),
+            hidden_size=hidden_size,
+            vocab_size=self.vocab_size,
+            embedding_scale=hidden_size**0.5 if config.hf_text_config.model_type.startswith("gemma") else 1.0,
+            embed=getattr(decoder, "embed_tokens", None) or decoder.embedding,
+            lm_head=lm_head,
+            lm_head_for=lambda ids: lambda hidden: lm_head(hidden)[..., ids],
+            kernels=load_kernels(kernels, self.device, self.dtype, DELTANET_KERNELS | EXPERT_KERNELS),
+            device=self.device,
+            dtype=self.dtype,
+        )
+
+    @torch.inference_mode()
+    def _dummy_sampler_run(self, hidden_states: Tensor) -> None:
+        """vLLM gives its cache whatever memory this leaves, so the drafter's working memory must show."""
+        super()._dummy_sampler_run(hidden_states)
+        drafter = self.drafter
+        tokens = torch.zeros(ANCHORS_PER_PASS, dtype=torch.int64, device=self.device)
+        taps = hidden_states.new_zeros(len(tokens), len(drafter.taps) * hidden_states.shape[1])
+        joined_on_cpu(candidates_along(drafter, tokens, [taps], 0, drafter.block_size, width=1))
+
+    def add_requests(self, scheduler_output: Any) -> None:
+        super().add_requests(scheduler_output)
+        for request in scheduler_output.scheduled_new_reqs:
+            self.draws.admit(request)
+            if READ_KEY in (request.sampling_params.extra_args or {}):
+                self.reading = Reading(request.req_id, request.prompt_token_ids)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        step = self.execute_model_state
+        if step and self.reading and self.reading.request_id in step.input_batch.req_ids:
+            place = step.input_batch.req_ids.index(self.reading.request_id)
+            rows = slice(*step.input_batch.query_start_loc_np[place : place + 2])
+            by_layer = dict(zip(self.tapped_layers, step.aux_hidden_states, strict=True))
+            self.reading.taps.append(torch.cat([by_layer[tap][rows] for tap in self.drafter.taps], 1).cpu())
+            self.reading.hidden.append(step.hidden_states[rows].to("cpu", copy=True))
+        return super().sample_tokens(grammar_output)
+
+    def shutdown(self) -> None:
+        self.__dict__.pop("drafter", None)  # It holds the target's embedding and lm_head.
+        super().shutdown()
+
+
+class RecordingWorker(Worker):
+    """`client.py` calls the public methods on every rank at once, since the lm_head gathers from all."""
+
+    def _make_model_runner(self) -> RecordingRunner:
+        return RecordingRunner(self.vllm_config, self.device)
+
+    def loaded_drafter(self) -> dict[str, Any]:
+        drafter = self.model_runner.drafter
+        window = min(filter(None, drafter.config.windows), default=0)
+        depth = drafter.depth(drafter.block_size)
+        loaded = LoadedDrafter(drafter.describe(), drafter.block_size, depth, window, drafter.takes_shortlist)
+        return asdict(loaded)
+
+    @torch.inference_mode()
+    def candidates(self, first: int, block_size: int, width: int) -> bytes | None:
+        """The lattice's tensors, for anchors from `first` to the end of the prompt that was read last."""
+        runner = self.model_runner
+        tokens = torch.tensor(runner.reading.tokens, device=self.device)
+        taps = (chunk.to(self.device) for chunk in runner.reading.taps)
+        lattice = joined_on_cpu(candidates_along(runner.drafter, tokens, taps, first, block_size, width))
+        return self._sent({name: column for name, column in vars(lattice).items() if column is not None})
+
+    @torch.inference_mode()
+    def predictions(self, first: int, count: int) -> bytes | None:
+        """The target's `count` likeliest tokens after each of the same positions, as `tokens` and `logp`."""
+        runner = self.model_runner
+        tokens = []
+        logp = []
+        for rows in torch.cat(runner.reading.hidden)[first:].split(SCORED_ROWS):
+            logits = runner.model.compute_logits(rows.to(self.device)).float()
+            if runner.masked_token_ids is not None:
+                logits.index_fill_(-1, runner.masked_token_ids, -torch.inf)
+            top = logits.log_softmax(-1).topk(min(count, runner.vocab_size))
+            tokens.append(top.indices.cpu())
+            logp.append(top.values.cpu())
+        return self._sent({"tokens": torch.cat(tokens), "logp": torch.cat(logp)})
+
+    def _sent(self, tensors: dict[str, Tensor]) -> bytes | None:
+        """All ranks hold the same, so only the first sends it."""
+        return save(tensors) if self.rank == 0 else None

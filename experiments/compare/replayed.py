@@ -1,0 +1,96 @@
+"""The main job by replay: along logged answers, or with `target.backend=vllm`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from tqdm import tqdm
+
+from ddtree.analysis.recordings import Recorder, replay
+from ddtree.analysis.speeds import PLAIN
+from ddtree.analysis.sweep.prompt import Point
+from ddtree.builders import TreeSpec
+from ddtree.engine import Output
+from ddtree.experiments.data import Request
+from ddtree.experiments.harness.recordings import make_recorder
+from ddtree.experiments.harness.settings import Settings
+from ddtree.experiments.harness.setup import Models, load_head
+from ddtree.experiments.harness.step_times import time_steps
+from ddtree.files import write_stored
+from ddtree.sampling import SamplingParams
+
+from .rows import ROW_FORMAT, Row, row_files
+from .summary import Predicted
+
+TIMING_REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Replayer:
+    settings: Settings
+    requests: Sequence[Request]
+    models: Callable[[], Models]
+    tokenizer: Any
+    folder: Path  # the run's
+
+    @cached_property
+    def recorder(self) -> Recorder:
+        return make_recorder(self.settings, self.models)
+
+    def point(self, arm: str, block_size: int | None = None) -> Point:
+        """A null budget is the tree's own, and is not chosen by cost."""
+        facts = self.recorder.facts(block_size or self.settings.drafter.block_size)
+        spec = TreeSpec("chain", budget=0) if arm == "plain" else self.settings.arm_spec(arm)
+        head = load_head(self.settings) if spec.is_adaptive else None
+        return Point(spec, facts, spec.builder(facts.depth, head))
+
+    def rows(self, points: Mapping[str, Point]) -> dict[str, list[Row]]:
+        """Of arms that share a block size, with no time or log-probabilities."""
+        requests = self.requests
+        files = {arm: row_files(self.folder / "results", arm, len(requests)) for arm in points}
+        todo = [i for i in range(len(requests)) if not all(own[i].exists() for own in files.values())]
+        builders = [point.builder for point in points.values()]
+        (size,) = {point.facts.block_size for point in points.values()}
+        width = max(1, *(builder.width for builder in builders))
+        recording = self.recorder.record([requests[index] for index in todo], {size: width})[size]
+        for index, trace in zip(tqdm(todo, "replaying"), recording, strict=True):
+            request = requests[index]
+            tokens = trace.output.tolist()
+            text = self.tokenizer.decode(tokens, skip_special_tokens=True) if self.tokenizer else ""
+            reason = _finish_reason(request, request.params(self.settings.sampling), len(tokens))
+            for arm, rounds in zip(points, replay(trace, builders), strict=True):
+                output = Output(request.ids, tokens, text, [], rounds.emitted.tolist(), reason)
+                write_stored(files[arm][index], Row.of(arm, index, request, output, None), ROW_FORMAT)
+        return {arm: [Row.read(file) for file in own] for arm, own in files.items()}
+
+    def predict(self, points: Mapping[str, Point], rows: Mapping[str, Sequence[Row]]) -> dict[str, Predicted]:
+        """From vLLM's steps with `batch_size` requests, each at the middle of a typical answer."""
+        settings = self.settings
+        any_arm = next(iter(rows.values()))
+        context = int(median(len(row.prompt_token_ids) + len(row.token_ids) / 2 for row in any_arm))
+        params = self.requests[0].params(settings.sampling)
+        load = settings.batch_size, context
+        timings = time_steps(
+            settings, list(points.values()), [load], params, TIMING_REPEATS, self.folder / "costs"
+        )
+        if not timings.costs:
+            return {}
+        ms_by_shape = {cost.shape: cost.ms.value for cost in timings.costs}
+        predicted = {}
+        for arm, point in points.items():
+            ms = ms_by_shape[point.setting.shape if point.builder.budget else PLAIN.shape]
+            tokens = sum(len(row.token_ids) for row in rows[arm])
+            rounds = sum(len(row.accept_lengths) for row in rows[arm])
+            tokens_per_s = 1000 * settings.batch_size * tokens / (rounds * ms)
+            predicted[arm] = Predicted(ms, tokens_per_s, *load, str(timings.device))
+        return predicted
+
+
+def _finish_reason(request: Request, params: SamplingParams, tokens: int) -> str:
+    """A recording doesn't say why a text ended, so only its length tells."""
+    if request.answer is not None:
+        return "logged"
+    return "length" if tokens == params.max_tokens else "stop"
