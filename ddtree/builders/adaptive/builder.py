@@ -13,7 +13,7 @@ from ddtree.tree import History, Lattice, Tree
 
 from .beam import beam_search
 from .head import AdaptiveHead
-from .noise import ENGINE_NOISE
+from .noise import COMPILED_NOISES
 
 LATTICE_WIDTH = 64  # The noise can lift a token from far down.
 PAST_THE_BLOCK = 9  # levels that only the context and the table can fill
@@ -53,7 +53,7 @@ class Adaptive:
 
             if device.type != "cuda" or kernels_work(self.head, device):
                 return partial(grow, head=self.head, limits=self.limits)
-        elif device.type == "cpu" and self.head.sources.noise in (None, ENGINE_NOISE) and find_spec("numba"):
+        elif device.type == "cpu" and self.head.sources.noise in COMPILED_NOISES and find_spec("numba"):
             from .search import HeadArrays, search  # slow to import
 
             return partial(search, head=HeadArrays.of(self.head), limits=self.limits)

@@ -1,6 +1,6 @@
 """Each node's candidate children, gathered from the drafter, the table and the context, with the evidence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -52,6 +52,10 @@ class Sources:
     table: NGramTable | None = None
     context: bool = True
     noise: Noise | None = None
+
+    def with_sampler(self, noise: Noise) -> "Sources":
+        """For texts that `noise` draws. Sources that read no noise stay as they are."""
+        return replace(self, noise=self.noise and noise)
 
 
 class Proposer:

@@ -32,6 +32,8 @@ from ddtree.kernels.passages_cpu import searched_text
 from ddtree.tree import History, Lattice, Tree
 
 from .head import AdaptiveHead
+from .noise import COMPILED_NOISES
+from .noise_cpu import NO_NOISE, gumbel_noise
 from .scorer import Scorer
 from .table import NGramTable
 
@@ -52,7 +54,7 @@ class HeadArrays(NamedTuple):
 
     vocab_size: int
     context: bool
-    noise: bool
+    noise: int  # its place in COMPILED_NOISES
     scored: bool
     table: tuple[Array, ...]  # the fields of a NGramTable
     token: Array
@@ -73,7 +75,7 @@ class HeadArrays(NamedTuple):
         return cls(
             vocab_size=sources.vocab_size,
             context=sources.context,
-            noise=sources.noise is not None,
+            noise=COMPILED_NOISES.index(sources.noise),
             scored=head.scorer is not None,
             table=tuple(array(column) for column in table.rows),
             token=array(scorer.token.weight.T),
@@ -254,19 +256,9 @@ def _ranked(values: Array, count: int) -> Array:
 
 
 @compiled
-def _mix(x: Any) -> Any:
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
-
-
-@compiled
-def _noise(draft: Draft, level: int, token: int) -> float:
-    """`gumbel_noise`, times the temperature."""
-    step = np.uint64(0x9E3779B97F4A7C15)
-    key = _mix(_mix(np.uint64(draft.seed) + step) + np.uint64(draft.position + level) * step)
-    bits = _mix(key + np.uint64(token) * step) & np.uint64(2**62 - 1)
-    return -np.log(-np.log1p(-min(max(bits * 2.0**-62, 2.0**-62), 1 - 2.0**-24))) * draft.temperature
+def _noise(draft: Draft, kind: int, level: int, token: int) -> float:
+    """The sampler's noise, times the temperature."""
+    return gumbel_noise(kind, draft.seed, draft.position + level, token) * draft.temperature
 
 
 @compiled
@@ -285,7 +277,7 @@ def _propose(
 ) -> tuple[Array, Array, Array]:
     """A node's n distinct proposals, their evidence [n, columns], and `seen` [ORDERS]."""
     anywhere, nearest, uses = lookups
-    noisy = head.noise and draft.temperature > 0
+    noisy = head.noise != NO_NOISE and draft.temperature > 0
     offered = np.zeros(MAX_PROPOSALS, np.int64)
     evidence = np.zeros((MAX_PROPOSALS, NOISE + 1), np.float32)
     count = 0
@@ -294,7 +286,7 @@ def _propose(
         q = draft.q[level, state]
         worth = np.zeros(len(q), np.float32)
         for edge in range(len(q) if noisy and len(q) > DRAFTED else 0):
-            worth[edge] = np.log(q[edge]) + _noise(draft, level, tokens[edge])
+            worth[edge] = np.log(q[edge]) + _noise(draft, head.noise, level, tokens[edge])
         for edge in _ranked(worth, DRAFTED):
             if q[edge] > 0:
                 row, count = _row(offered, count, tokens[edge])
@@ -334,7 +326,7 @@ def _propose(
         evidence[row, MATCH] = strength[column] // WINDOW
         evidence[row, DISTANCE] = WINDOW - strength[column] % WINDOW
         evidence[row, USES] = uses[column] * head.context
-        evidence[row, NOISE] = _noise(draft, level, token) if noisy else 0
+        evidence[row, NOISE] = _noise(draft, head.noise, level, token) if noisy else 0
     return offered[:count], evidence[:count], seen
 
 
