@@ -1,6 +1,7 @@
 """What vLLM's front end, scheduler and workers know about the method."""
 
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -14,6 +15,7 @@ from ..errors import DDTreeError
 from . import METHOD
 from .capture import note_capture_settings
 from .draft_config import DRAFT_OPTIONS, BlockConfig, read_checkpoint
+from .recording.options import RECORD_OPTIONS, RecordOptions
 from .sizing import Ladder
 
 logger = init_logger(f"vllm.{__name__}")
@@ -21,7 +23,8 @@ logger = init_logger(f"vllm.{__name__}")
 DEFAULT_BUDGET = 63  # with the root, 64 rows a request
 LONGEST_USUAL_CHAIN = 16
 SIZES = ("auto", "fixed")
-OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto"} | DRAFT_OPTIONS
+TREE_OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto"}
+OPTIONS = TREE_OPTIONS | DRAFT_OPTIONS | RECORD_OPTIONS
 
 WORKER = "ddtree.serving.runner.TreeWorker"
 SCHEDULER = "ddtree.serving.scheduler.TreeScheduler"
@@ -47,6 +50,7 @@ class TreeConfig(BlockConfig):
         if unknown := sorted(given.keys() - OPTIONS.keys()):
             raise DDTreeError(f"unknown speculator_options {unknown}; choose from {', '.join(OPTIONS)}")
         spec.speculator_options = OPTIONS | given
+        RecordOptions.read(spec.speculator_options)
         read_checkpoint(spec)
         config = cls(spec)
         config._settle_tree()
@@ -65,6 +69,21 @@ class TreeConfig(BlockConfig):
         options = self.options
         return TreeSpec(options["tree"], self.num_speculative_tokens, options["width"], options["block_size"])
 
+    @property
+    def recording(self) -> RecordOptions | None:
+        return RecordOptions.read(self.options)
+
+    @property
+    def shares_experts(self) -> bool:
+        """Whether data-parallel ranks must all run the same steps."""
+        spec = self.spec_config
+        return bool(spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe)
+
+    @property
+    def times_for_recording(self) -> bool:
+        """A recording holds the cost of every size, even if the server's own is prescribed."""
+        return self.recording is not None and not self.shares_experts
+
     def builder(self, head: AdaptiveHead | None = None) -> Builder:
         return self.tree.builder(self.depth, head, self.spec_config.target_model_config.get_vocab_size())
 
@@ -75,12 +94,15 @@ class TreeConfig(BlockConfig):
         budget = self.builder().budget  # A chain or a fixed tree may not use all that it is given.
         max_requests = scheduler_config.max_num_active_seqs or scheduler_config.max_num_seqs
         max_tokens = scheduler_config.max_num_batched_tokens
+        automatic = Ladder.automatic(budget, self.depth, self.num_query_tokens, max_requests, max_tokens)
         if (table := self.spec_config.num_speculative_tokens_per_batch_size) is not None:
             sizes = build_dynamic_sd_schedule_lookup(table, max_requests, budget)
-            return Ladder.from_table(sizes, self.depth, max_tokens)
-        if self.options["size"] == "fixed":
-            return Ladder.from_table([budget] * (max_requests + 1), self.depth, max_tokens)
-        return Ladder.automatic(budget, self.depth, self.num_query_tokens, max_requests, max_tokens)
+        elif self.options["size"] == "fixed":
+            sizes = [budget] * (max_requests + 1)
+        else:
+            return automatic
+        prescribed = Ladder.from_table(sizes, self.depth, max_tokens)
+        return prescribed.with_room_for(automatic) if self.times_for_recording else prescribed
 
     def max_num_draft_seqs(self, max_num_batched_tokens: int) -> int:
         """Every running request needs room for its block, and for its tree if that can't shrink."""
@@ -99,19 +121,20 @@ class TreeConfig(BlockConfig):
         """Bad options fail here, before any weights load."""
         options = self.options
         if options["tree"] is None:
-            has_head = options["head"] is not None or self._has_head_beside_drafter()
+            has_head = options["head"] is not None or self.head_file() is not None
             options["tree"] = "adaptive" if has_head else "ddtree"
         if options["head"] is not None and not self.tree.is_adaptive:
             raise DDTreeError('only "tree": "adaptive" takes a "head"')
         if self.builder().budget == 0:
             raise DDTreeError(f"tree {options['tree']} has a budget of 0; drop --speculative-config instead")
 
-    def _has_head_beside_drafter(self) -> bool:
+    def head_file(self) -> Path | None:
+        """The fitted head that is named, or else the one beside the drafter."""
         try:
-            return head_file(self.drafter, None) is not None
+            return head_file(self.drafter, self.options["head"])
         except DDTreeError as error:  # vLLM also reads checkpoints from places other than the hub.
             logger.warning_once("ddtree could not look for a fitted head, and uses none: %s", str(error))
-            return False
+            return None
 
     def _settle_size(self) -> None:
         spec = self.spec_config
@@ -120,10 +143,7 @@ class TreeConfig(BlockConfig):
             raise DDTreeError(f'"size" must be "auto" or "fixed", not {size!r}')
         if size == "fixed" and spec.num_speculative_tokens_per_batch_size is not None:
             raise DDTreeError('"size": "fixed" contradicts num_speculative_tokens_per_batch_size: drop one')
-        shares_experts = (
-            spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe
-        )
-        if size == "auto" and shares_experts:
+        if size == "auto" and self.shares_experts:
             logger.warning_once(
                 'ddtree uses "size": "fixed", with no size per batch size: data-parallel ranks share this '
                 "model's experts, and would deadlock if they chose differently."

@@ -25,6 +25,8 @@ from .capture import covering
 from .checks import check_config, check_model
 from .costs import measure_step_costs
 from .deltanet import size_pages_without_drafts, tree_layers
+from .recording.log import check_folder
+from .recording.recorder import TrafficRecorder
 from .sampler import TreeSampler
 from .scheduler import TreeOutput
 from .sizing import FREE_ROWS, Ladder, StepCosts
@@ -37,6 +39,8 @@ logger = init_logger(f"vllm.{__name__}")
 class TreeWorker(Worker):
     def _make_model_runner(self) -> "TreeRunner":
         check_config(self.vllm_config)
+        if self.rank == 0 and (recording := self.speculative_config.speculator_config.recording):
+            check_folder(recording.folder)
         # The scheduler admits no more than this, so buffers and graphs for more would be wasted.
         scheduler = self.scheduler_config
         scheduler.max_num_seqs = scheduler.max_num_active_seqs or scheduler.max_num_seqs
@@ -45,27 +49,40 @@ class TreeWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         if not self.cache_config.enable_extensible_kv_cache:
-            self._measure_step_costs()
+            self._finish_starting()
         return times
 
     def extend_kv_cache(self, num_blocks: int) -> None:
         """An extensible cache has almost no blocks before this."""
         super().extend_kv_cache(num_blocks)
-        self._measure_step_costs()
+        self._finish_starting()
 
-    def _measure_step_costs(self) -> None:
+    def _finish_starting(self) -> None:
+        """Time the steps, and then begin to record."""
         runner = self.model_runner
-        if runner.ladder.prescribed is not None:
-            return
+        config = runner.speculator.config
+        runner.stop_recording()
+        is_automatic = runner.ladder.prescribed is None
+        costs = self._measure_step_costs() if is_automatic or config.times_for_recording else None
+        if is_automatic:
+            runner.step_costs = runner.unsent_costs = costs
+        if self.rank == 0 and config.recording:
+            runner.recorder = TrafficRecorder(runner, config.recording, costs)
+
+    def _measure_step_costs(self) -> StepCosts | None:
+        runner = self.model_runner
         try:
             with runner.eplb.suppress():
-                runner.step_costs = runner.unsent_costs = measure_step_costs(self)
+                costs: StepCosts = measure_step_costs(self)
         except Exception:  # Sizes only affect speed, so no failure here is worth the server.
-            logger.exception("Timing steps failed, so trees will share %d rows a step.", FREE_ROWS)
+            logger.exception(
+                'Timing steps failed, so with "size": "auto" trees share %d rows a step.', FREE_ROWS
+            )
             runner.drop_requests()
-            return
+            return None
         if self.rank == 0:
-            logger.info("Milliseconds a step, by which trees are sized:\n%s", runner.step_costs)
+            logger.info("Milliseconds a step:\n%s", costs)
+        return costs
 
 
 @dataclass(frozen=True)
@@ -83,6 +100,7 @@ class TreeRunner(GPUModelRunner):
     paths: np.ndarray | None = None  # [B, P], valid once the step's output has reached the host
     step_costs: StepCosts | None = None
     unsent_costs: StepCosts | None = None
+    recorder: TrafficRecorder | None = None
 
     @property
     def ladder(self) -> Ladder:
@@ -159,6 +177,14 @@ class TreeRunner(GPUModelRunner):
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
         self.rejection_sampler.chains.admit(scheduler_output)
+        if self.recorder:
+            self.recorder.admit(scheduler_output.scheduled_new_reqs)
+
+    def _remove_request(self, req_id: str) -> bool:
+        """vLLM calls this for a request that has finished, was cancelled or is preempted."""
+        if self.recorder:
+            self.recorder.leave(req_id)
+        return bool(super()._remove_request(req_id))
 
     def _build_metadata(
         self,
@@ -195,7 +221,10 @@ class TreeRunner(GPUModelRunner):
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         self.paths = None
+        step = self.execute_model_state
         output = super().sample_tokens(grammar_output)
+        if output is not None and self.recorder:
+            self.recorder.step(step.input_batch, output, has_drafted=step.num_spec_tokens_to_schedule > 0)
         if output is not None and self.step_costs is not None:
             output.model_runner_output = TreeOutput.of(
                 output.model_runner_output, self.paths, self.unsent_costs
@@ -224,7 +253,13 @@ class TreeRunner(GPUModelRunner):
             self.pending = None
         super().postprocess_sampled(*args, **kwargs)
 
+    def stop_recording(self) -> None:
+        if self.recorder:
+            self.recorder.close()
+            self.recorder = None
+
     def shutdown(self) -> None:
+        self.stop_recording()
         self.__dict__.pop("verifier", None)  # It holds the layers and graphs.
         super().shutdown()
 

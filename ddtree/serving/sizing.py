@@ -7,7 +7,7 @@ A size counts drafted nodes: a request of size n takes n + 1 rows, and size 0 is
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -51,6 +51,14 @@ class Ladder:
         for requests, size in enumerate(sizes[1:], start=1):
             most_requests[size] = most_requests[min(size, depth)] = requests
         return cls(most_requests, min(depth, max(most_requests)), max_tokens, sizes)
+
+    def with_room_for(self, other: "Ladder") -> "Ladder":
+        """It chooses as before, and has the buffers and graphs to time the other's steps too."""
+        sizes = sorted(self.most_requests.keys() | other.most_requests.keys())
+        most = {
+            size: max(self.most_requests.get(size, 0), other.most_requests.get(size, 0)) for size in sizes
+        }
+        return replace(self, most_requests=most)
 
     def sizes_for(self, requests: int) -> list[int]:
         return sorted(size for size, most in self.most_requests.items() if requests <= most)

@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from ..builders import Builder, raise_if_refused
 from ..builders.adaptive import AdaptiveHead, find_head
+from ..builders.adaptive.builder import LATTICE_WIDTH
 from ..kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
 from ..tree import Lattice
 from .capture import covering
@@ -53,6 +54,8 @@ class TreeSpeculator(BlockSpeculator):
         self.builder = config.builder(self._load_head() if config.tree.is_adaptive else None)
         self.builds_in_graph = config.tree.is_built_in  # A user's builder may wait for the device.
         self.chain_builder = config.chain_builder()
+        # A recording must hold the candidates of other trees too, which may be wider.
+        self.lattice_width = max(self.builder.width, LATTICE_WIDTH if config.recording else 1)
         unused = VLLM_KERNELS if vllm_config.model_config.is_hybrid else VLLM_KERNELS | DELTANET_KERNELS
         self.kernels = load_kernels(config.options["kernels"], device, self.dtype, unused)
         self.use_draft_logits = False  # The walk doesn't need the drafter's probabilities.
@@ -85,8 +88,7 @@ class TreeSpeculator(BlockSpeculator):
         """The adaptive tree's head, reading vLLM's noise where it was fitted with ours."""
         head = find_head(self.config.drafter, self.config.options["head"], self.req_states.vocab_size)
         head = head.to(self.device)
-        noise = head.sources.noise and sampler_noise(self.use_fp64_gumbel)
-        return replace(head, sources=replace(head.sources, noise=noise))
+        return replace(head, sources=head.sources.with_sampler(sampler_noise(self.use_fp64_gumbel)))
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         """The attention backends made here, and the graph manager after them, size their graphs alike."""
@@ -144,7 +146,7 @@ class TreeSpeculator(BlockSpeculator):
             seeds=self.seeds,
             temperatures=self.temperature,
         )
-        self._keep(self.lattice(hidden[rows], self.histories.first(requests), self.builder.width))
+        self._keep(self.lattice(hidden[rows], self.histories.first(requests), self.lattice_width))
         if self.builds_in_graph:
             self.built[:requests] = self._build(self.builder, requests)
 
@@ -176,7 +178,8 @@ class TreeSpeculator(BlockSpeculator):
 
     def _build(self, builder: Builder, requests: int) -> Tensor:
         """[B, 3, N], padded to the budget. vLLM counts a token of -1 as not drafted."""
-        tree = builder(self.drafted(requests), self.histories.first(requests), self.kernels)
+        lattice = self.drafted(requests).narrow(builder.width)
+        tree = builder(lattice, self.histories.first(requests), self.kernels)
         packed = torch.stack([tree.tokens, tree.parent, tree.depth], 1)
         if missing := self.trees.size - packed.shape[2]:
             packed = F.pad(packed, (0, missing))
