@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from ddtree.builders import Builder, TreeSpec
+from ddtree.builders import BestFirst, Builder, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.errors import DDTreeError
 
@@ -14,17 +14,21 @@ from . import recordings
 from .acceptance import Acceptance, histogram, paired_gain
 from .diagnosis import Diagnosis, Verdict, judge, summarise, tally
 from .recordings import DrafterFacts, Recording, Rounds, Trace
+from .served import AS_SERVED, ServedRecording, ServedTrace, estimate, is_served, served_recording
 from .splits import Markers
 from .statistics import Estimate
 from .sweep.folder import sweep_recording
+from .sweep.result import SWEEP_FILE
 
 Width = int | Sequence[int] | None
 Head = AdaptiveHead | str | Path | None
+Stored = Recording | ServedRecording
 
 
 @dataclass(frozen=True)
 class Replayed(Acceptance):
     accept_lengths: list[list[int]] = field(repr=False)  # for each trace, the tokens that each round emitted
+    is_estimate: bool = False  # as it is for any tree on a server's traces, unless that is "served"
 
     def gain_over(self, other: "Replayed") -> Estimate:
         """This accept length over that of another replay of the same texts, with a paired interval."""
@@ -37,11 +41,27 @@ class Replayed(Acceptance):
 class Findings:
     verdict: Verdict
     diagnosis: Diagnosis = field(repr=False)
+    is_estimate: bool = False
 
 
-def load_recording(folder: str | Path, block_size: int | None = None) -> Recording:
-    """The traces of a finished sweep, in the order of its prompts. Each is read when it is used."""
-    return sweep_recording(Path(folder).expanduser(), block_size)
+@dataclass(frozen=True)
+class _Replay:
+    builder: Builder
+    each: Iterator[tuple[Trace, Rounds]]  # One trace is held at a time.
+    is_estimate: bool
+
+
+def load_recording(folder: str | Path, block_size: int | None = None) -> Recording | ServedRecording:
+    """The traces of a finished sweep or of a server, in their order. Each is read when it is used."""
+    folder = Path(folder).expanduser()
+    if (folder / SWEEP_FILE).exists():
+        return sweep_recording(folder, block_size)
+    if is_served(folder):
+        return served_recording(folder, block_size)
+    raise DDTreeError(
+        f"{folder} has no {SWEEP_FILE}, and nothing that a server recorded; give a finished sweep's folder, "
+        "the merged-* one of shards, or the folder of a server that has answered a request"
+    )
 
 
 def replay(
@@ -53,10 +73,10 @@ def replay(
     head: Head = None,
 ) -> Replayed:
     """The rounds that live decoding with this tree would run."""
-    builder, replayed = _replay_each(recording, TreeSpec.of(tree, budget, width), head)
-    accept_lengths = [rounds.emitted.tolist() for _, rounds in replayed]
-    acceptance = Acceptance.of([histogram(own) for own in accept_lengths], builder.max_depth)
-    return Replayed(**vars(acceptance), accept_lengths=accept_lengths)
+    replayed = _replay_each(recording, tree, budget, width, head)
+    accept_lengths = [rounds.emitted.tolist() for _, rounds in replayed.each]
+    acceptance = Acceptance.of([histogram(own) for own in accept_lengths], replayed.builder.max_depth)
+    return Replayed(**vars(acceptance), accept_lengths=accept_lengths, is_estimate=replayed.is_estimate)
 
 
 def diagnose(
@@ -69,23 +89,30 @@ def diagnose(
     split_by: Mapping[str, Sequence[object]] | None = None,
 ) -> Findings:
     """Why this tree's acceptance falls with depth. `split_by` has, for each name, a label for every trace."""
-    builder, replayed = _replay_each(recording, TreeSpec.of(tree, budget, width), head)
-    facts = recording.facts if isinstance(recording, Recording) else None
-    markers = recording.markers if isinstance(recording, Recording) else Markers()
+    replayed = _replay_each(recording, tree, budget, width, head)
+    facts = recording.facts if isinstance(recording, Stored) else None
+    markers = recording.markers if isinstance(recording, Stored) else Markers()
     window = facts.window if facts else 0
-    tallies = [tally(trace, builder, rounds, window, markers) for trace, rounds in replayed]
+    tallies = [tally(trace, replayed.builder, rounds, window, markers) for trace, rounds in replayed.each]
     for name, labels in (split_by or {}).items():
         if len(labels) != len(tallies):
             raise DDTreeError(f"split_by[{name!r}] has {len(labels)} labels for {len(tallies)} traces")
         tallies = [own.labelled({name: str(label)}) for own, label in zip(tallies, labels, strict=True)]
     diagnosis = summarise(tallies, window)
-    return Findings(judge(diagnosis, facts or DrafterFacts.assumed(len(diagnosis.drafted))), diagnosis)
+    verdict = judge(diagnosis, facts or DrafterFacts.assumed(len(diagnosis.drafted)))
+    return Findings(verdict, diagnosis, replayed.is_estimate)
 
 
 def _replay_each(
-    recording: Iterable[Trace], spec: TreeSpec, head: Head
-) -> tuple[Builder, Iterator[tuple[Trace, Rounds]]]:
-    """The builder, and each trace with its rounds. One trace is held at a time."""
+    recording: Iterable[Trace], tree: str | Builder, budget: int | None, width: Width, head: Head
+) -> _Replay:
+    if tree == AS_SERVED:
+        if (budget, width, head) != (None, None, None):
+            raise DDTreeError(
+                f'tree "{AS_SERVED}" is the rounds that were run, so it takes no budget, width or head'
+            )
+        return _as_served(recording)
+    spec = TreeSpec.of(tree, budget, width)
     if isinstance(recording, (str, Path, Trace)) or not isinstance(recording, Iterable):
         kind = type(recording).__name__
         raise DDTreeError(f"a recording is a sequence of Trace, such as load_recording gives, not a {kind}")
@@ -95,13 +122,31 @@ def _replay_each(
         raise DDTreeError("the recording has no traces")
     _, depth, _, width = first.lattice.tokens.shape
     builder = spec.builder(depth, _adaptive_head(spec, head))
-    if isinstance(recording, Recording) and builder.width > recording.width == width:
+    if isinstance(recording, Stored) and builder.width > recording.width == width:
         warnings.warn(
             f"tree {spec.name} takes {builder.width} candidates a position, and {width} were recorded, so "
             f"this is the tree of width {width}. For wider ones, sweep with that tree and budget first",
             stacklevel=3,
         )
-    return builder, ((trace, recordings.replay(trace, [builder])[0]) for trace in chain([first], traces))
+    each = ((trace, _rounds(trace, builder)) for trace in chain([first], traces))
+    return _Replay(builder, each, is_estimate=isinstance(first, ServedTrace))
+
+
+def _rounds(trace: Trace, builder: Builder) -> Rounds:
+    if isinstance(trace, ServedTrace):
+        return estimate(trace, builder)
+    return recordings.replay(trace, [builder])[0]
+
+
+def _as_served(recording: Iterable[Trace]) -> _Replay:
+    if not isinstance(recording, ServedRecording):
+        raise DDTreeError(f'tree "{AS_SERVED}" needs a server\'s recording, as load_recording gives it')
+    if not recording:
+        raise DDTreeError("the recording has no traces")
+    # Only its sizes are read. The served builder may be a user's, which is never imported by a stored name.
+    candidates = max(server.candidates for server in recording.servers)
+    sizes = BestFirst(recording.server.budget, candidates, recording.max_depth)
+    return _Replay(sizes, ((trace, trace.served) for trace in recording), is_estimate=False)
 
 
 def _checked(recording: Iterable[Trace]) -> Iterator[Trace]:
@@ -114,7 +159,7 @@ def _checked(recording: Iterable[Trace]) -> Iterator[Trace]:
             raise DDTreeError(f"trace {index} needs at least one token each of prompt and output")
         shapes = [list(getattr(trace.lattice, name).shape) for name in ("tokens", "logq", "next")]
         shape = shapes[0]
-        if len(shape) != 4 or shape[0] != outputs or 0 in shape or shapes != [shape] * 3:
+        if len(shape) != 4 or shape[0] != len(trace.anchors) or 0 in shape or shapes != [shape] * 3:
             raise DDTreeError(
                 f"the lattice of trace {index} must have three tensors of the shape "
                 f"[{outputs} output tokens, depth, states, width], not {shapes}"

@@ -25,7 +25,7 @@ class Deployment:
     drafter: str  # a hub id, "shipped:NAME" or an absolute path
     revision: str | None = None
     head: str | None = None  # an absolute path or "unfitted", if the sweep named one
-    shortlist: str | None = None  # an absolute path, if the sweep named one
+    shortlist: str | bool | None = None  # an absolute path if one was named, or False for none
     python_paths: dict[str, str] = field(default_factory=dict)  # for users' trees that aren't installed
     obstacle: str | None = None  # why the vLLM plugin can't run this drafter as it was measured
 

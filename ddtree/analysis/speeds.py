@@ -86,7 +86,7 @@ def loads(costs: Sequence[Cost]) -> list[Load]:
 
 
 def predict(points: Sequence[PointResult], costs: Sequence[Cost], load: Load) -> list[Prediction]:
-    """Plain decoding and every point that drafts, fastest first."""
+    """Plain decoding and every point that drafts and was timed, fastest first."""
     ms = {cost.shape: cost.ms.value for cost in costs if cost.load == load}
     concurrency, _ = load
 
@@ -101,6 +101,6 @@ def predict(points: Sequence[PointResult], costs: Sequence[Cost], load: Load) ->
 
     rows = [
         prediction(PLAIN, 1.0),
-        *(prediction(point, point.accept_length) for point in points if point.nodes),
+        *(prediction(point, point.accept_length) for point in points if point.nodes and point.shape in ms),
     ]
     return sorted(rows, key=lambda row: -row.tokens_per_s)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ddtree.errors import DDTreeError
+from ddtree.serving.recording.format import REASONING_MARKERS, TOOL_CALL_MARKERS
 
 BUILT_IN_SPLITS = ("data set", "context", "phase", "content")
 FEW_VALUES = 12  # A field with more is split by only on request.
@@ -23,14 +24,16 @@ class Markers:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Markers":
-        vocabulary = tokenizer.get_vocab() if tokenizer else {}
+        return cls.in_vocabulary(tokenizer.get_vocab() if tokenizer else {})
 
+    @classmethod
+    def in_vocabulary(cls, vocabulary: Mapping[str, int]) -> "Markers":
         def pair(opening: str, closing: str) -> Pair | None:
             if opening in vocabulary and closing in vocabulary:
                 return vocabulary[opening], vocabulary[closing]
             return None
 
-        return cls(pair("<think>", "</think>"), pair("<tool_call>", "</tool_call>"))
+        return cls(pair(*REASONING_MARKERS), pair(*TOOL_CALL_MARKERS))
 
     def label(self, tokens: Sequence[int], prompt_length: int) -> dict[str, np.ndarray]:
         """For each kind of split, the label [A] of what follows each anchor. A prompt may open a span."""

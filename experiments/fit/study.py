@@ -7,10 +7,14 @@ from ddtree.experiments.harness.material import FitSettings, Material
 from ddtree.experiments.harness.recordings import lazy_models
 from ddtree.files import atomic
 
+from .recorded import fit_on_recording
 from .shortlist import write_shortlist
 
 
 def run(settings: FitSettings, folder: Path) -> None:
+    if settings.fit.recording is not None:
+        fit_on_recording(settings, Path(settings.fit.recording).expanduser(), folder)
+        return
     models = lazy_models(settings)
     material = Material.gather(settings, folder, models)
     _save_head(material.fit(), Path(settings.needed_drafter()).expanduser(), folder)

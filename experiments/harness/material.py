@@ -32,6 +32,7 @@ class HeldOut(Section):
 
 class FitSection(PromptMix):
     prompts: Count = 384
+    recording: str | None = None
     answers: str | None = None
     contexts: Count = 150_000
     held_out: list[HeldOut] = Field(
@@ -65,6 +66,8 @@ class Material:
     def gather(cls, settings: FitSettings, folder: Path, models: Callable[[], Models]) -> "Material":
         fit = settings.fit
         settings.needed_drafter()
+        if fit.recording is not None:
+            raise DDTreeError(f"{settings.study} takes no fit.recording; name its prompts in fit.sources")
         requests = mix_prompts(fit, "fit", settings)
         # A scorer that had seen the table's own texts would trust it too much.
         start = len(requests) - sum(held_out.prompts for held_out in fit.held_out)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ddtree.analysis.recordings import Trace
+from ddtree.analysis.served import ServedTrace
 from ddtree.builders.adaptive.builder import PAST_THE_BLOCK
 from ddtree.builders.adaptive.proposals import Proposer, Sources, log_chances
 from ddtree.builders.adaptive.scorer import Scorer, features
@@ -35,8 +36,9 @@ class NodeBatch(NamedTuple):
 def collect(traces: Iterable[Trace], sources: Sources, generator: torch.Generator) -> NodeBatch:
     batches: list[NodeBatch] = []
     for trace in traces:
-        for anchors in torch.arange(len(trace.output)).split(ANCHORS_PER_PASS):
-            batches += _along_the_text(trace, anchors, sources, generator)
+        own_sources = sources.with_sampler(trace.noise) if isinstance(trace, ServedTrace) else sources
+        for anchors in trace.anchors.split(ANCHORS_PER_PASS):
+            batches += _along_the_text(trace, anchors, own_sources, generator)
     if not batches:
         raise DDTreeError("there is nothing to fit on; raise fit.held_out")
     return NodeBatch(*(torch.cat(column) for column in zip(*batches, strict=True)))

@@ -25,7 +25,7 @@ COLLAPSE, SURE_COLLAPSE = 0.6, 0.8  # A collapse keeps less than the first, its 
 MIN_BUDGET_LOSS = 0.1  # A budget's cliff matters if it costs this share of the tokens per round.
 UNDER_CONFIDENT = 0.1  # between the stated probability and the share that is right
 OFTEN = 0.2  # of rounds that accept the whole block
-MORE_DATA = "Raise data.limit or sampling.max_tokens."
+MORE_DATA = "Raise data.limit or sampling.max_tokens, or let a server record more."
 
 
 def judge(diagnosis: Diagnosis, facts: DrafterFacts) -> Verdict:
@@ -104,7 +104,7 @@ def _drafter_fall(trend: Trend, facts: DrafterFacts) -> Verdict | None:
         return None
     evidence = [
         *found.evidence,
-        "That is measured from every position with no tree, so no budget changes it.",
+        "That is measured on the drafts alone, with no tree, so no budget changes it.",
     ]
     trained = facts.trained_block_size
     # Only drafters that read the target are trained on blocks.

@@ -1,6 +1,6 @@
 """One prompt's counts. They add up over prompts, so shards can be merged.
 
-A is the number of anchors, R the number of rounds and `block` the depth of the drafter's lattice.
+A counts the anchors that have candidates and R the rounds. `block` is the depth of the drafter's lattice.
 """
 
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ import torch
 from ddtree.builders import Builder
 
 from ..recordings import Rounds, Trace
+from ..served import ServedRounds, ServedTrace
 from ..splits import Markers, split_name
 
 CAUSES = ("not a candidate", "cut by the budget", "end of block", "end of text")
@@ -28,7 +29,7 @@ class Counts:
     tokens: int
     tried: list[int]  # rounds that got to try a depth
     accepted: list[int]
-    first_tried: list[int]  # drafts, from every anchor, whose first choices were right until a depth
+    first_tried: list[int]  # drafts, from all A anchors, whose first choices were right until a depth
     first_right: list[int]
 
 
@@ -68,25 +69,28 @@ def context_names(window: int) -> list[str]:
 def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: Markers) -> Tally:
     """`rounds` are the builder's on this trace. `window` is the drafter's attention window, or 0."""
     rank, stated = true_ranks(trace)
-    length, block = rank.shape
+    length = len(trace.output)
+    block = rank.shape[1]
+    anchors = trace.anchors.numpy()
     levels = np.arange(block)
 
     # This part is the drafter alone, from every anchor.
-    inside = drafted_positions(length, block)
+    inside = drafted_positions(length, block)[anchors]
     rank = np.where(inside, rank, NO_RANK)
-    first_tried, first_right = first_choices(rank == 0)
+    first_tried, first_right = first_choices(rank == 0, inside)
     seen = inside & (levels <= _run(rank < NO_RANK)[:, None]) & (stated > 0)  # A leaf offers nothing.
     bins = np.minimum(stated[seen] * BINS, BINS - 1).astype(int)
     widths = recall_widths(trace.lattice.tokens.shape[-1])
-    ceilings = [Rounds.walk(_run(rank < k).tolist().__getitem__, length) for k in (builder.width, *widths)]
+    ceilings = [_walk(trace, _run(rank < k)) for k in (builder.width, *widths)]
 
     # This part is the tree's rounds. Each stops at depth `emitted`, the first that it didn't accept.
-    anchors = rounds.anchors
+    rows = rounds.rows if isinstance(rounds, ServedRounds) else rounds.anchors
     emitted = rounds.emitted
     depth = max(block, builder.max_depth)
-    ahead = np.pad(rank[anchors], ((0, 0), (0, depth + 1 - block)), constant_values=NO_RANK)  # [R, depth + 1]
+    ahead = np.pad(rank[rows], ((0, 0), (0, depth + 1 - block)), constant_values=NO_RANK)  # [R, depth + 1]
     stopped = np.arange(depth + 1) == emitted[:, None] - 1
-    conditions = [anchors + emitted == length, emitted > block, ahead[stopped] < builder.width]
+    is_last = np.arange(len(emitted)) == len(emitted) - 1
+    conditions = [is_last, emitted > block, ahead[stopped] < builder.width]
     cause = np.select(conditions, [TEXT, BLOCK, BUDGET], MISS)
     accepted = np.arange(depth + 1) < emitted[:, None] - 1
     tried = accepted | stopped & (cause != TEXT)[:, None]
@@ -95,7 +99,7 @@ def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: 
 
     def count(chosen: np.ndarray) -> Counts:
         """Of the anchors that are chosen [A], and the rounds that start at them."""
-        started = chosen[anchors]
+        started = chosen[rows]
         return Counts(
             rounds=int(started.sum()),
             tokens=int(emitted[started].sum()),
@@ -105,15 +109,16 @@ def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: 
             first_right=first_right[chosen].sum(0).tolist(),
         )
 
-    positions = np.arange(length) + trace.prompt_length - 1
+    positions = anchors + trace.prompt_length - 1
+    marked = markers.label(trace.tokens.tolist(), trace.prompt_length)
     labels = {
-        "data set": np.full(length, trace.source, object),
+        "data set": np.full(len(anchors), trace.source, object),
         "context": np.array(context_names(window))[np.digitize(positions, context_edges(window))],
-        **markers.label(trace.tokens.tolist(), trace.prompt_length),
+        **{kind: of_token[anchors] for kind, of_token in marked.items()},
     }
     binned = [np.bincount(bins, weights, BINS) for weights in (None, stated[seen], rank[seen] == 0)]
     return Tally(
-        **vars(count(np.ones(length, bool))),
+        **vars(count(np.ones(len(anchors), bool))),
         stops=[stopped[cause == each].sum(0).tolist() for each in range(len(CAUSES))],
         offered=(tried & (ahead == 0)).sum(0)[:block].tolist(),
         lost=(stopped * lost[:, None]).sum(0)[:block].tolist(),
@@ -130,14 +135,25 @@ def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: 
     )
 
 
+def _walk(trace: Trace, matched: np.ndarray) -> Rounds:
+    """The rounds of a tree that accepts matched [A] drafted tokens at the anchors."""
+    if isinstance(trace, ServedTrace):
+        return trace.walk(matched)
+    return Rounds.walk(matched.tolist().__getitem__, len(matched))
+
+
 def drafted_positions(length: int, block: int) -> np.ndarray:
     """[A, block]: what lies before the text's last token, which a round emits whatever the tree holds."""
     return np.arange(length)[:, None] + np.arange(block) < length - 1
 
 
-def first_choices(right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From whether each first choice is right [A, block], those that a chain gets to try, and to accept."""
-    inside = drafted_positions(*right.shape)
+def first_choices(right: np.ndarray, inside: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """From whether each first choice is right [A, block], those that a chain gets to try, and to accept.
+
+    `inside` has the anchors' rows of `drafted_positions`, if they aren't all.
+    """
+    if inside is None:
+        inside = drafted_positions(*right.shape)
     levels = np.arange(right.shape[1])
     run = _run(right & inside)[:, None]
     return inside & (levels <= run), levels < run
@@ -146,18 +162,18 @@ def first_choices(right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def true_ranks(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
     """Along the true text, each [A, block]: its rank, and the probability stated for the first choice."""
     lattice = trace.lattice
-    anchors = torch.arange(len(lattice.tokens))
-    state = torch.zeros_like(anchors)
-    known = torch.ones_like(anchors, dtype=torch.bool)
+    rows = torch.arange(len(lattice.tokens))
+    state = torch.zeros_like(rows)
+    known = torch.ones_like(rows, dtype=torch.bool)
     ranks = []
     stated = []
-    for level, token in enumerate(trace.future(anchors, lattice.tokens.shape[1]).unbind(1)):
-        logq = lattice.logq[anchors, level, state]
-        found, rank = ((lattice.tokens[anchors, level, state] == token[:, None]) & logq.isfinite()).max(1)
+    for level, token in enumerate(trace.future(trace.anchors, lattice.tokens.shape[1]).unbind(1)):
+        logq = lattice.logq[rows, level, state]
+        found, rank = ((lattice.tokens[rows, level, state] == token[:, None]) & logq.isfinite()).max(1)
         known = known & found
         ranks.append(torch.where(known, rank, NO_RANK))
         stated.append(logq[:, 0].exp())
-        state = lattice.next[anchors, level, state, rank]
+        state = lattice.next[rows, level, state, rank]
     return torch.stack(ranks, 1).numpy(), torch.stack(stated, 1).double().numpy()
 
 

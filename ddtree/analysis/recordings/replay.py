@@ -1,7 +1,7 @@
 """The rounds that builders would run on a trace. It needs no model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ddtree.builders import BestFirst, Builder, Fixed, raise_if_refused
-from ddtree.kernels.backend import Kernels, load_kernels
+from ddtree.kernels.backend import TORCH, Kernels
 from ddtree.tree import MAX_BUDGET, Tree
 
 from .trace import Trace
@@ -67,8 +67,8 @@ def replay(trace: Trace, builders: Sequence[Builder]) -> list[Rounds]:
 def tree_at(trace: Trace, builder: Builder, anchor: int) -> tuple[Tree, list[int]]:
     """The tree of a round at `anchor`, and the nodes that the text follows, from the root."""
     anchors = torch.tensor([anchor])
-    tree = _build(trace, builder, anchors)
-    path = _follow(tree, trace.future(anchors, tree.max_depth))[0]
+    tree = build_at(trace, builder, anchors)
+    path = follow(tree, trace.future(anchors, tree.max_depth))[0]
     return tree, [0, *path[path < ABSENT].tolist()]
 
 
@@ -79,10 +79,13 @@ def _cap(builder: BestFirst) -> int | None:
 
 @cache
 def _kernels() -> Kernels:
-    return load_kernels("torch", torch.device("cpu"), torch.float32)
+    from .prefixes import best_prefixes  # slow to import
+
+    return replace(TORCH, best_prefixes=best_prefixes)
 
 
-def _build(trace: Trace, builder: Builder, anchors: Tensor) -> Tree:
+def build_at(trace: Trace, builder: Builder, anchors: Tensor) -> Tree:
+    """The trees of rounds at anchors [n]."""
     lattice, history = trace.at(anchors, room=max(builder.budget, trace.lattice.tokens.shape[1] + 1))
     tree = builder(lattice.narrow(builder.width), history, _kernels())
     raise_if_refused(builder)
@@ -95,11 +98,11 @@ def _all_paths(trace: Trace, builder: Builder) -> Tensor:
 
 
 def _paths(trace: Trace, builder: Builder, anchors: Tensor) -> Tensor:
-    tree = _build(trace, builder, anchors)
-    return _follow(tree, trace.future(anchors, tree.max_depth))
+    tree = build_at(trace, builder, anchors)
+    return follow(tree, trace.future(anchors, tree.max_depth))
 
 
-def _follow(tree: Tree, future: Tensor) -> Tensor:
+def follow(tree: Tree, future: Tensor) -> Tensor:
     """[n, depth]: the node that holds each token of future [n, depth], and ABSENT once the text leaves."""
     path = torch.full_like(future, ABSENT)
     node = torch.zeros_like(future[:, :1])

@@ -27,6 +27,14 @@ class Trace:
         """[A]"""
         return self.tokens[self.prompt_length :]
 
+    @property
+    def anchors(self) -> Tensor:
+        """The anchor of each row of the lattice. A server's trace has only some."""
+        return torch.arange(len(self.output))
+
+    def rows_of(self, anchors: Tensor) -> Tensor:
+        return anchors
+
     def future(self, anchors: Tensor, depth: int) -> Tensor:
         """[n, depth]: the tokens that follow anchors [n], and -1 past the end of the text."""
         padded = torch.cat([self.output, self.tokens.new_full((depth,), -1)])
@@ -43,5 +51,6 @@ class Trace:
             seed=torch.full_like(position, self.seed),
             temperature=torch.full(position.shape, float(self.temperature)),
         )
-        columns = {name: column[anchors] for name, column in vars(self.lattice).items() if column is not None}
+        rows = self.rows_of(anchors)
+        columns = {name: column[rows] for name, column in vars(self.lattice).items() if column is not None}
         return Lattice(**columns), history

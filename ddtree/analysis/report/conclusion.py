@@ -9,6 +9,16 @@ from .page import Section
 from .tables import Table
 
 AUTO_SIZE = 'With "size": "auto" the server takes a smaller tree whenever its own timings favour one.'
+ENGINE_TIMES = (
+    "Speeds are predicted from accept lengths and the measured time of a round, without prefill. Their "
+    "intervals cover the choice of prompts and the noise of timing. Rounds were timed in ddtree's own "
+    "engine ({device}); a server's costs can differ."
+)
+SERVER_TIMES = (
+    "Speeds are predicted from estimated accept lengths and the steps that the server timed at its start "
+    "({device}), without prefill. Their intervals cover only the choice of requests. Every tree is charged "
+    "what the served one cost at the same number of nodes."
+)
 
 
 def verdict_section(verdict: Verdict, about: Sequence[str], name: str = "verdict") -> Section:
@@ -16,13 +26,11 @@ def verdict_section(verdict: Verdict, about: Sequence[str], name: str = "verdict
     return Section(name, f"Verdict: {verdict.headline}", text)
 
 
-def recommendation_section(recommendations: Sequence[Recommendation], device: str) -> Section:
-    text = [
-        "Speeds are predicted from accept lengths and the measured time of a round, without prefill. Their "
-        "intervals cover the choice of prompts and the noise of timing. Rounds were timed in ddtree's own "
-        f"engine ({device}); a server's costs can differ."
-    ]
-    text += [line for each in recommendations if each.runner_up for line in _reasons(each)]
+def recommendation_section(
+    recommendations: Sequence[Recommendation], device: str, from_server: bool = False
+) -> Section:
+    text = [(SERVER_TIMES if from_server else ENGINE_TIMES).format(device=device)]
+    text += [line for each in recommendations if each.runner_up for line in _reasons(each, from_server)]
     if any(each.speculative_config for each in recommendations):
         text.append(AUTO_SIZE)
     rows = [
@@ -30,7 +38,7 @@ def recommendation_section(recommendations: Sequence[Recommendation], device: st
             "requests": each.concurrency,
             "context": each.context,
             "serve": each.label,
-            "accept length": each.accept_length,
+            "estimated accept length" if from_server else "accept length": each.accept_length,
             "ms/round": each.ms_per_round,
             "predicted tokens/s": each.tokens_per_s_interval or each.tokens_per_s,
             "predicted speed-up": each.speed_up_interval or each.speed_up,
@@ -41,14 +49,17 @@ def recommendation_section(recommendations: Sequence[Recommendation], device: st
     return Section("recommendation", "What to serve", text, table=Table(rows), code=code)
 
 
-def _reasons(chosen: Recommendation) -> Iterator[str]:
+def _reasons(chosen: Recommendation, from_server: bool) -> Iterator[str]:
     yield f"With {chosen.concurrency} at once and a context of {chosen.context}, serve {chosen.label}."
     if rival := chosen.runner_up:
         is_noise = rival.tokens_per_s >= chosen.tokens_per_s
         why = " That difference is noise, so the simpler setting is preferred." if is_noise else ""
         yield f"- It is {rival.gain} times as fast as the runner-up, {rival.label}.{why}"
     chain = chosen.served_chain
-    if chain is None:
+    if from_server:
+        if chain and chain.shape != chosen.shape:
+            yield f"- It is {chain.gain} times as fast as a chain of {chain.nodes} tokens."
+    elif chain is None:
         yield "- No chain was swept; set sweep.served_chain to compare with the one that you serve."
     elif chain.shape == chosen.shape:
         yield "- It is the chain that is taken to be served today (sweep.served_chain)."

@@ -23,6 +23,7 @@ OLD_RULES = (
     "This verdict is that of version 0.1.0, whose rules miss mild steps and declines. Run the sweep again in "
     "its folder to judge its stored counts anew."
 )
+SERVER_STEPS = "the served tree's steps at the server's start, linear between the loads that it timed."
 POOLED = "This result has no counts by prompt for the other trees, so their bands take rounds as independent."
 
 
@@ -37,7 +38,7 @@ def conclusion(result: SweepResult) -> Report:
     """The verdict and the recommendation."""
     if result.verdict and result.diagnosis:
         about = [
-            f"For {result.diagnosed.label}, from {result.diagnosis.rounds} rounds of {result.prompts} "
+            f"For {result.diagnosed_label}, from {result.diagnosis.rounds} rounds of {result.prompts} "
             "prompts. Brackets hold 95% intervals over prompts."
         ]
         about += [LOGGED] if result.logged_answers else []
@@ -46,7 +47,9 @@ def conclusion(result: SweepResult) -> Report:
     else:
         sections = [Section("verdict", "No verdict", [LIVE])]
     if result.recommendations:
-        sections.append(recommendation_section(result.recommendations, str(result.device)))
+        sections.append(
+            recommendation_section(result.recommendations, str(result.device), result.is_estimate)
+        )
     return Report(result.title, sections)
 
 
@@ -77,9 +80,14 @@ def _curves(result: SweepResult) -> list[Curve]:
     if not shown:
         points = [result.points[place] for place in compared(list(result.points), result.diagnosed)]
         shown = [(point, Acceptance.pooled(point.rounds, point.survival)) for point in points]
+    mark = " (estimate)" if result.is_estimate else ""
+    curves = {
+        own.tree: Curve(f"{own.tree}, {own.nodes} nodes{mark}", own.tree, found) for own, found in shown
+    }
     if result.diagnosis:
-        shown.append((result.diagnosed, result.diagnosis.acceptance))
-    curves = {own.tree: Curve(f"{own.tree}, {own.nodes} nodes", own.tree, found) for own, found in shown}
+        own = result.diagnosed
+        label = result.diagnosed_label if result.is_estimate else f"{own.tree}, {own.nodes} nodes"
+        curves[own.tree] = Curve(label, own.tree, result.diagnosis.acceptance)
     return list(curves.values())
 
 
@@ -111,7 +119,7 @@ def _depths(result: SweepResult) -> Section:
         for row in result.diagnosis.depths
         if row.tried or row.first_tried
     ]
-    text.append(f"The table is of {result.diagnosed.label}.")
+    text.append(f"The table is of {result.diagnosed_label}.")
     return Section("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))
 
 
@@ -122,7 +130,7 @@ def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Section]:
         if any(counts)
     ]
     text = ["A round stops at the first depth that it doesn't accept."]
-    figure = stop_causes(diagnosis.stops, result.diagnosed.label)
+    figure = stop_causes(diagnosis.stops, result.diagnosed_label)
     yield Section("stop_causes", "Why rounds stopped", text, figure, Table(stops))
 
     ceilings = ", ".join(f"{v.value:.2f} at width {k}" for k, v in diagnosis.ceilings.items() if k != "tree")
@@ -130,6 +138,7 @@ def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Section]:
         f"The tree's accept length is {diagnosis.accept_length.value:.2f}. A perfect selector, which accepts "
         f"every token that is among the candidates, would reach {ceilings}."
     ]
+    text += ["Those ceilings are estimates."] if result.is_estimate else []
     recalls = [
         {"depth": row.depth, "drafts": row.seen, **{f"top {k}": share for k, share in row.recall.items()}}
         for row in diagnosis.drafted
@@ -174,20 +183,31 @@ def _grid(result: SweepResult) -> Iterator[Section]:
             "tokens": point.tokens,
             "rounds": point.rounds,
             "nodes": point.nodes,
-            "accept length": point.interval,
+            "estimated accept length" if result.is_estimate else "accept length": point.interval,
         }
         for point in points
     ]
+    title = "Budget (estimates)" if result.is_estimate else "Budget"
     text = ["Each budget at its best width and block size."]
-    yield Section("budget", "Budget", text, against_budget(points, speeds), Table(rows))
-    if figure := width_by_block(points, result.diagnosed):
+    by_budget = against_budget(points, speeds)
+    if result.is_estimate:
+        by_budget.axes[0].set_ylabel("estimated tokens per round")
+    yield Section("budget", title, text, by_budget, Table(rows))
+    if not result.is_estimate and (figure := width_by_block(points, result.diagnosed)):
         yield Section("width_by_block", "Width and block size", figure=figure)
     if costs:
-        text = [f"Measured on {result.device}: medians of interleaved rounds, with the lowest and highest."]
+        how = (
+            SERVER_STEPS
+            if result.is_estimate
+            else "medians of interleaved rounds, with the lowest and highest."
+        )
+        text = [f"Measured on {result.device}: {how}"]
         yield Section("cost", "The cost of a round", text, round_cost(costs), Table([vars(c) for c in costs]))
 
 
 def _settings(result: SweepResult) -> Section:
     settings = {"drafter": result.drafter.description, "thinking": thinking_mode(result.enable_thinking)}
+    if result.is_estimate:
+        del settings["thinking"]  # Each request has its own.
     rows = [{"setting": name, "value": str(value)} for name, value in (settings | result.sampling).items()]
     return Section("settings", "Settings", ["run.json has all of them."], table=Table(rows))

@@ -18,6 +18,7 @@ from .example import ExampleRound
 
 SWEEP_FILE = "sweep.json"
 SWEEP_FORMAT = 1
+ESTIMATE = "estimate"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class SweepResult:
     logged_answers: bool = False
     prompts: int
     median_length: int
-    method: str  # "replay" or "live"
+    method: str  # "replay", "live", or ESTIMATE for a server's recording
     drafter: DrafterFacts
     markers: Markers = field(default_factory=Markers)
     diagnosed: Setting
@@ -51,6 +52,15 @@ class SweepResult:
         """A sweep that ran live has no keys for a diagnosis."""
         absent = () if self.diagnosis else ("diagnosis", "verdict", "example")
         return {name: value for name, value in dump(self).items() if name not in absent}
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether the points are estimates from a server's recording, which also gave the costs."""
+        return self.method == ESTIMATE
+
+    @property
+    def diagnosed_label(self) -> str:
+        return self.diagnosed.label
 
     def write(self, folder: Path) -> None:
         write_stored(folder / SWEEP_FILE, self, SWEEP_FORMAT)

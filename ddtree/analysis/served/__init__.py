@@ -1,0 +1,18 @@
+"""What a server recorded of its own traffic, and estimates from it for other trees."""
+
+from .estimate import estimate, estimate_budgets
+from .folder import ServedRecording, is_served, served_recording
+from .trace import ServedRounds, ServedTrace
+
+AS_SERVED = "served"  # in place of a tree's name: the rounds that the server ran
+
+__all__ = [
+    "AS_SERVED",
+    "ServedRecording",
+    "ServedRounds",
+    "ServedTrace",
+    "estimate",
+    "estimate_budgets",
+    "is_served",
+    "served_recording",
+]

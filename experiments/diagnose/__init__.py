@@ -1,0 +1,1 @@
+"""The report and the recommendation from a recording, with no model."""

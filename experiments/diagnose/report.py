@@ -1,0 +1,144 @@
+"""A diagnosis of a server's recording: a sweep's report, with what was measured and what is estimated."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.report.sweep import conclusion, sweep_report
+from ddtree.analysis.sweep.result import SweepResult
+
+DIAGNOSIS_FILE = "diagnosis.json"
+ACCURACY_FILE = "estimate_check.json"
+BENCHMARK_FILE = "diagnose_benchmark.json"
+GOAL = 0.05  # for the error of an estimate
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What the server did."""
+
+    trees: list[str]  # one for each different way in which it was started
+    tokens: int
+    rounds: int
+    mean_nodes: float
+    median_load: int
+    peak_load: int
+    estimated_requests: int  # the sample that the points rest on
+    estimated_tokens: int
+    head: str  # which one the adaptive tree's estimates use
+    unpriced_loads: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiagnosisResult(SweepResult):
+    as_served: bool = False  # whether the diagnosed rounds are those that a server ran
+    traffic: Traffic | None = None  # None for a sweep's recording
+
+    @property
+    def diagnosed_label(self) -> str:
+        if self.traffic is None:
+            return self.diagnosed.label
+        if not self.as_served:
+            return f"{self.diagnosed.label} (estimate)"
+        return f"{self.diagnosed.tree} as served" if len(self.traffic.trees) == 1 else "the trees as served"
+
+
+def diagnosis_report(result: DiagnosisResult, whole: bool = True) -> Report:
+    """Without `whole`, only what a terminal shows."""
+    rest = sweep_report(result) if whole else conclusion(result)
+    if result.traffic is None:
+        return rest
+    about = Section("recording", "The recording", list(_about(result.traffic, result.prompts)))
+    return Report(result.title, [about, *rest.sections])
+
+
+def _about(traffic: Traffic, requests: int) -> Iterator[str]:
+    yield (
+        f"Measured: {requests:,} requests got {traffic.tokens:,} tokens in {traffic.rounds:,} rounds, "
+        f"{traffic.tokens / traffic.rounds:.2f} a round, from {' and from '.join(traffic.trees)}. A round "
+        f"verified {traffic.mean_nodes:.1f} nodes on average. The median step had {traffic.median_load} "
+        f"requests, and the fullest {traffic.peak_load}."
+    )
+    if len(traffic.trees) > 1:
+        yield "Those are pooled here. To see one, give its folder inside the recording."
+    yield (
+        "Estimated: every other tree and budget, since a server has candidates only where its rounds began. "
+        f"The estimates rest on {traffic.estimated_requests:,} requests with {traffic.estimated_tokens:,} "
+        f"tokens, and the adaptive tree's use {traffic.head}. Their intervals leave out the estimator's own "
+        "error, which is a few percent."
+    )
+    if traffic.unpriced_loads:
+        loads = ", ".join(map(str, traffic.unpriced_loads))
+        yield f"The server timed none of these trees at {loads} at once, so nothing is recommended there."
+    yield (
+        "In a server, tree.budget is num_speculative_tokens; the tree, its width and block_size are keys of "
+        "speculator_options."
+    )
+
+
+@dataclass(frozen=True)
+class Errors:
+    setting: str
+    exact: float  # the accept length by exact replay
+    by_served: dict[str, float]  # the estimate over that, less 1
+
+
+@dataclass(frozen=True)
+class AccuracyResult:
+    title: str
+    prompts: int
+    tokens: int
+    rows: list[Errors]
+
+
+def accuracy_report(result: AccuracyResult) -> Report:
+    errors = [
+        abs(error) for row in result.rows for name, error in row.by_served.items() if name != row.setting
+    ]
+    text = [
+        f"{result.prompts} prompts, {result.tokens:,} tokens. A column is the tree that was served, and a "
+        "cell is the error of the accept length that is estimated from the starts of its rounds."
+    ]
+    if errors:
+        text.append(
+            f"{sum(error <= GOAL for error in errors)} of {len(errors)} estimates of another tree are within "
+            f"{GOAL:.0%}. The mean error is {sum(errors) / len(errors):.1%}, and the "
+            f"largest {max(errors):.1%}."
+        )
+    rows = [
+        {"tree": row.setting, "exact": row.exact}
+        | {name: f"{error:+.1%}" for name, error in row.by_served.items()}
+        for row in result.rows
+    ]
+    return Report(
+        result.title, [Section("estimate_check", "Estimates against replay", text, table=Table(rows))]
+    )
+
+
+@dataclass(frozen=True)
+class Timing:
+    tokens: int
+    rounds: int
+    recording_mb: float
+    seconds: float
+    cpu_seconds: float
+    peak_mib: int
+
+
+@dataclass(frozen=True)
+class BenchmarkResult:
+    title: str
+    timings: list[Timing]
+
+
+def benchmark_report(result: BenchmarkResult) -> Report:
+    text = ["Each row is one whole run of +experiment=diagnose in a process of its own, report included."]
+    table = Table([vars(timing) for timing in result.timings])
+    return Report(result.title, [Section("diagnose_benchmark", "Diagnosing a recording", text, table=table)])
+
+
+REPORTS = {
+    DIAGNOSIS_FILE: from_stored(DiagnosisResult, diagnosis_report),
+    ACCURACY_FILE: from_stored(AccuracyResult, accuracy_report),
+    BENCHMARK_FILE: from_stored(BenchmarkResult, benchmark_report),
+}

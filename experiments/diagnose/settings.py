@@ -1,0 +1,44 @@
+"""The keys of a diagnosis."""
+
+from typing import Annotated
+
+from pydantic import Field, model_validator
+
+from ddtree.analysis.served import AS_SERVED
+from ddtree.builders import TreeSpec
+from ddtree.experiments.harness.schema import Count, OneOrMore, Section
+from ddtree.experiments.harness.settings import Settings, Size, TreeSettings
+
+
+class JudgedTree(TreeSettings):
+    @model_validator(mode="after")
+    def _check(self) -> "JudgedTree":
+        if self.name != AS_SERVED:
+            TreeSpec(self.name, self.budget, self.width).factory()
+        elif (self.budget, self.width) != (None, None):
+            raise ValueError(
+                "the rounds that were served have their own sizes; name a tree too, as in tree=ddtree"
+            )
+        if self.budget == 0:
+            raise ValueError("tree.budget is the budget that is diagnosed, so it can't be 0")
+        return self
+
+
+class DiagnoseSection(Section):
+    trees: OneOrMore[str] = Field(default=["chain", "ddtree", "adaptive"], min_length=1)
+    budgets: Annotated[OneOrMore[Size], Field(min_length=1)] | None = None
+    concurrency: OneOrMore[Count] | None = None
+    estimate_tokens: Count | None = 200_000
+    report: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> "DiagnoseSection":
+        for name in self.trees:
+            TreeSpec(name).factory()
+        return self
+
+
+class DiagnoseSettings(Settings):
+    tree: JudgedTree
+    recording: str | None = None
+    diagnose: DiagnoseSection = DiagnoseSection()

@@ -1,0 +1,161 @@
+"""`+experiment=diagnose recording=FOLDER`"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddtree.analysis.acceptance import Acceptance, accept_length_draws
+from ddtree.analysis.api import Findings, diagnose, load_recording
+from ddtree.analysis.recommendation import Deployment, recommend
+from ddtree.analysis.recordings import Recording
+from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.served import AS_SERVED, ServedRecording
+from ddtree.analysis.served.folder import LoggedRequest
+from ddtree.analysis.speeds import Setting
+from ddtree.analysis.sweep.result import ESTIMATE, SweepResult, TreeCurve, compared
+from ddtree.builders.adaptive import AdaptiveHead
+from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.store import open_run
+from ddtree.files import write_stored
+from ddtree.serving.recording.format import Server
+
+from .points import Family, Point, estimate_points, price, sample
+from .report import DIAGNOSIS_FILE, DiagnosisResult, Traffic, diagnosis_report
+from .settings import DiagnoseSettings
+
+USUAL_BUDGETS = (3, 7, 15, 31, 63)
+
+
+def run(settings: DiagnoseSettings, folder: Path) -> None:
+    if settings.recording is None:
+        raise DDTreeError('set recording=FOLDER, where a server with "record" in speculator_options wrote')
+    source = Path(settings.recording).expanduser()
+    recording = load_recording(source, settings.drafter.block_size)
+    open_run(folder, settings)
+    if isinstance(recording, ServedRecording):
+        result = _diagnose_server(settings, recording)
+    else:
+        result = _diagnose_sweep(settings, recording, SweepResult.read(source))
+    write_stored(folder / DIAGNOSIS_FILE, result, RESULT_FORMAT)
+    if settings.diagnose.report:
+        diagnosis_report(result).write(folder)
+    print(f"\n{diagnosis_report(result, whole=False).text()}\n\nResults are in {folder}")
+
+
+def _diagnose_sweep(settings: DiagnoseSettings, recording: Recording, swept: SweepResult) -> DiagnosisResult:
+    """A sweep has its points and costs already. Another tree is judged by exact replay."""
+    result = DiagnosisResult(**vars(swept))
+    if settings.tree.name == AS_SERVED:
+        if recording.facts != swept.drafter:
+            raise DDTreeError("to judge a sweep at another block size, name a tree too, as in tree=ddtree")
+        return result
+    if settings.tree_spec.is_adaptive and settings.drafter.head is None:
+        raise DDTreeError("a sweep keeps no copy of its head; set drafter.head to that file, or to unfitted")
+    setting, found = _judge_named_tree(settings, recording, _head(settings.drafter.head))
+    result = replace(result, drafter=recording.facts, diagnosed=setting, example=None)
+    return replace(result, diagnosis=found.diagnosis, verdict=found.verdict)
+
+
+def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> DiagnosisResult:
+    server = recording.server
+    head = _head(settings.drafter.head or recording.head, server.vocab_size)
+    kinds = {"request": [_kind(request) for request in recording.requests]}
+    if settings.tree.name == AS_SERVED:
+        diagnosed = Setting(
+            server.tree, server.budget, server.width, server.drafter.block_size, server.budget
+        )
+        found = diagnose(recording, AS_SERVED, split_by=kinds)
+    else:
+        diagnosed, found = _judge_named_tree(settings, recording, head, split_by=kinds)
+
+    budgets = settings.diagnose.budgets or {*USUAL_BUDGETS, *server.step_seconds} - {0}
+    families = [Family.of(tree, budgets, server, head) for tree in dict.fromkeys(settings.diagnose.trees)]
+    sampled = sample(recording, settings.diagnose.estimate_tokens)
+    points = estimate_points(sampled, families)
+    estimated = [point.setting for point in points]
+
+    rounds = recording.rounds()
+    median_load = int(np.median(rounds["load"]))
+    peak_load = int(rounds["load"].max())
+    wanted_loads = settings.diagnose.concurrency
+    if wanted_loads is None:
+        wanted_loads = [1, median_load, peak_load]
+    by_load = {requests: price(server, estimated, requests) for requests in sorted(set(wanted_loads))}
+    costs = [cost for own in by_load.values() for cost in own]
+    results = [point.result() for point in points]
+    draws = np.stack([accept_length_draws(point.histograms) for point in points], 1)
+    chains = [setting for setting in estimated if setting.tree == "chain"]
+    where = _deployment(server, settings.drafter.head)
+    traffic = Traffic(
+        trees=list(dict.fromkeys(map(_served_tree, recording.servers))),
+        tokens=int(rounds["emitted"].sum()),
+        rounds=len(rounds["emitted"]),
+        mean_nodes=float(rounds["nodes"].mean()),
+        median_load=median_load,
+        peak_load=peak_load,
+        estimated_requests=len(sampled),
+        estimated_tokens=results[0].tokens,
+        head="no fitted head" if head is None else settings.drafter.head or "the server's head",
+        unpriced_loads=[requests for requests, own in by_load.items() if not own],
+    )
+    return DiagnosisResult(
+        title=f"{Path(server.target).name} with {Path(server.drafter.path).name}",
+        prompts=len(recording),
+        median_length=int(np.median([request.length for request in recording.requests])),
+        method=ESTIMATE,
+        drafter=recording.facts,
+        markers=recording.markers,
+        diagnosed=diagnosed,
+        points=results,
+        curves=[_curve(points[place]) for place in compared(estimated, diagnosed)],
+        diagnosis=found.diagnosis,
+        verdict=found.verdict,
+        device=server.device,
+        costs=costs,
+        recommendations=recommend(results, draws, costs, where, chains[-1] if chains else None),
+        as_served=not found.is_estimate,
+        traffic=traffic,
+    )
+
+
+def _head(file: str | Path | None, vocab_size: int | None = None) -> AdaptiveHead | None:
+    return None if file in (None, "unfitted") else AdaptiveHead.load(Path(str(file)).expanduser(), vocab_size)
+
+
+def _judge_named_tree(
+    settings: DiagnoseSettings,
+    recording: Recording | ServedRecording,
+    head: AdaptiveHead | None,
+    **options: Any,
+) -> tuple[Setting, Findings]:
+    spec = settings.tree_spec
+    facts = recording.facts
+    nodes = spec.builder(facts.depth).budget
+    setting = Setting(spec.name, spec.budget, settings.tree.width, facts.block_size, nodes)
+    head = head if spec.is_adaptive else None
+    return setting, diagnose(recording, spec.name, spec.budget, spec.width, head=head, **options)
+
+
+def _kind(request: LoggedRequest) -> str:
+    if request.opening.has_grammar:
+        return "with a grammar"
+    return "sampled" if request.opening.temperature else "greedy"
+
+
+def _served_tree(server: Server) -> str:
+    nodes = f"{server.budget} nodes" if server.size == "fixed" else f"up to {server.budget} nodes"
+    return f"{server.tree} with {nodes}" + (f" and the head {server.head}" if server.head else "")
+
+
+def _curve(point: Point) -> TreeCurve:
+    return TreeCurve(**vars(point.setting), acceptance=Acceptance.of(point.histograms))
+
+
+def _deployment(server: Server, named_head: str | None) -> Deployment:
+    head = (
+        named_head if named_head in (None, "unfitted") else str(Path(str(named_head)).expanduser().resolve())
+    )
+    drafter = server.drafter
+    return Deployment(drafter.path, drafter.revision, head or server.head, drafter.shortlist)

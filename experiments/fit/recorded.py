@@ -1,0 +1,156 @@
+"""`fit.recording=FOLDER`: fit the head on a server's own traffic, with no model."""
+
+import json
+import os
+import random
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from ddtree.analysis.api import Replayed, load_recording, replay
+from ddtree.analysis.served import ServedRecording
+from ddtree.analysis.served.folder import LoggedRequest
+from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
+from ddtree.builders.adaptive.proposals import Sources
+from ddtree.builders.adaptive.table import NGramTable
+from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.material import FitSection, FitSettings
+from ddtree.experiments.harness.scorer import NODES_PER_STEP, fit_scorer
+from ddtree.experiments.harness.store import open_run
+from ddtree.serving.recording.format import Server
+
+# Shares of the prompts; the table has the rest. A scorer that saw the table's texts would trust it too much.
+HELD_OUT_SHARE = 0.2
+SCORER_SHARE = 0.3
+# Output tokens. More would cost time and memory, and change little.
+MOST_HELD_OUT = 50_000
+MOST_FOR_SCORER = 100_000
+MOST_FOR_TABLE = 4_000_000
+MIN_PROMPTS = 5
+PASSES = (
+    16  # The scorer sees a token no more often than about this, or it would learn a small recording by heart.
+)
+MIN_STEPS = 100
+USUAL_BUDGET = 63
+PRIVATE_UMASK = 0o077
+
+
+@dataclass(frozen=True)
+class _Parts:
+    table: ServedRecording
+    scorer: ServedRecording
+    held_out: ServedRecording
+
+
+def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
+    fit = settings.fit
+    if fit.sources or fit.answers:
+        raise DDTreeError(
+            "fit.recording takes the place of fit.sources and fit.answers; give one or the other"
+        )
+    recording = load_recording(source, settings.drafter.block_size)
+    if not isinstance(recording, ServedRecording):
+        raise DDTreeError(
+            f"{source} is a sweep's; fit.recording takes a server's, and fit.sources takes prompts"
+        )
+    parts = _split(recording, fit.seed)
+    open_run(folder, settings)
+    for name, part in (("table", parts.table), ("scorer", parts.scorer), ("held out", parts.held_out)):
+        print(f"{name + ':':<10}{len(part):,} requests, {_tokens(part.requests):,} tokens")
+
+    head = _fit(parts, fit)
+    file = (folder / HEAD_FILE).absolute()
+    _save_privately(head, file)
+    _print_gains(parts.held_out, head, settings.tree.budget or USUAL_BUDGET)
+    print(f"\nSaved {file}. It holds runs of people's text, so only its owner can read it. To serve it:")
+    print(_flag(recording.server, file))
+
+
+def _tokens(requests: Sequence[LoggedRequest]) -> int:
+    return sum(request.output_length for request in requests)
+
+
+def _split(recording: ServedRecording, seed: int) -> _Parts:
+    """At random, and by prompt, so that a prompt that was sent twice can't flatter the gain."""
+    by_prompt: dict[int, list[LoggedRequest]] = {}
+    for request in recording.requests:
+        by_prompt.setdefault(request.opening.prompt_key, []).append(request)
+    groups = list(by_prompt.values())
+    if len(groups) < MIN_PROMPTS:
+        raise DDTreeError(f"the recording has {len(groups)} different prompts, and a fit needs {MIN_PROMPTS}")
+    random.Random(seed).shuffle(groups)
+
+    def take(share: float, most_tokens: int) -> ServedRecording:
+        wanted = groups[: round(share * len(by_prompt))]
+        count = 1 + sum(total < most_tokens for total in accumulate(map(_tokens, wanted[:-1])))
+        requests = [request for group in groups[:count] for request in group]
+        del groups[:count]
+        return replace(recording, requests=requests)
+
+    held_out = take(HELD_OUT_SHARE, MOST_HELD_OUT)
+    scorer = take(SCORER_SHARE, MOST_FOR_SCORER)
+    return _Parts(take(1, MOST_FOR_TABLE), scorer, held_out)
+
+
+def _fit(parts: _Parts, fit: FitSection) -> AdaptiveHead:
+    vocab_size = parts.table.server.vocab_size
+    texts = []
+    for request in parts.table.requests:
+        tokens = request.tokens()
+        # A server keeps no probabilities of the target's, so each token counts as its certain choice.
+        written = tokens[request.opening.prompt_length :, None]
+        texts.append((tokens, written, torch.ones(written.shape)))
+    # Packing rounds the table, and the scorer must see it as it will be loaded.
+    table = NGramTable.unpack(NGramTable.count(texts, vocab_size, fit.contexts).pack())
+    sources = Sources(vocab_size, table, noise=ENGINE_NOISE)
+
+    steps = min(fit.steps, max(MIN_STEPS, PASSES * _tokens(parts.scorer.requests) // NODES_PER_STEP))
+    if steps < fit.steps:
+        print(f"The scorer takes {steps} of fit.steps={fit.steps}, since more would overfit so few tokens.")
+    return AdaptiveHead(sources, fit_scorer(tqdm(parts.scorer, "scorer"), sources, steps, fit.seed))
+
+
+def _save_privately(head: AdaptiveHead, file: Path) -> None:
+    usual = os.umask(PRIVATE_UMASK)
+    try:
+        head.save(file)
+    finally:
+        os.umask(usual)
+
+
+def _print_gains(held_out: ServedRecording, head: AdaptiveHead, budget: int) -> None:
+    new = replay(held_out, "adaptive", budget, head=head)
+    others: dict[str, Replayed] = {
+        "ddtree": replay(held_out, "ddtree", budget),
+        "adaptive, unfitted": replay(held_out, "adaptive", budget),
+    }
+    if held_out.head:
+        others["adaptive with the server's head"] = replay(held_out, "adaptive", budget, head=held_out.head)
+    print(f"\nOn the held-out requests at budget {budget}, estimated, with 95% intervals over requests:")
+    print(f"  adaptive with the new head: accept length {new.accept_length_interval}")
+    for name, other in others.items():
+        print(f"  gain over {name} ({other.accept_length:.2f}): {new.gain_over(other)}")
+    best = max(others, key=lambda name: others[name].accept_length)
+    if not new.gain_over(others[best]).low > 1:
+        print(f"The new head isn't clearly better than {best}. Record more traffic before you serve it.")
+
+
+def _flag(server: Server, head: Path) -> str:
+    """The server's drafter with this head."""
+    drafter = server.drafter
+    options: dict[str, object] = {"tree": "adaptive", "head": str(head)}
+    if drafter.block_size != drafter.trained_block_size:
+        options["block_size"] = drafter.block_size
+    if drafter.shortlist is not None:
+        options["shortlist"] = drafter.shortlist
+    config: dict[str, object] = {"method": "ddtree", "model": drafter.path}
+    if drafter.revision:
+        config["revision"] = drafter.revision
+    if server.tree != "chain" and server.budget != USUAL_BUDGET:  # It may have been lowered to save memory.
+        config["num_speculative_tokens"] = server.budget
+    return f"--speculative-config {shlex.quote(json.dumps(config | {'speculator_options': options}))}"
