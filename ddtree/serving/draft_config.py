@@ -16,6 +16,8 @@ from vllm import ModelRegistry
 from vllm.logger import init_logger
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.transformers_utils.runai_utils import ObjectStorageModel, is_runai_obj_uri
+from vllm.transformers_utils.utils import maybe_model_redirect
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
 from ..drafters.config import DraftConfig, is_block_drafter, parse_config, stated_block_size, to_zlab
@@ -58,8 +60,8 @@ class BlockConfig(DFlashSpeculatorConfig):
     @property
     def drafter(self) -> str:
         """The drafter's checkpoint, as `hub.locate` takes it."""
-        spec = self.spec_config
-        return pinned(spec.model, None if Path(spec.model).exists() else spec.revision)
+        source = _source(self.spec_config)
+        return pinned(source, None if Path(source).exists() else self.spec_config.revision)
 
     @property
     def num_query_tokens(self) -> int:
@@ -111,7 +113,7 @@ def shortlist_ids(spec: Any) -> Tensor | None:
 
 def draft_config(spec: Any) -> DraftConfig:
     """The checkpoint as the standalone engine reads it. Only the headers of its weights are fetched."""
-    headers = standard_names(get_safetensors_params_metadata(spec.model, revision=spec.revision))
+    headers = standard_names(get_safetensors_params_metadata(_source(spec), revision=spec.revision))
     shapes = {name: header["shape"] for name, header in headers.items() if name != "__metadata__"}
     target = spec.target_model_config
     layers = target.get_total_num_hidden_layers()
@@ -124,8 +126,20 @@ def draft_config(spec: Any) -> DraftConfig:
     return config
 
 
+def _source(spec: Any) -> str:
+    """The folder or hub id that vLLM reads the drafter's config from. Object storage gets a local mirror."""
+    model: str = maybe_model_redirect(spec.model)
+    if not is_runai_obj_uri(model):
+        return model
+    mirror = ObjectStorageModel(model)
+    # Before vLLM has filled it, it may be left from an earlier start. Another machine's is empty.
+    if spec.draft_model_config is None or not Path(mirror.dir, "config.json").exists():
+        mirror.pull_files(model, allow_pattern=["*.json"])
+    return str(mirror.dir)
+
+
 def _stored_config(spec: Any) -> dict[str, Any]:
-    stored = get_hf_file_to_dict("config.json", spec.model, spec.revision)
+    stored = get_hf_file_to_dict("config.json", _source(spec), spec.revision)
     if stored is None:
         raise DDTreeError(f"{NEEDS_DRAFTER}, and {spec.model} has no config.json that can be read")
     if not is_block_drafter(stored):

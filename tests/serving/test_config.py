@@ -88,10 +88,34 @@ def test_a_drafter_that_the_hub_does_not_hold_gets_no_head(models, warnings):
     from ddtree.serving.config import TreeConfig
 
     spec = configure(models, dict(num_speculative_tokens=20)).speculative_config
-    spec.model = "s3://bucket/drafter"
+    spec.model = "not/a/hub-id"
     spec.speculator_options["tree"] = None
     TreeConfig(spec)._settle_tree()
     assert spec.speculator_options["tree"] == "ddtree" and "could not look for a fitted head" in warnings[0]
+
+
+def test_a_drafter_is_read_from_vllms_mirror_of_object_storage(models, monkeypatch):
+    from ddtree.builders.adaptive import head_file
+    from ddtree.serving.draft_config import draft_config
+
+    def pull(url, folder, *patterns):
+        assert url == "s3://bucket/drafter/"
+        shutil.copy(models.drafter("dflash") / "config.json", folder)
+
+    monkeypatch.setattr("vllm.transformers_utils.runai_utils.runai_pull_files", pull)
+    spec = configure(models, dict(model="s3://bucket/drafter"), dict(tree="adaptive")).speculative_config
+    assert spec.draft_model_config.model_weights == "s3://bucket/drafter"
+    assert head_file(spec.speculator_config.drafter, None) is None
+    shutil.rmtree(spec.draft_model_config.model)  # as for a worker on another machine
+    assert draft_config(spec).taps == draft_config(configure(models).speculative_config).taps
+
+
+def test_a_redirected_drafter_is_read_from_its_folder(models, tmp_path, monkeypatch):
+    folder = str(models.drafter("dflash"))
+    (tmp_path / "redirects").write_text(f"/moved/drafter {folder}")
+    monkeypatch.setenv("VLLM_MODEL_REDIRECT_PATH", str(tmp_path / "redirects"))
+    spec = configure(models, dict(model="/moved/drafter")).speculative_config
+    assert spec.speculator_config.drafter == folder
 
 
 def test_capture_sizes_that_the_user_sets_are_kept(models):
