@@ -25,6 +25,20 @@ def note_capture_settings(vllm_config: Any) -> None:
         vllm_config.additional_config = vllm_config.additional_config | {FOLLOWS_LADDER: True}
 
 
+def allow_small_cache(compilation: Any) -> None:
+    """Call just before vLLM resolves its graph mode, which refuses a hybrid with fewer blocks than requests.
+
+    Its default --max-num-seqs is that large for a 27B model on 80 GB. No step can have more requests than
+    blocks, so it is enough that no graph has.
+    """
+
+    def resolve_once(*args: Any, **kwargs: Any) -> Any:
+        del compilation.resolve_cudagraph_mode_and_sizes
+        return compilation.resolve_cudagraph_mode_and_sizes(*args, **kwargs | {"max_num_reqs": None})
+
+    compilation.resolve_cudagraph_mode_and_sizes = resolve_once
+
+
 def covering(vllm_config: Any, requests: int, rows: int) -> Any:
     """A copy of the config under which graph managers capture batches of up to `requests` and `rows`.
 
