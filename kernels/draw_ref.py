@@ -56,7 +56,7 @@ def draw_tokens(
     token, with a log-probability of NaN.
     """
     positions = nodes.context[:, None] + nodes.depth
-    return draw_at(logits, settings, tokens, positions, nodes.visible)
+    return draw_at(logits, settings, tokens, positions, nodes.mask)
 
 
 def draw_at(

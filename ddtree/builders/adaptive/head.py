@@ -52,7 +52,7 @@ class AdaptiveHead:
 
     def save(self, file: Path) -> None:
         sources = self.sources
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         if self.scorer:
             tensors |= {f"scorer.{name}": tensor for name, tensor in self.scorer.state_dict().items()}
         if sources.table:

@@ -107,7 +107,13 @@ def search(lattice: Lattice, history: History, head: HeadArrays, limits: Limits)
             temperature=temperatures[request],
         )
         _search(draft, head, limits, tokens[request], parent[request], depth[request], score[request])
-    return Tree(*map(torch.from_numpy, (tokens, parent, depth, score)), int(depth.max()))
+    return Tree(
+        tokens=torch.from_numpy(tokens),
+        parent=torch.from_numpy(parent),
+        depth=torch.from_numpy(depth),
+        score=torch.from_numpy(score),
+        max_depth=int(depth.max()),
+    )
 
 
 class Draft(NamedTuple):
