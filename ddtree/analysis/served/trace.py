@@ -1,7 +1,7 @@
 """One request of a server, which has candidates only where its R rounds began.
 
 Another tree's rounds begin elsewhere. So a walk along the text uses the real candidates wherever it meets a
-recorded start, and in between borrows a round of the same request. docs/recording.md has the errors.
+recorded start, and in between borrows a like round of that request. docs/recording.md has the errors.
 """
 
 from collections.abc import Sequence
@@ -18,12 +18,10 @@ from ddtree.errors import DDTreeError
 
 from ..recordings import Rounds, Trace
 
-# Text inside a long round is easy, so a start there borrows from a round about as long as what is left of
-# it. A fresh draft sees further than the old one did, so this share of what lies behind is added.
-FRESH_REACH = 2 / 3
-# The other starts borrow from any round, since a round's length is also luck. Both values were chosen on
-# training prompts.
-MATCHED_SHARE = 0.5
+# These were chosen on training prompts.
+FRESH_REACH = 2 / 3  # A fresh draft sees further than the old one, by this share of what lies behind it.
+REPEAT_WEIGHT = 2  # of a difference in repeated text, against one in length
+LONGEST_REPEAT = 16
 
 
 @dataclass(frozen=True)
@@ -70,13 +68,25 @@ class ServedTrace(Trace):
         emitted = self.emitted
         own = np.repeat(np.arange(len(emitted)), emitted)
         behind = np.arange(len(own)) - (emitted.cumsum() - emitted)[own]
-        rounding, choice, side, kind = np.random.default_rng(emitted.tolist()).random((4, len(own)))
+        repeats = _repeats(self.tokens.numpy())[self.prompt_length + self.starts.numpy()[own] + behind]
+        # Text is easy for the drafter where a long round is left, and for the adaptive tree where it repeats.
+        length = emitted[own] - behind + FRESH_REACH * behind
+        features = np.stack([np.log(length), REPEAT_WEIGHT * np.log1p(repeats)], 1)
+        kinds, kind = np.unique(features, return_inverse=True, axis=0)
+        kind = kind.ravel()  # NumPy 2.0 gives it a second axis.
 
-        by_length = emitted[: max(len(emitted) - 1, 1)].argsort(kind="stable")  # The text cut the last short.
-        wanted = np.floor(emitted[own] - behind + FRESH_REACH * behind + rounding)
-        first = emitted[by_length].searchsorted(wanted, "left")
-        count = emitted[by_length].searchsorted(wanted, "right") - first
-        # Where no round has that length, the next shorter or longer one is taken.
-        matched = np.where(count > 0, first + choice * count, first - (side < 0.5))
-        place = np.where(kind < MATCHED_SHARE, matched, choice * len(by_length))
-        return np.where(behind == 0, own, by_length[place.astype(int).clip(0, len(by_length) - 1)])
+        lending = kind[behind == 0][: max(len(emitted) - 1, 1)]  # The text's end cut the last round short.
+        likeness = np.exp(-np.square(kinds[:, None] - kinds[lending]).sum(2))  # [kinds, lending rounds]
+        shares = (likeness / likeness.sum(1, keepdims=True)).cumsum(1)
+        # With each kind's shares raised by its number, one search draws for all tokens.
+        drawn = kind + np.random.default_rng(emitted.tolist()).random(len(own))
+        lender = (shares + np.arange(len(kinds))[:, None]).ravel().searchsorted(drawn) - kind * len(lending)
+        return np.where(behind == 0, own, lender.clip(0, len(lending) - 1))
+
+
+def _repeats(tokens: np.ndarray) -> np.ndarray:
+    """[S]: how many tokens in a row, from each one on, follow a token that they have followed before."""
+    places = np.arange(len(tokens))
+    _, first_seen = np.unique(tokens[:-1] << 32 | tokens[1:], return_index=True)
+    new = np.sort([0, *(first_seen + 1), len(tokens)])
+    return np.minimum(new[new.searchsorted(places)] - places, LONGEST_REPEAT)
