@@ -21,7 +21,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 from vllm.v1.worker.gpu_worker import Worker
 
-from .capture import covering
+from .capture import allow_small_cache, covering
 from .checks import check_config, check_model
 from .costs import measure_step_costs
 from .deltanet import size_pages_without_drafts, tree_layers
@@ -126,6 +126,7 @@ class TreeRunner(GPUModelRunner):
             size_pages_without_drafts(type(self.model))
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        allow_small_cache(self.compilation_config)
         super().initialize_kv_cache(*args, **kwargs)
         self.verifier.bind()
         self.cudagraph_manager = self._graphs_for_ladder(self.cudagraph_manager.cudagraph_mode)
@@ -133,7 +134,8 @@ class TreeRunner(GPUModelRunner):
     def _graphs_for_ladder(self, graph_mode: Any) -> Any:
         requests_by_rows = {size + 1: most for size, most in self.ladder.most_requests.items()}
         if 1 in requests_by_rows:  # Plain decoding runs on vLLM's backends, whose buffers end at this bound.
-            requests_by_rows[1] = min(requests_by_rows[1], self.compilation_config.max_cudagraph_capture_size)
+            bound = self.compilation_config.max_cudagraph_capture_size
+            requests_by_rows[1] = min(requests_by_rows[1], bound, self.kv_cache_config.num_blocks)
         rows = max(self.ladder.max_rows, requests_by_rows.get(1, 0))
         return ModelCudaGraphManager(
             covering(self.vllm_config, self.max_num_reqs, rows),
@@ -170,7 +172,8 @@ class TreeRunner(GPUModelRunner):
 
     def drop_requests(self) -> None:
         """Forget all requests, and any step that they left half done."""
-        self.pending = self.execute_model_state = None
+        self.pending = None
+        self.execute_model_state: Any = None
         for request_id in list(self.req_states.req_id_to_index):
             self._remove_request(request_id)
 
