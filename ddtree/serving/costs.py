@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from vllm import SamplingParams
+from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
@@ -33,7 +34,9 @@ def measure_step_costs(worker: Any) -> StepCosts:
         most = min(most_requests, trial.most_requests)
         if most:
             seconds[size] = {requests: trial.seconds(requests) for requests in _doubling_up_to(most)}
-    return StepCosts(seconds)
+    # Under torchrun each rank has a scheduler of its own, and they must all choose the same sizes.
+    costs: StepCosts = get_tp_group().broadcast_object(StepCosts(seconds))
+    return costs
 
 
 def _doubling_up_to(most: int) -> list[int]:

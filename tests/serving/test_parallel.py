@@ -21,10 +21,10 @@ def test_two_ranks_verify_one_tree_and_accept_one_path(models):
         draft_tensor_parallel_size=2, num_speculative_tokens=3, speculator_options=dict(size="auto")
     )
     with models.serve("hybrid", "dflash", options, tensor_parallel_size=2, max_num_seqs=2) as served:
-        # Both ranks time the steps, and the first one's costs cross to the scheduler's process.
+        # Both ranks time the steps. The first one's costs go to the other, and to the scheduler's process.
         served.generate([prompt(2)], greedy(1))
         sizer = served.scheduler.sizer
-        assert sizer.costs == served.llm.collective_rpc(lambda worker: worker.model_runner.step_costs)[0]
+        assert [sizer.costs] * 2 == served.llm.collective_rpc(lambda worker: worker.model_runner.step_costs)
         assert {size: list(row) for size, row in sizer.costs.seconds.items()} == {0: [1, 2], 3: [1, 2]}
         sizer.costs = StepCosts({0: {1: 1.0}, 3: {1: 1.0}})
 
