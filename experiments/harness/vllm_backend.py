@@ -110,6 +110,7 @@ class VllmBackend:
         engine = RecordingEngine(engine_arguments(settings), drafter, limit, stop_ids(target, self.tokenizer))
         if not engine.is_running:
             print(f"memory:  {memory}")
+            print(f"drafter: {checkpoint}: {engine.drafter().description}")
         return engine
 
     @cached_property

@@ -17,6 +17,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 from ddtree.errors import DDTreeError
+from ddtree.serving.offline.launch import NO_USAGE_REPORTS
 
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 POLL_SECONDS = 0.25
@@ -45,7 +46,13 @@ def server(command: list[str], log: Path, timeout: float) -> Iterator[str]:
 def started(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
     """A process that writes to `log`. It is stopped afterwards, with the workers that it started."""
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
+        process = subprocess.Popen(
+            command,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=NO_USAGE_REPORTS | os.environ,
+            start_new_session=True,
+        )
     try:
         yield process
     finally:

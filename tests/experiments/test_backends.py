@@ -15,6 +15,7 @@ from ddtree.experiments.harness import backends, recordings, step_times
 from ddtree.experiments.harness.resume import with_earlier_defaults
 from ddtree.experiments.harness.saved import as_saved, without
 from ddtree.experiments.harness.store import RunRecord
+from ddtree.experiments.serve_bench.server import started
 from ddtree.serving.offline import launch
 from ddtree.target import load_target
 from ddtree.target.config import stop_ids
@@ -94,9 +95,12 @@ def test_recordings_are_named_by_back_end_and_kernels_and_not_by_placement(pair)
 
 
 @pytest.mark.parametrize(("asked", "expected"), [({}, "1"), ({"VLLM_NO_USAGE_STATS": "0"}, "0")])
-def test_vllm_reports_no_usage_unless_asked_to(with_vllm, monkeypatch, asked, expected):
+def test_vllm_reports_no_usage_unless_asked_to(with_vllm, monkeypatch, tmp_path, asked, expected):
     monkeypatch.setitem(sys.modules, "vllm", mock.Mock())
     with mock.patch.dict(os.environ, asked, clear=True):
+        with started(["/bin/sh", "-c", "printf $VLLM_NO_USAGE_STATS"], tmp_path / "log") as server:
+            server.wait()
+        assert (tmp_path / "log").read_text() == expected
         launch.import_vllm()
         assert os.environ["VLLM_NO_USAGE_STATS"] == expected
 

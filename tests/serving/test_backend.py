@@ -1,5 +1,6 @@
 """`target.backend=vllm` against the standalone engine, through the command line."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,7 @@ def pair(tmp_path, monkeypatch):
 def one_engine(monkeypatch):
     """Jobs with the same arguments share their engine until the test ends."""
     with launch.stopping_vllm():
-        monkeypatch.setattr("ddtree.experiments.harness.config.stopping_vllm", torch.enable_grad)
+        monkeypatch.setattr("ddtree.experiments.harness.config.stopping_vllm", nullcontext)
         yield
 
 
@@ -75,9 +76,12 @@ def assert_same_sweeps(ours, theirs):
     assert rounds["ddtree", 6] < rounds["chain", 6]
 
 
-def test_two_ranks_with_packed_weights_record_a_hybrid_target_as_our_engine_does(pair):
+def test_two_ranks_with_packed_weights_record_a_hybrid_target_as_our_engine_does(pair, monkeypatch):
+    """As by default, the scheduler is in another process too."""
     from tests.serving.extensions import Packed
 
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")  # Workers then know the stand-in.
     job = pair("hybrid", layer_types=["sliding_attention", "full_attention"], sliding_window=8)
     assert job("ours", *SWEEP) == 0
     assert job("theirs", *SWEEP, *in_vllm(tensor_parallel_size=2, quantization=Packed.get_name())) == 0

@@ -13,8 +13,12 @@ from typing import Any
 from ...errors import DDTreeError
 from .. import VLLM_SERIES
 
-# vLLM reports usage to an outside address by default, and logs hundreds of lines. A user's own value wins.
-ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
+# A user's own value of any of these wins.
+NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1"}  # By default vLLM sends them to an outside address.
+ENVIRONMENT = NO_USAGE_REPORTS | {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork inherits whatever CUDA and OpenMP have begun here.
+}
 
 
 @dataclass(frozen=True)
