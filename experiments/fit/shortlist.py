@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ddtree.drafters import Drafter
-from ddtree.drafters.block import BlockDrafter
+from ddtree.analysis.recordings.backend import Backend
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.experiments.harness.answers import Answer, token_mass
 from ddtree.experiments.harness.material import Material
-from ddtree.experiments.harness.setup import Models
+from ddtree.hub import CONFIG_FILES, locate
+from ddtree.prompts import load_tokenizer
+from ddtree.target.config import stop_ids
 
 
 def choose_tokens(
@@ -29,15 +30,17 @@ def choose_tokens(
     return mass.argsort(descending=True, stable=True)[:size]
 
 
-def write_shortlist(material: Material, models: Models, size: int, folder: Path) -> None:
+def write_shortlist(material: Material, backend: Backend, size: int, folder: Path) -> None:
     """It isn't put beside the drafter, where it would change the drafts of every later run."""
     if size >= material.vocab_size:
         print(f"No shortlist is written: fit.shortlist is not below the vocabulary's {material.vocab_size}.")
         return
-    if not _takes_a_shortlist(models.drafter):
+    if not backend.takes_shortlist():
         print("No shortlist is written: only a DFlash drafter that uses the target's lm_head takes one.")
         return
-    special_ids = [*models.target.stop_ids, *getattr(models.tokenizer, "added_tokens_decoder", ())]
+    target = locate(material.settings.target.checkpoint, CONFIG_FILES)
+    tokenizer = load_tokenizer(material.settings.target.checkpoint)
+    special_ids = [*stop_ids(target, tokenizer), *getattr(tokenizer, "added_tokens_decoder", ())]
     token_ids = choose_tokens(material.answers, special_ids, material.vocab_size, size)
     file = (folder / SHORTLIST_FILE).absolute()
     save_shortlist(file, token_ids)
@@ -46,9 +49,3 @@ def write_shortlist(material: Material, models: Models, size: int, folder: Path)
     covered = torch.isin(held_out, token_ids).float().mean().item()
     print(f"Saved {file}. Its {size:,} tokens cover {covered:.1%} of the {len(held_out):,} held-out ones.")
     print(f'Set drafter.shortlist={file}, or "shortlist": {json.dumps(str(file))} in speculator_options.')
-
-
-def _takes_a_shortlist(drafter: Drafter | None) -> bool:
-    if not isinstance(drafter, BlockDrafter):
-        return False
-    return drafter.config.family == "DFlash" and not hasattr(drafter.backbone, "lm_head")

@@ -5,6 +5,7 @@ from pathlib import Path
 from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.experiments.harness.material import FitSettings, Material
 from ddtree.experiments.harness.recordings import lazy_models
+from ddtree.experiments.harness.setup import backend_of
 from ddtree.files import atomic
 
 from .recorded import fit_on_recording
@@ -19,7 +20,7 @@ def run(settings: FitSettings, folder: Path) -> None:
     material = Material.gather(settings, folder, models)
     _save_head(material.fit(), Path(settings.needed_drafter()).expanduser(), folder)
     if settings.fit.shortlist:
-        write_shortlist(material, models(), settings.fit.shortlist, folder)
+        write_shortlist(material, backend_of(settings, models), settings.fit.shortlist, folder)
 
 
 def _save_head(head: AdaptiveHead, drafter: Path, folder: Path) -> None:

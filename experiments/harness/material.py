@@ -13,16 +13,17 @@ from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import FOLLOWERS, NGramTable
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.target import Target
 
-from .answers import Answer, collect_answers, load_shard
+from .answers import Answer, collect_answers, in_shards, load_shard
 from .mix import PromptMix, mix_digest, mix_prompts
+from .presets import check_models
 from .recordings import record
 from .schema import Count, Section
 from .scorer import fit_scorer
 from .settings import SamplingChanges, Settings
-from .setup import Models, revisions
-from .store import open_run
+from .setup import Models, revisions, vocab_size
+from .store import RUN_FILE, open_run
+from .vllm_backend import VllmBackend
 
 
 class HeldOut(Section):
@@ -68,6 +69,8 @@ class Material:
         settings.needed_drafter()
         if fit.recording is not None:
             raise DDTreeError(f"{settings.study} takes no fit.recording; name its prompts in fit.sources")
+        if not (folder / RUN_FILE).exists():
+            check_models(settings)  # This takes a moment, and fetching data sets can take minutes.
         requests = mix_prompts(fit, "fit", settings)
         # A scorer that had seen the table's own texts would trust it too much.
         start = len(requests) - sum(held_out.prompts for held_out in fit.held_out)
@@ -75,8 +78,7 @@ class Material:
             raise DDTreeError(f"fit.held_out leaves none of the {len(requests)} prompts for the table")
         open_run(folder, settings, revisions(settings, with_head=False), prompts=mix_digest(requests))
 
-        target = models().target
-        answers = _answers(settings, target, requests[:start], folder)
+        answers = _answers(settings, models, requests[:start], folder)
         recordings = []
         for held_out in fit.held_out:
             sampled = settings.changed(sampling=held_out.sampling | {"max_tokens": fit.max_tokens})
@@ -84,8 +86,8 @@ class Material:
                 record(sampled, requests[start : start + held_out.prompts], LATTICE_WIDTH, models)
             )
             start += held_out.prompts
-        table = _count_table(answers, target.vocab_size, fit.contexts)
-        return cls(settings, target.vocab_size, answers, table, recordings)
+        table = _count_table(answers, vocab_size(settings), fit.contexts)
+        return cls(settings, vocab_size(settings), answers, table, recordings)
 
     def fit(self, table: bool = True, context: bool = True, noise: bool = True) -> AdaptiveHead:
         """A head with these sources of proposals beside the drafter."""
@@ -106,11 +108,16 @@ def _count_table(answers: Sequence[Answer], vocab_size: int, contexts: int) -> N
     return NGramTable.unpack(NGramTable.count(texts, vocab_size, contexts).pack())
 
 
-def _answers(settings: FitSettings, target: Target, requests: list[Request], folder: Path) -> list[Answer]:
+def _answers(
+    settings: FitSettings, models: Callable[[], Models], requests: list[Request], folder: Path
+) -> list[Answer]:
     fit = settings.fit
+    if fit.answers is None and settings.target.backend == "vllm":
+        backend = VllmBackend(settings)
+        return in_shards(lambda shard: backend.answers(shard, fit.max_tokens), requests, folder / "answers")
     if fit.answers is None:
         batch_size = settings.recordings.batch_size
-        return collect_answers(target, requests, fit.max_tokens, (), batch_size, folder / "answers")
+        return collect_answers(models().target, requests, fit.max_tokens, (), batch_size, folder / "answers")
     shards = sorted(Path(fit.answers).expanduser().glob("*.safetensors"))
     answers = [answer for shard in shards for answer in load_shard(shard)][: len(requests)]
     prompts = [answer.tokens[: answer.first_anchor + 1].tolist() for answer in answers]

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -88,13 +89,22 @@ def test_two_ranks_with_packed_weights_record_a_hybrid_target_as_our_engine_does
     assert_same_sweeps("ours", "theirs")
 
 
-def test_a_dense_target_with_dspark_is_swept_fitted_and_ablated_as_in_our_engine(pair, one_engine, capsys):
+def test_a_dense_target_with_dspark_is_swept_fitted_and_ablated_as_in_our_engine(
+    pair, one_engine, monkeypatch, capsys
+):
     """The cache is so small that requests are preempted, and graphs are on."""
     taps = {"mask_token_id": tiny.MASK, "target_layer_ids": [2, -1]}
+    scheduler = pytest.importorskip("vllm.v1.core.sched.scheduler").Scheduler
+    preempt = mock.create_autospec(scheduler._preempt_request, side_effect=scheduler._preempt_request)
+    monkeypatch.setattr(scheduler, "_preempt_request", preempt)
     job = pair("dense", **dspark(block_size=4), dflash_config=taps)
-    vllm = in_vllm(enforce_eager=False, max_model_len=64, num_gpu_blocks_override=6)
+    graphs = "{mode:0,cudagraph_mode:FULL_DECODE_ONLY,cudagraph_capture_sizes:[2,4]}"
+    vllm = in_vllm(
+        enforce_eager=False, compilation_config=graphs, max_model_len=64, num_gpu_blocks_override=5
+    )
     assert job("ours", *SWEEP) == job("theirs", *SWEEP, *vllm) == 0
     assert_same_sweeps("ours", "theirs")
+    assert any(call.args[1].num_prompt_tokens > 45 for call in preempt.call_args_list)
 
     logged = [{"role": "user", "content": "t4 t5"}, {"role": "assistant", "content": "t6 t7 t6 t7 t9"}]
     write_jsonl(Path("logged.jsonl"), [{"messages": logged}])

@@ -9,11 +9,14 @@ from .page import Section
 from .tables import Table
 
 AUTO_SIZE = 'With "size": "auto" the server takes a smaller tree whenever its own timings favour one.'
-ENGINE_TIMES = (
+SWEEP_TIMES = (
     "Speeds are predicted from accept lengths and the measured time of a round, without prefill. Their "
-    "intervals cover the choice of prompts and the noise of timing. Rounds were timed in ddtree's own "
-    "engine ({device}); a server's costs can differ."
+    "intervals cover the choice of prompts and the noise of timing. "
 )
+ENGINE_TIMES = (
+    SWEEP_TIMES + "Rounds were timed in ddtree's own engine ({device}); a server's costs can differ."
+)
+VLLM_TIMES = SWEEP_TIMES + "Steps were timed on made-up requests in {device}."
 SERVER_TIMES = (
     "Speeds are predicted from estimated accept lengths and the steps that the server timed at its start "
     "({device}), without prefill. Their intervals cover only the choice of requests. Every tree is charged "
@@ -29,7 +32,8 @@ def verdict_section(verdict: Verdict, about: Sequence[str], name: str = "verdict
 def recommendation_section(
     recommendations: Sequence[Recommendation], device: str, from_server: bool = False
 ) -> Section:
-    text = [(SERVER_TIMES if from_server else ENGINE_TIMES).format(device=device)]
+    sweep_times = VLLM_TIMES if device.startswith("vLLM") else ENGINE_TIMES
+    text = [(SERVER_TIMES if from_server else sweep_times).format(device=device)]
     text += [line for each in recommendations if each.runner_up for line in _reasons(each, from_server)]
     if any(each.speculative_config for each in recommendations):
         text.append(AUTO_SIZE)
