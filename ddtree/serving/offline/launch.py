@@ -19,6 +19,8 @@ ENVIRONMENT = NO_USAGE_REPORTS | {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork inherits whatever CUDA and OpenMP have begun here.
 }
+# By default vLLM kills its workers after 5 seconds, and the next engine may then find their memory held.
+SHUTDOWN_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def stopping_vllm() -> Iterator[None]:
 
 def _stop() -> None:
     if _running:
-        _running.pop().llm.llm_engine.engine_core.shutdown()
+        _running.pop().llm.llm_engine.engine_core.shutdown(SHUTDOWN_SECONDS)
         _release()
 
 
