@@ -6,13 +6,14 @@ from ddtree.serving.sizing import Sizer, StepCosts
 from tests.serving.cpu.graphs import Graph
 from tests.serving.cpu.syncs import watch
 from tests.serving.harness import BUDGET, greedy, prompt, vllm
+from tests.serving.test_recording import recorded
 
 NODES = BUDGET + 1
 SIZES = (0, 4, BUDGET)  # 4 is the drafter's depth
 
 
 @pytest.fixture(scope="module")
-def engine(models):
+def engine(models, tmp_path_factory):
     """With the model file that NVIDIA GPUs get, and so with the breakable graphs that it uses.
 
     Left to itself, vLLM would capture whole trees for one request only.
@@ -43,7 +44,7 @@ def engine(models):
         vllm.ModelRegistry.register_model(
             "Qwen3_5ForCausalLM", "vllm.models.qwen3_5.nvidia.model:Qwen3_5ForCausalLM"
         )
-        auto = dict(speculator_options=dict(size="auto"))
+        auto = dict(speculator_options=dict(size="auto", record=str(tmp_path_factory.mktemp("traffic"))))
         with models.serve("hybrid", "dflash", auto, enforce_eager=False, compilation_config=graphs) as engine:
             yield engine
 
@@ -93,6 +94,20 @@ def test_whole_rounds_replay(served, layer_calls):
     served.check_drafts()
     (second,) = served.check_greedy([first.prompt_token_ids + list(first.outputs[0].token_ids)], 2)
     assert second.num_cached_tokens == 16
+
+
+def test_a_recording_has_the_drafts_of_replayed_graphs_at_each_size(served):
+    """Three requests are padded to four and take small trees, and the last takes whole ones."""
+    since = len(recorded(served))
+    price(served, [BUDGET, 4, 4, 4])
+    texts = [served.greedy(prompt(length), 14) for length in (3, 4, 5)]
+    served.expect(texts)
+    served.generate([text[:-14] for text in texts], [greedy(5), greedy(5), greedy(14)])
+    traces = list(recorded(served, since))
+    assert [trace.tokens.tolist() for trace in traces] == [texts[0][:-9], texts[1][:-9], texts[2]]
+    assert set(traces[2].nodes) == {4, BUDGET}
+    for trace in traces:  # The steered drafter offers the next token first or second.
+        assert (trace.lattice.tokens[:, 0, 0, :2] == trace.future(trace.anchors, 1)).any(1).all()
 
 
 def test_the_size_follows_requests_as_they_arrive_and_leave(served, monkeypatch):

@@ -16,9 +16,11 @@ def disagree(worker):
     speculator.lattice = shifted
 
 
-def test_two_ranks_verify_one_tree_and_accept_one_path(models):
+def test_two_ranks_verify_one_tree_and_accept_one_path(models, tmp_path):
     options = dict(
-        draft_tensor_parallel_size=2, num_speculative_tokens=3, speculator_options=dict(size="auto")
+        draft_tensor_parallel_size=2,
+        num_speculative_tokens=3,
+        speculator_options=dict(size="auto", record=str(tmp_path)),
     )
     with models.serve("hybrid", "dflash", options, tensor_parallel_size=2, max_num_seqs=2) as served:
         # Both ranks time the steps. The first one's costs go to the other, and to the scheduler's process.
@@ -33,6 +35,7 @@ def test_two_ranks_verify_one_tree_and_accept_one_path(models):
         served.check_drafts()
         served.generate([prompt(5)], greedy(4, temperature=1.0))  # with no seed
         first, second = served.llm.collective_rpc(lambda worker: worker.probe.rounds)
+    assert len(list(tmp_path.glob("*/requests.log"))) == 1  # Only the first rank records.
     assert sizer.trees.accepted[1:].all()
     assert any(r.branched for r in first)
     assert list(map(astuple, first)) == list(map(astuple, second))

@@ -181,9 +181,10 @@ def served_recording(folder: Path, block_size: int | None = None) -> ServedRecor
 
 def _starts(folder: Path) -> list[Path]:
     """Unlike a glob, this doesn't pass over a folder that belongs to another user."""
-    inside = sorted(each for each in folder.iterdir() if each.is_dir()) if folder.is_dir() else []
     try:
-        return [start for start in (folder, *inside) if _is_start(start)]
+        inside = sorted(folder.iterdir()) if folder.is_dir() else []
+        # A disk that is kept for recordings has a lost+found, which only root can read.
+        return [start for start in (folder, *inside) if start.name != "lost+found" and _is_start(start)]
     except PermissionError as error:
         raise DDTreeError(
             f"{error.filename} can't be read: a recording is private to the server's user"

@@ -14,17 +14,13 @@ from ..recordings import Recording, TraceFiles, replay
 from ..recordings.stored import TRACE_FORMAT, Text
 from ..splits import Markers
 from .prompt import PromptResult, RecordedAt, prompt_files
-from .result import SWEEP_FILE, SweepResult
+from .result import SweepResult
 
 RECORD_AGAIN = "run the sweep again with the same hydra.run.dir and an empty prompts/ folder"
 
 
 def sweep_recording(folder: Path, block_size: int | None) -> Recording:
     """None is the block size that the sweep diagnosed."""
-    if not (folder / SWEEP_FILE).is_file():
-        raise DDTreeError(
-            f"{folder} has no {SWEEP_FILE}; give a finished sweep's folder, or the merged-* one of shards"
-        )
     result = SweepResult.read(folder)
     if result.method != "replay":
         raise DDTreeError(f"the drafter of {folder} can't be replayed, so that sweep recorded nothing")
