@@ -99,7 +99,9 @@ def _stop() -> None:
 def _release() -> None:
     """A worker in this process leaves its process groups and its memory behind."""
     if os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0":
-        import_vllm().distributed.cleanup_dist_env_and_memory()
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        cleanup_dist_env_and_memory()
     gc.collect()
 
 
