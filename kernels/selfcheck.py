@@ -73,7 +73,7 @@ def fault(
             try:
                 error = compare(case, kernel, reference, shape, device, dtype)
             except Exception as cause:  # compilers and drivers raise many kinds
-                return f"failed to run ({where}): {_summary(cause)}"
+                return f"failed to run ({where}): {error_summary(cause)}"
             if error > TOLERANCE[dtype]:
                 return f"differs from its reference by {error:.2g}, limit {TOLERANCE[dtype]} ({where})"
     return None
@@ -97,7 +97,7 @@ def first_that_works(
     return reference
 
 
-def _summary(error: Exception) -> str:
+def error_summary(error: Exception) -> str:
     """The last line, since Triton's messages quote the source before they give the cause."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[-1].strip()}" if lines else type(error).__name__

@@ -10,6 +10,7 @@ from torch import Tensor
 from ddtree.kernels.grow import grow_tree
 from ddtree.kernels.grow_inputs import Edges, Limits, Requests
 from ddtree.kernels.passages import searched_text
+from ddtree.kernels.selfcheck import error_summary
 from ddtree.tree import History, Lattice, Tree
 
 from .beam import beam_search
@@ -54,7 +55,7 @@ def kernels_work(head: AdaptiveHead, device: torch.device) -> bool:
     try:
         fault = _difference(grow(lattice, history, head, CHECKED_LIMITS), expected)
     except Exception as error:  # Compilers and drivers raise many kinds.
-        fault = f"failed to run ({type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]})"
+        fault = f"failed to run ({error_summary(error)})"
     if fault:
         warnings.warn(
             f"The adaptive tree's Triton kernels {fault}. Using its torch form, which is so much slower "
