@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from ddtree.experiments.data import Request
 from ddtree.files import damaged, read_checked_tensors, write_tensors
+from ddtree.kernels.noise_ref import gumbel_noise
 from ddtree.target import Target
 from ddtree.tree import Tree
 
@@ -43,6 +44,15 @@ class _Decoding:
     top_tokens: list[Tensor] = field(default_factory=list)
     top_logp: list[Tensor] = field(default_factory=list)
 
+    def draw(self, top_tokens: Tensor, top_logp: Tensor, temperature: float) -> int:
+        """One of the target's top tokens [k]. The noise follows from the text, whatever batch it is in."""
+        if not temperature:
+            return int(top_tokens[0])
+        noise = gumbel_noise(
+            torch.tensor(sum(self.tokens)), torch.tensor(len(self.tokens)), top_tokens.long()
+        )
+        return int(top_tokens[(top_logp + temperature * noise).argmax()])
+
     def finished(self) -> Answer:
         tokens = torch.tensor(self.tokens, dtype=torch.int32)
         return Answer(tokens, torch.cat(self.taps), torch.cat(self.top_tokens), torch.cat(self.top_logp))
@@ -55,10 +65,13 @@ def collect_answers(
     taps: tuple[int, ...],
     batch_size: int,
     folder: Path,
+    temperature: float = 0.0,
 ) -> list[Answer]:
-    """Each request's logged answer, or else the target's greedy one. Shards in `folder` are reused."""
+    """Each request's logged answer, or else one that the target writes. Shards in `folder` are reused."""
     return in_shards(
-        lambda shard: _answer_shard(target, shard, max_tokens, taps, batch_size), requests, folder
+        lambda shard: _answer_shard(target, shard, max_tokens, taps, batch_size, temperature),
+        requests,
+        folder,
     )
 
 
@@ -67,7 +80,7 @@ def in_shards(
 ) -> list[Answer]:
     """`answer` is called for each shard that `folder` lacks."""
     if any(request.sampling and not request.answer for request in requests):
-        warnings.warn("answers to learn from are greedy, whatever the rows' sampling settings", stacklevel=1)
+        warnings.warn("answers to learn from don't follow the rows' sampling settings", stacklevel=1)
     answers = []
     for start in tqdm(range(0, len(requests), SHARD_PROMPTS), desc="answers", unit="shard"):
         file = folder / f"{start // SHARD_PROMPTS:05d}.safetensors"
@@ -78,7 +91,12 @@ def in_shards(
 
 
 def _answer_shard(
-    target: Target, requests: Sequence[Request], max_tokens: int, taps: tuple[int, ...], batch_size: int
+    target: Target,
+    requests: Sequence[Request],
+    max_tokens: int,
+    taps: tuple[int, ...],
+    batch_size: int,
+    temperature: float,
 ) -> list[Answer]:
     answers = {}
     for index, request in enumerate(requests):
@@ -89,14 +107,16 @@ def _answer_shard(
     unanswered.sort(key=lambda index: len(requests[index].ids))
     for first in range(0, len(unanswered), batch_size):
         batch = unanswered[first : first + batch_size]
-        decoded = decode(target, [requests[index].ids for index in batch], max_tokens, taps)
+        decoded = decode(target, [requests[index].ids for index in batch], max_tokens, taps, temperature)
         answers.update(zip(batch, decoded, strict=True))
     return [answers[index] for index in range(len(requests))]
 
 
 @torch.inference_mode()
-def decode(target: Target, prompts: list[list[int]], max_tokens: int, taps: tuple[int, ...]) -> list[Answer]:
-    """Decode greedily. Unlike an engine, this keeps the taps, which saves a second pass over every text."""
+def decode(
+    target: Target, prompts: list[list[int]], max_tokens: int, taps: tuple[int, ...], temperature: float = 0.0
+) -> list[Answer]:
+    """Unlike an engine, this keeps the taps, which saves a second pass over every text."""
     device = target.device
     cache = target.new_cache(len(prompts), max(map(len, prompts)) + max_tokens)
     texts = [_Decoding(list(ids)) for ids in prompts]
@@ -114,7 +134,7 @@ def decode(target: Target, prompts: list[list[int]], max_tokens: int, taps: tupl
         top_tokens, top_logp = _top_predictions(target, verified.hidden)  # [running, 1, TOP_TOKENS]
         new_taps = verified.taps.bfloat16().cpu()
         for slot, text in reversed(list(enumerate(running))):
-            text.tokens.append(int(top_tokens[slot, 0, 0]))
+            text.tokens.append(text.draw(top_tokens[slot, 0], top_logp[slot, 0], temperature))
             text.taps.append(new_taps[slot])
             text.top_tokens.append(top_tokens[slot])
             text.top_logp.append(top_logp[slot])
