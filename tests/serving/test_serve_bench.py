@@ -89,7 +89,8 @@ def test_end_to_end(models, tmp_path, monkeypatch, capsys):
     paths = f"target.path={models.target('dense')[0]}", f"drafter.path={models.drafter('dflash')}"
     one_at_a_time = " ".join([*LIMITS, "--max-num-seqs=1"])
     overrides = *paths, "tree.budget=7", "serve.arms=[ddtree]", f"serve.args='{one_at_a_time}'"
-    result = bench(tmp_path, *overrides)
+    # The gauge of running requests is read four times a second, so the answers must outlast several readings.
+    result = bench(tmp_path, *overrides, "sampling.max_tokens=64")
     assert result["failures"] == {} and result["versions"]["vllm"].startswith("0.35.") and result["hardware"]
     (row,) = result["rows"]
     assert (row["arm"], row["concurrency"]) == ("ddtree", 2) and row["accept length"]["value"] >= 1
