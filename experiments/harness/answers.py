@@ -18,6 +18,7 @@ from ddtree.tree import Tree
 SHARD_FORMAT = 1
 SHARD_PROMPTS = 128
 TOP_TOKENS = 32
+PREFILL_TOKENS = 2048  # A longer prompt is read in pieces.
 SCORED_ROWS = 256  # Logits are made for this many positions at once.
 
 
@@ -69,28 +70,31 @@ def collect_answers(
 ) -> list[Answer]:
     """Each request's logged answer, or else one that the target writes. Shards in `folder` are reused."""
     return in_shards(
-        lambda shard: _answer_shard(target, shard, max_tokens, taps, batch_size, temperature),
+        lambda shard: answer_shard(target, shard, max_tokens, taps, batch_size, temperature),
         requests,
         folder,
     )
 
 
 def in_shards(
-    answer: Callable[[Sequence[Request]], list[Answer]], requests: Sequence[Request], folder: Path
+    answer: Callable[[Sequence[Request]], list[Answer]],
+    requests: Sequence[Request],
+    folder: Path,
+    size: int = SHARD_PROMPTS,
 ) -> list[Answer]:
     """`answer` is called for each shard that `folder` lacks."""
     if any(request.sampling and not request.answer for request in requests):
         warnings.warn("answers to learn from don't follow the rows' sampling settings", stacklevel=1)
     answers = []
-    for start in tqdm(range(0, len(requests), SHARD_PROMPTS), desc="answers", unit="shard"):
-        file = folder / f"{start // SHARD_PROMPTS:05d}.safetensors"
+    for start in tqdm(range(0, len(requests), size), desc="answers", unit="shard"):
+        file = folder / f"{start // size:05d}.safetensors"
         if not file.exists():
-            _save_shard(answer(requests[start : start + SHARD_PROMPTS]), file)
+            _save_shard(answer(requests[start : start + size]), file)
         answers += load_shard(file)
     return answers
 
 
-def _answer_shard(
+def answer_shard(
     target: Target,
     requests: Sequence[Request],
     max_tokens: int,
@@ -121,8 +125,9 @@ def decode(
     cache = target.new_cache(len(prompts), max(map(len, prompts)) + max_tokens)
     texts = [_Decoding(list(ids)) for ids in prompts]
     for slot, text in enumerate(texts):
-        if len(text.tokens) > 1:
-            read = target.prefill(torch.tensor([text.tokens[:-1]], device=device), cache.slot(slot), 0, taps)
+        for start in range(0, len(text.tokens) - 1, PREFILL_TOKENS):
+            piece = torch.tensor([text.tokens[:-1][start : start + PREFILL_TOKENS]], device=device)
+            read = target.prefill(piece, cache.slot(slot), start, taps)
             text.taps.append(read.taps[0].bfloat16().cpu())
 
     running = list(texts)  # by slot
