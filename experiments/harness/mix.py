@@ -29,10 +29,10 @@ class PromptMix(Section):
     seed: int = 0
 
 
-def mix_prompts(mix: PromptMix, group: str, settings: Settings) -> list[Request]:
+def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sources") -> list[Request]:
     """Shuffle each source, and interleave them in proportion to their weights for as long as each lasts.
 
-    `group` is the key of `mix`, for messages.
+    `group` is the key of `mix`, and `key` the one in it that named the sources, for messages.
     """
     if not mix.sources:
         raise DDTreeError(f"name the prompts to learn from: '{group}.sources=[{{path:FILE,weight:1}}]'")
@@ -54,7 +54,7 @@ def mix_prompts(mix: PromptMix, group: str, settings: Settings) -> list[Request]
         if len(requests) == mix.prompts:
             break
     if not requests:
-        raise DDTreeError(f"{group}.sources hold no prompt of at most {mix.max_prompt_tokens} tokens")
+        raise DDTreeError(f"{group}.{key} hold no prompt of at most {mix.max_prompt_tokens} tokens")
 
     encoder.warn_of_rendered_text([example for _, example in queue[: len(requests) + too_long]])
     announce(requests)

@@ -23,6 +23,12 @@ class ChangedDefault(NamedTuple):
 CHANGED_DEFAULTS = (
     ChangedDefault("tree.budget", 64, 63),
     ChangedDefault("tree.budget", 32, 31),
+    ChangedDefault("train.max_prompt_tokens", 192, "auto"),
+    ChangedDefault("train.max_tokens", 256, "auto"),
+    ChangedDefault("train.steps", 800, "auto"),
+    ChangedDefault("train.block_mix", [4, 6, 4, 8, 4, 6, 3, 16], "auto"),
+    ChangedDefault("train.learning_rate", 0.012, "auto"),
+    ChangedDefault("train.shortlist", 12288, "auto"),
 )
 # These change how results are shown and not what they are, so a run may resume with others.
 FREE_KEYS = ("split_by",)

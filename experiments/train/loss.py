@@ -10,9 +10,14 @@ from torch import Tensor
 from ddtree.drafters.backbone import Backbone
 from ddtree.experiments.harness.answers import Answer, token_mass
 
+from .settings import Weighting
+
 TEACHER_TOKENS = 8
 DEPTH_DECAY = 5.0  # a deep position counts only when all before it were right, so it weighs less
 ANCHOR_ROW_WEIGHT = 0.5
+# For `reach`, a row's chance of being accepted. It is never 0 or 1, so that rows past a miss still learn.
+CHANCE_IF_RIGHT = 0.9
+CHANCE_IF_WRONG = 0.3
 FREQUENT_TOKENS = 2048  # These are in every softmax.
 SAMPLED_TOKENS = 512  # These are drawn anew, to stand for the rest.
 SCALED_ANSWERS = 64  # The taps' scale is measured on this many.
@@ -22,6 +27,16 @@ class BlockLoss(NamedTuple):
     total: Tensor  # summed over the blocks' rows
     right: Tensor  # [depth]: how many best guesses were right
     guessed: Tensor  # [depth]: how many were made
+
+
+def effect_on_length(chance: Tensor) -> Tensor:
+    """How much the expected accept length rises with each depth's chance of acceptance, both [..., depth].
+
+    That is the chance of reaching the depth, times its own token and those that are expected after it.
+    """
+    survival = chance.cumprod(-1)
+    from_here_on = survival.flip(-1).cumsum(-1).flip(-1)
+    return from_here_on / chance
 
 
 class SampledSoftmax:
@@ -57,10 +72,18 @@ class Distillation:
         self.lm_head = lm_head
         self.softmax = SampledSoftmax(answers, len(lm_head))
         # Taps differ in scale by orders of magnitude. Training evens them out; export folds that into `fc`.
-        sample = torch.cat([answer.taps[answer.first_anchor :] for answer in answers[:SCALED_ANSWERS]])
-        self.tap_scale = (sample.float().square().mean(0) + 1e-8).rsqrt().to(lm_head.device)
+        sample = [answer.taps[answer.first_anchor :] for answer in answers[:SCALED_ANSWERS]]
+        squares = torch.stack([taps.float().square().sum(0) for taps in sample]).sum(0)
+        self.tap_scale = (squares / sum(map(len, sample)) + 1e-8).rsqrt().to(lm_head.device)
 
-    def __call__(self, answer: Answer, blocks: int, rows: int, generator: torch.Generator) -> BlockLoss:
+    def __call__(
+        self,
+        answer: Answer,
+        blocks: int,
+        rows: int,
+        generator: torch.Generator,
+        weighting: Weighting = "decay",
+    ) -> BlockLoss:
         """Of `blocks` blocks of `rows` rows, at random anchors."""
         config = self.backbone.config
         device = self.lm_head.device
@@ -71,19 +94,30 @@ class Distillation:
         taps = answer.taps[: int(anchors.max())].to(device) * self.tap_scale
         hidden = self.backbone.at_anchors(self.embedding[tokens].float(), taps, anchors.to(device))
 
-        # Fill-in drafting never reads row 0. Teaching it depth 1 too gives later rows something to attend to.
         depth = torch.arange(rows) + 1 if config.anchor_first else torch.arange(rows).clamp(min=1)
-        weight = (-(depth - 1) / DEPTH_DECAY).exp()
-        if not config.anchor_first:
-            weight[0] = ANCHOR_ROW_WEIGHT
         label = offsets[:, None] + depth - 1  # [blocks, rows]
         is_inside = (label < answer_length).to(device)
         losses, is_right = self.row_losses(answer, label.clamp(max=answer_length - 1), hidden, generator)
+        weight = self._reach_weights(is_right, is_inside) if weighting == "reach" else self._decay(depth)
         return BlockLoss(
             total=(losses * weight.to(device) * is_inside).sum(),
             right=self.backbone.by_depth(is_right & is_inside).sum(0),
             guessed=self.backbone.by_depth(is_inside).sum(0),
         )
+
+    def _decay(self, depth: Tensor) -> Tensor:
+        """The weights [rows] of rows at these depths."""
+        weight = (-(depth - 1) / DEPTH_DECAY).exp()
+        # Fill-in drafting never reads row 0. Teaching it depth 1 too gives later rows something to attend to.
+        if not self.backbone.config.anchor_first:
+            weight[0] = ANCHOR_ROW_WEIGHT
+        return weight
+
+    def _reach_weights(self, is_right: Tensor, is_inside: Tensor) -> Tensor:
+        """Each row's effect on its block's accept length. All three are [blocks, rows]."""
+        chance = torch.where(is_right & is_inside, CHANCE_IF_RIGHT, CHANCE_IF_WRONG)
+        effect = effect_on_length(self.backbone.by_depth(chance))
+        return F.pad(effect, (chance.shape[1] - effect.shape[1], 0))  # A row that drafts nothing has none.
 
     def row_losses(
         self, answer: Answer, label: Tensor, hidden: Tensor, generator: torch.Generator

@@ -1,11 +1,30 @@
 """The keys of training. The defaults made the shipped drafter."""
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 from ddtree.drafters.config import MARKOV_KINDS
 from ddtree.experiments.harness.mix import PromptMix
-from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.schema import Count, OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings
+
+Auto = Literal["auto"]
+Weighting = Literal["decay", "reach"]
+
+# What `auto` stands for. Where it stays, the value follows from the drafter and the texts once they are read.
+LONG_PROMPTS = {"max_prompt_tokens": 32768, "context_tokens": 4096}
+GIVEN_ANSWERS = LONG_PROMPTS | {"max_tokens": 2048}
+FINE_TUNING = LONG_PROMPTS | {
+    "learning_rate": 0.003,
+    "weighting": "reach",
+    "held_out": "auto",
+    "steps": "auto",
+    "block_mix": "auto",
+    "shortlist": "auto",
+}
+AUTO_KEYS = {*GIVEN_ANSWERS, *FINE_TUNING}
 
 
 class ModelSection(Section):
@@ -22,19 +41,25 @@ class ModelSection(Section):
 
 
 class TrainSection(PromptMix):
+    recording: str | None = None
     prompts: Count = 1536
+    context_tokens: Count | None = None
+    held_out: NonNegativeInt | Auto = 0
+    test_sources: OneOrMore[str] = Field(default=[])
+    test_prompts: Count = 64
     generation_batch: Count = 64
     init: str | None = None
     markov_head: str | None = None
     markov_rank: Count | None = None
     model: ModelSection = ModelSection()
-    steps: NonNegativeInt = 800
+    steps: NonNegativeInt | Auto = 800
     answers_per_step: Count = 8
     rows_per_answer: Count = 256
-    block_mix: list[Count] = Field(default=[4, 6, 4, 8, 4, 6, 3, 16], min_length=1)
+    block_mix: Annotated[list[Count], Field(min_length=1)] | Auto = Field(default=[4, 6, 4, 8, 4, 6, 3, 16])
+    weighting: Weighting = "decay"
     learning_rate: float = Field(default=0.012, ge=0)
     weight_decay: float = Field(default=0.05, ge=0)
-    shortlist: NonNegativeInt | None = 12288
+    shortlist: NonNegativeInt | Auto | None = 12288
     save_every: Count = 25
 
     @field_validator("markov_head")
@@ -50,9 +75,35 @@ class TrainSection(PromptMix):
             raise ValueError("train.markov_rank needs train.markov_head")
         return self
 
+    @model_validator(mode="after")
+    def _check_recording(self) -> "TrainSection":
+        if self.recording is not None and self.sources:
+            raise ValueError("train.recording takes the place of train.sources; give one or the other")
+        return self
+
 
 class TrainSettings(Settings):
     train: TrainSection = TrainSection()
+
+    @property
+    def has_given_answers(self) -> bool:
+        """Whether the texts are a server's traffic, and so people's."""
+        return self.train.recording is not None or self.data.answers == "logged"
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _fill_in_auto(cls, train: Any, info: ValidationInfo) -> Any:
+        """An `auto` that no rule claims is dropped, which leaves the default for a new drafter."""
+        if not isinstance(train, Mapping):
+            return train
+        rules: dict[str, Any] = {}
+        if train.get("init"):
+            rules |= FINE_TUNING
+        if train.get("recording") or ("data" in info.data and info.data["data"].answers == "logged"):
+            rules |= GIVEN_ANSWERS
+        autos = {key for key in AUTO_KEYS if train.get(key) == "auto"}
+        given = {key: value for key, value in train.items() if key not in autos}
+        return given | {key: rules[key] for key in autos & rules.keys()}
 
 
 class TrainRecord(Section):

@@ -1,96 +1,153 @@
-"""`+experiment=train`: collect answers, distil a drafter, and save it in z-lab's layout."""
+"""`+experiment=train`: collect answers, distil or fine-tune a drafter, export it, and measure it."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import nn
 from torch.optim import Adam, Optimizer
 from tqdm import tqdm
 
-from ddtree.drafters.config import to_zlab
-from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
+from ddtree.drafters.borrowed import Borrowed
+from ddtree.drafters.config import DraftConfig
+from ddtree.drafters.load import load_block_drafter
 from ddtree.drafters.weights import DRAFT_HEAD_NAMES
 from ddtree.engine.preflight import check_pair
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.answers import Answer, collect_answers
-from ddtree.experiments.harness.mix import mix_digest, mix_prompts
+from ddtree.experiments.harness.answers import Answer
 from ddtree.experiments.harness.setup import load_configured_target
 from ddtree.experiments.harness.store import open_run
-from ddtree.files import atomic, write_json
 from ddtree.hub import revision
+from ddtree.target import Target
 
 from .checkpoint import restore_checkpoint, save_checkpoint
 from .dspark import DSparkDistillation
+from .export import export, export_shortlist, serving_flags
+from .gains import HELD_OUT, Gain, report_gains
 from .loss import BlockLoss, Distillation
+from .measure import chain_histograms
 from .muon import Muon
+from .prompts import Prompts
+from .schedule import Schedule
 from .settings import TrainRecord, TrainSection, TrainSettings
+from .shards import collect
 from .start import new_backbone, starting_point
 
-DRAFTER_FORMAT = 1
 ADAM_BETAS = (0.9, 0.99)
 # Adam moves every weight by about its rate a step, which is too much for the layers that DSpark adds.
 DSPARK_RATE_SHARE = 0.25
-WARM_UP_STEPS = 20
-DECAY_SHARE = 0.6  # of the steps
 SHOWN_DEPTHS = 8
+PRIVATE_UMASK = 0o077
+DRAFTER_FOLDER = "drafter"
 
 
 def run(settings: TrainSettings, folder: Path) -> None:
     train = settings.train
     check_pair(settings.target.checkpoint, train.init, settings.target.device, settings.target.dtype)
-    requests = mix_prompts(train, "train", settings)
+    prompts = Prompts.read(settings)
     record = TrainRecord(target=settings.target.path, dtype=settings.target.dtype, train=train)
     revisions = {"target": revision(settings.target.checkpoint)}
     if train.init:
         revisions["initial drafter"] = revision(train.init)
-    open_run(folder, record, revisions, prompts=mix_digest(requests))
+    open_run(folder, record, revisions, prompts=prompts.digest)
 
     target = load_configured_target(settings)
+    with _private_files() if settings.has_given_answers else nullcontext():
+        config, answers = _train(target, prompts, train, folder)
+        if prompts.held_out or prompts.tests:
+            report_gains(_measure(target, prompts, answers, train, folder), folder)
+    _print_next_steps(settings, config, folder / DRAFTER_FOLDER)
+
+
+@contextmanager
+def _private_files() -> Iterator[None]:
+    usual = os.umask(PRIVATE_UMASK)
+    try:
+        yield
+    finally:
+        os.umask(usual)
+
+
+def _train(
+    target: Target, prompts: Prompts, train: TrainSection, folder: Path
+) -> tuple[DraftConfig, list[Answer]]:
+    """Returns the exported drafter's config, and the answer to each of `prompts.requests`."""
     config, weights = starting_point(train, target)
-    answers = collect_answers(
-        target, requests, train.max_tokens, config.taps, train.generation_batch, folder / "answers"
-    )
+    answers = collect(target, prompts.requests, train, config.taps, folder / "answers")
+    learnt = [answers[place] for place in prompts.trained]
     torch.manual_seed(train.seed)
     backbone = new_backbone(config).to(target.device)
     if weights:
         backbone.load_state_dict(weights)
     loss_class = DSparkDistillation if config.markov_rank else Distillation
-    loss = loss_class(backbone, target.embed.weight, target.lm_head.matrix, answers)
+    loss = loss_class(backbone, target.embed.weight, target.lm_head.matrix, learnt)
     if weights:
         backbone.fc.weight.data /= loss.tap_scale  # The export multiplies it back.
-    distil(loss, answers, train, folder / "checkpoint.safetensors")
+    distil(loss, learnt, train, folder / "checkpoint.safetensors")
 
-    drafter_folder = folder / "drafter"
-    export(loss, len(target.layers), drafter_folder)
-    if train.shortlist and train.shortlist < target.vocab_size and not config.markov_rank:
-        save_shortlist(drafter_folder / SHORTLIST_FILE, loss.softmax.mass.topk(train.shortlist).indices)
-    print(f"Saved the drafter. Use it with drafter.path={drafter_folder}")
+    export(loss, target, train.init, folder / DRAFTER_FOLDER)
+    if not config.markov_rank:
+        export_shortlist(train, loss.softmax.mass, learnt, folder / DRAFTER_FOLDER)
+    return config, answers
+
+
+def _measure(
+    target: Target, prompts: Prompts, answers: Sequence[Answer], train: TrainSection, folder: Path
+) -> dict[str, Gain]:
+    """Both drafters are loaded as a server would load them, each with its own shortlist."""
+    names = [folder / DRAFTER_FOLDER, *filter(None, [train.init])]
+    drafters = [load_block_drafter(name, Borrowed.of(target), None, 0.0, None) for name in names]
+    new = drafters[0]
+    sets = {}
+    if places := prompts.held_out:
+        sets[HELD_OUT] = [prompts.requests[place] for place in places], [answers[place] for place in places]
+    for number, (path, requests) in enumerate(prompts.tests.items()):
+        sets[path] = requests, collect(target, requests, train, new.taps, folder / f"test-{number}")
+    return {
+        name: Gain.of(*chain_histograms(target, drafters, *texts), depth=new.depth(new.block_size))
+        for name, texts in sets.items()
+    }
+
+
+def _print_next_steps(settings: TrainSettings, config: DraftConfig, drafter: Path) -> None:
+    print(f"\nSaved the drafter. Use it with drafter.path={drafter}, or serve it with:")
+    for flag in serving_flags(config, drafter):
+        print(f"  {flag}")
+    if settings.train.init:
+        print(
+            "An adaptive head suits only the drafter that it was fitted to; fit another with +experiment=fit."
+        )
+    if settings.has_given_answers:
+        print(
+            "The answers hold people's text and the drafter may repeat it, so only their owner can read them."
+        )
 
 
 def distil(loss: Distillation, answers: Sequence[Answer], train: TrainSection, checkpoint: Path) -> None:
     """Each step's data and rate follow from its number alone, so a resumed run equals an unbroken one."""
     model = loss.backbone
+    schedule = Schedule.of(train, model.config, answers)
     rate_shares = _optimisers(model, train)
     optimisers = list(rate_shares)
     first = restore_checkpoint(checkpoint, model, optimisers) if checkpoint.exists() else 0
     right = torch.zeros(model.config.block_size, device=loss.lm_head.device)
     guessed = torch.zeros_like(right)
-    progress = tqdm(range(first, train.steps), desc="training", initial=first, total=train.steps)
+    progress = tqdm(range(first, schedule.steps), desc="training", initial=first, total=schedule.steps)
     for step in progress:
-        for blocks in _backward_passes(loss, answers, train, step):
+        for blocks in _backward_passes(loss, answers, train, schedule, step):
             right[: len(blocks.right)] += blocks.right
             guessed[: len(blocks.guessed)] += blocks.guessed
         if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
             raise DDTreeError(f"training diverged at step {step}; lower train.learning_rate")
         for optimiser, share in rate_shares.items():
-            optimiser.param_groups[0]["lr"] = _learning_rate(train, step) * share
+            optimiser.param_groups[0]["lr"] = schedule.learning_rate(step) * share
             optimiser.step()
         model.zero_grad()
 
         done = step + 1
-        if done % train.save_every == 0 or done == train.steps:
+        if done % train.save_every == 0 or done == schedule.steps:
             save_checkpoint(checkpoint, done, model, optimisers)
             accuracy = (right / guessed.clamp(min=1))[:SHOWN_DEPTHS].tolist()
             progress.write(
@@ -114,7 +171,7 @@ def _optimisers(model: nn.Module, train: TrainSection) -> dict[Optimizer, float]
 
 
 def _backward_passes(
-    loss: Distillation, answers: Sequence[Answer], train: TrainSection, step: int
+    loss: Distillation, answers: Sequence[Answer], train: TrainSection, schedule: Schedule, step: int
 ) -> list[BlockLoss]:
     """Add up the gradients of one step's answers."""
     generator = torch.Generator().manual_seed(train.seed << 20 | step)
@@ -122,26 +179,8 @@ def _backward_passes(
     for item in range(step * train.answers_per_step, (step + 1) * train.answers_per_step):
         epoch, place = divmod(item, len(answers))
         order = torch.randperm(len(answers), generator=torch.Generator().manual_seed(train.seed + epoch))
-        rows = min(train.block_mix[item % len(train.block_mix)], loss.backbone.config.block_size)
-        blocks = max(train.rows_per_answer // rows, 1)
-        result = loss(answers[int(order[place])], blocks, rows, generator)
+        blocks, rows = schedule.shapes[item % len(schedule.shapes)]
+        result = loss(answers[int(order[place])], blocks, rows, generator, train.weighting)
         (result.total / (train.rows_per_answer * train.answers_per_step)).backward()
         results.append(result)
     return results
-
-
-def _learning_rate(train: TrainSection, step: int) -> float:
-    """A short warm-up, a plateau, and a linear decay."""
-    warm_up = (step + 1) / WARM_UP_STEPS
-    decay = (train.steps - step) / (DECAY_SHARE * train.steps)
-    return train.learning_rate * min(warm_up, 1, decay)
-
-
-def export(loss: Distillation, target_layers: int, folder: Path) -> None:
-    tensors = dict(loss.backbone.state_dict())
-    tensors["fc.weight"] = tensors["fc.weight"] * loss.tap_scale
-    tensors = {name: tensor.bfloat16().cpu() for name, tensor in tensors.items()}
-    with atomic(folder / "model.safetensors") as partial:
-        save_file(tensors, partial, metadata={"format": "pt"})
-    config = to_zlab(loss.backbone.config, target_layers)
-    write_json(folder / "config.json", config | {"ddtree_format": DRAFTER_FORMAT})
