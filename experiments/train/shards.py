@@ -37,7 +37,7 @@ def collect(
     _check_disk(folder, (sum(prompt_lengths) + sum(given_lengths)) * token_bytes)
 
     def answer(shard: Sequence[Request]) -> list[Answer]:
-        answers = {}
+        answers: dict[int, Answer] = {}
         for places in _batches(shard, train):
             batch = [shard[place] for place in places]
             whole = answer_shard(target, batch, train.max_tokens, taps, len(batch), temperature=0.0)

@@ -97,7 +97,7 @@ def _measure(
     target: Target, prompts: Prompts, answers: Sequence[Answer], train: TrainSection, folder: Path
 ) -> dict[str, Gain]:
     """Both drafters are loaded as a server would load them, each with its own shortlist."""
-    names = [folder / DRAFTER_FOLDER, *filter(None, [train.init])]
+    names = [str(name) for name in (folder / DRAFTER_FOLDER, train.init) if name]
     drafters = [load_block_drafter(name, Borrowed.of(target), None, 0.0, None) for name in names]
     new = drafters[0]
     sets = {}

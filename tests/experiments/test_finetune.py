@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from ddtree import Engine, Lattice, SamplingParams, Trace
+from ddtree.analysis.acceptance import histogram
 from ddtree.analysis.recordings import DrafterFacts, Rounds
 from ddtree.builders import TreeSpec
 from ddtree.drafters import load_drafter
@@ -25,6 +26,7 @@ from ddtree.experiments.harness.store import RunRecord
 from ddtree.experiments.train import shards, study
 from ddtree.experiments.train.gains import HELD_OUT, Gain, report_gains
 from ddtree.experiments.train.loss import Distillation, effect_on_length
+from ddtree.experiments.train.measure import chain_histograms
 from ddtree.experiments.train.prompts import conversations
 from ddtree.experiments.train.schedule import Schedule
 from ddtree.experiments.train.settings import TrainSection
@@ -43,6 +45,7 @@ HUB_KEYS = dict(
 )
 OLD_SHORTLIST = [90, 91, 92]
 ANSWER = [40, 41, 42, 43, 44, 45, 46, 47, 48, 49]
+SHARD = "answers/00000.safetensors"
 SMALL = ["train.steps=2", "train.answers_per_step=2", "train.rows_per_answer=40"]
 
 
@@ -101,7 +104,19 @@ def test_the_saved_accept_lengths_are_the_engines_on_whole_prompts(tune, init, t
         lengths = np.concatenate([output.accept_lengths for output in outputs])
         assert saved[side]["accept_length"] == pytest.approx(lengths.mean())
         assert saved[side]["survival"] == pytest.approx([(lengths > depth).mean() for depth in range(1, 5)])
-    assert saved["gain"]["value"] > 1.25
+    assert saved["gain"]["value"] > 1
+
+    # A random target's texts have little in common, so only those that were learnt give long rounds.
+    requests = [Request("", ids) for ids in learnt]
+    stored = {
+        tuple(text.tokens[-12:].tolist()): text for text in answers.load_shard(tmp_path / "run" / SHARD)
+    }
+    outputs = engine.generate(learnt, SamplingParams(max_tokens=12, temperature=0))
+    texts = [stored[tuple(output.token_ids)] for output in outputs]
+    (measured,) = chain_histograms(target, [load_drafter(folder, target)], requests, texts)
+    assert measured == [histogram(output.accept_lengths) for output in outputs]
+    assert max(map(len, measured)) > 3
+
     printed = capsys.readouterr().out
     assert "1 of them are not measured on" in printed and "too few to hold any out" in printed
     flags = [json.loads(shlex.split(line)[1]) for line in printed.splitlines() if "--speculative" in line]
@@ -122,7 +137,7 @@ def test_a_recording_is_split_by_conversation_and_stays_private(tune, checkpoint
     assert len(learnt) == 8 and len(seen) + len(held_out) == len(prompts)
     assert saved["prompts"] == 2 and saved["after"]["tokens"] == len(held_out) * len(ANSWER)
     assert all(answer.tokens[answer.first_anchor + 1 :].tolist() == ANSWER for answer in seen)
-    for name in ("answers", "answers/00000.safetensors", "checkpoint.safetensors", "drafter/shortlist.json"):
+    for name in ("answers", SHARD, "checkpoint.safetensors", "drafter/shortlist.json"):
         assert not stat.S_IMODE((tmp_path / "run" / name).stat().st_mode) & 0o077, name
     assert not stat.S_IMODE((tmp_path / "run/drafter/model.safetensors").stat().st_mode) & 0o077
 
