@@ -40,6 +40,16 @@ def atomic(file: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def private_files() -> Iterator[None]:
+    """Only their owner can read the files and folders that are made meanwhile."""
+    usual = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(usual)
+
+
 def write_text(file: Path, text: str) -> None:
     with atomic(file) as partial:
         partial.write_text(text, encoding="utf-8")

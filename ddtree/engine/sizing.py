@@ -51,7 +51,7 @@ class Sizer:
         assert isinstance(template, Adaptive)
         depth = self.speculation.drafter.depth(self.speculation.block_size)
         budgets = candidate_budgets(self.target.device, batch_size)
-        builders = [Adaptive.make(depth, budget, template.width, template.head) for budget in budgets]
+        builders = [Adaptive.make(depth, budget, template.children, template.head) for budget in budgets]
         params = requests[0].params
         prompts = [request.prompt for request in requests if request.sample == 0][:PROBE_PROMPTS]
 

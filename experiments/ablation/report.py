@@ -17,6 +17,8 @@ def ablation_report(result: AblationResult) -> Report:
             "ddtree": row.ddtree,
             "adaptive": row.length,
             "over ddtree": row.ratio,
+            "without context": row.without_context,
+            "over chain": row.over_chain,
             f"share at depth {DEEP}": row.deep,
             "share over ddtree's": row.deep_ratio,
         }
@@ -36,7 +38,7 @@ def ablation_report(result: AblationResult) -> Report:
             for row in rows
         ]
         figure = ingredient_gains(by_sampling, result.title)
-        sections.append(Section("ingredients", "Each ingredient alone", (), figure, Table(ingredients)))
+        sections.append(Section("ingredients", "Each ingredient", (), figure, Table(ingredients)))
     return Report(result.title, sections)
 
 

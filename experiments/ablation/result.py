@@ -30,6 +30,8 @@ class GroupGain(Gain):
     prompts: str
     chain: Estimate  # These two are accept lengths.
     ddtree: Estimate
+    over_chain: Estimate | None = None  # The chain has the same budget, or the whole block if that is less.
+    without_context: Estimate | None = None  # the ratio over ddtree, with a head that doesn't read the text
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,15 @@ from .report import ablation_report
 from .result import ABLATION_FILE, DEEP, AblationResult, Gain, GroupGain, IngredientGain, SamplingResult
 from .settings import AblationSettings
 
-# Each is fitted anew, with the calibrated scorer and one source: the table, the context or the noise.
+EVERYTHING = {"table": True, "context": True, "noise": True, "adapter": True}
+NOTHING = dict.fromkeys(EVERYTHING, False)
+WITHOUT_CONTEXT = "all but the context"
+# Each has a scorer fitted for it.
 INGREDIENTS = {
-    "calibration": (False, False, False),
-    "calibration + table": (True, False, False),
-    "calibration + context": (False, True, False),
-    "calibration + noise": (False, False, True),
+    "calibration": NOTHING,
+    **{f"calibration + {name}": NOTHING | {name: True} for name in ("table", "adapter", "context", "noise")},
+    WITHOUT_CONTEXT: EVERYTHING | {"context": False},
+    "all but the adapter": EVERYTHING | {"adapter": False},
 }
 COMPARED = ("chain", "ddtree", "adaptive")
 LOOP_GRAM = 8
@@ -56,7 +59,7 @@ def run(settings: AblationSettings, folder: Path) -> None:
         file = folder / "heads" / f"{arm}.head"
         if not file.exists():
             with atomic(file) as partial:
-                material().fit(*INGREDIENTS[arm]).save(partial)
+                material().fit(**INGREDIENTS[arm]).save(partial)
         return AdaptiveHead.load(file, head.sources.vocab_size)
 
     samplings = []
@@ -67,12 +70,14 @@ def run(settings: AblationSettings, folder: Path) -> None:
         arms = _Arms(recording, head_of, folder / f"{place}")
         variants = ["unfitted"] * bool(head.scorer) + list(INGREDIENTS) * bool(settings.fit.sources)
         variants = [arm for arm in variants if sampled.sampling.temperature or "noise" not in arm]
+        variants = [arm for arm in variants if settings.fit.adapter.passes or "adapter" not in arm]
         few = _first_of_each(arms.sources, study.ingredient_limit)
         shown = [*variants, "adaptive"] if variants and setting.ingredients else []
+        rows = [row for budget in study.budgets for row in arms.by_group(budget, WITHOUT_CONTEXT in shown)]
         samplings.append(
             SamplingResult(
                 name=setting.name,
-                rows=[row for budget in study.budgets for row in arms.by_group(budget)],
+                rows=rows,
                 curves={str(budget): arms.curves(budget) for budget in study.budgets},
                 ingredients=[arms.ingredient(arm, study.budgets[0], few) for arm in shown],
             )
@@ -140,20 +145,29 @@ class _Arms:
             raise damaged(file, f"it lacks prompt {missing[0]}")
         return [histogram(lengths[index]) for index in prompts]
 
-    def by_group(self, budget: int) -> list[GroupGain]:
+    def by_group(self, budget: int, also_without_context: bool) -> list[GroupGain]:
         sources = self.sources
         everything = range(len(sources))
         groups = {name: [i for i in everything if sources[i] == name] for name in dict.fromkeys(sources)}
         groups |= {"all": list(everything), "all without loops": sorted(self.without_loops)}
-        arms = [self.histograms(arm, budget, everything) for arm in COMPARED]
+        names = [*COMPARED, WITHOUT_CONTEXT] if also_without_context else COMPARED
+        arms = {arm: self.histograms(arm, budget, everything) for arm in names}
         rows = []
         for name, members in groups.items():
-            if members:
-                chain, ddtree, adaptive = ([arm[index] for index in members] for arm in arms)
-                gain = _gain(adaptive, ddtree, budget)
-                rows.append(
-                    GroupGain(**vars(gain), prompts=name, chain=_length(chain), ddtree=_length(ddtree))
+            if not members:
+                continue
+            own = {arm: [histograms[index] for index in members] for arm, histograms in arms.items()}
+            without_context = own.get(WITHOUT_CONTEXT)
+            rows.append(
+                GroupGain(
+                    **vars(_gain(own["adaptive"], own["ddtree"], budget)),
+                    prompts=name,
+                    chain=_length(own["chain"]),
+                    ddtree=_length(own["ddtree"]),
+                    over_chain=paired_gain(own["adaptive"], own["chain"]),
+                    without_context=paired_gain(without_context, own["ddtree"]) if without_context else None,
                 )
+            )
         return rows
 
     def curves(self, budget: int) -> dict[str, list[Estimate]]:

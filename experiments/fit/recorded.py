@@ -1,7 +1,6 @@
 """`fit.recording=FOLDER`: fit the head on a server's own traffic, with no model."""
 
 import json
-import os
 import random
 import shlex
 from collections.abc import Sequence
@@ -16,28 +15,33 @@ from ddtree.analysis.api import Replayed, load_recording, replay
 from ddtree.analysis.served import ServedRecording
 from ddtree.analysis.served.folder import LoggedRequest
 from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
+from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import NGramTable
 from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.adapter import fit_adapter, is_wanted, kept_if_better
+from ddtree.experiments.harness.drafts import Drafts, drafts_of_trace
+from ddtree.experiments.harness.embeddings import folder_at_hand, read_embeddings
 from ddtree.experiments.harness.material import FitSection, FitSettings
 from ddtree.experiments.harness.scorer import NODES_PER_STEP, fit_scorer
 from ddtree.experiments.harness.store import open_run
+from ddtree.files import private_files
 from ddtree.serving.recording.format import Server
 
-# Shares of the prompts; the table has the rest. A scorer that saw the table's texts would trust it too much.
+# Shares of the prompts; the table and the adapter have the rest. A scorer that saw their texts would
+# trust them too much.
 HELD_OUT_SHARE = 0.2
 SCORER_SHARE = 0.3
 # Output tokens. More would cost time and memory, and change little.
 MOST_HELD_OUT = 50_000
 MOST_FOR_SCORER = 100_000
 MOST_FOR_TABLE = 4_000_000
+MOST_DRAFTS = 200_000  # for the adapter, which holds 3.6 kB of each in memory
 MIN_PROMPTS = 5
-PASSES = (
-    16  # The scorer sees a token no more often than about this, or it would learn a small recording by heart.
-)
+# The scorer sees a token no more often than about this, or it would learn a small recording by heart.
+PASSES = 16
 MIN_STEPS = 100
 USUAL_BUDGET = 63
-PRIVATE_UMASK = 0o077
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,9 @@ def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
 
     head = _fit(parts, fit)
     file = (folder / HEAD_FILE).absolute()
-    _save_privately(head, file)
-    _print_gains(parts.held_out, head, settings.tree.budget or USUAL_BUDGET)
+    with private_files():
+        head.save(file)
+    _print_gains(parts.held_out, AdaptiveHead.load(file), settings.tree.budget or USUAL_BUDGET)
     print(f"\nSaved {file}. It holds runs of people's text, so only its owner can read it. To serve it:")
     print(_flag(recording.server, file))
 
@@ -112,15 +117,26 @@ def _fit(parts: _Parts, fit: FitSection) -> AdaptiveHead:
     steps = min(fit.steps, max(MIN_STEPS, PASSES * _tokens(parts.scorer.requests) // NODES_PER_STEP))
     if steps < fit.steps:
         print(f"The scorer takes {steps} of fit.steps={fit.steps}, since more would overfit so few tokens.")
-    return AdaptiveHead(sources, fit_scorer(tqdm(parts.scorer, "scorer"), sources, steps, fit.seed))
+    adapter = _fit_adapter(parts, fit)
+    scorer = fit_scorer(tqdm(parts.scorer, "scorer"), sources, steps, fit.seed, adapter)
+    return AdaptiveHead(sources, scorer, adapter)
 
 
-def _save_privately(head: AdaptiveHead, file: Path) -> None:
-    usual = os.umask(PRIVATE_UMASK)
-    try:
-        head.save(file)
-    finally:
-        os.umask(usual)
+def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:
+    if not is_wanted(fit.adapter, parts.table[0].lattice):
+        return None
+    drafts = []
+    count = 0
+    for trace in parts.table:
+        drafts.append(drafts_of_trace(trace))
+        count += len(trace.anchors)
+        if count >= MOST_DRAFTS:
+            break
+    server = parts.table.server
+    folder = folder_at_hand(server.target)
+    embeddings = read_embeddings(folder, server.vocab_size) if folder else None
+    adapter = fit_adapter(Drafts.joined(drafts), embeddings, server.vocab_size, fit.adapter, fit.seed)
+    return kept_if_better(adapter, parts.scorer)
 
 
 def _print_gains(held_out: ServedRecording, head: AdaptiveHead, budget: int) -> None:

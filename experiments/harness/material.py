@@ -2,26 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from pydantic import Field, NonNegativeInt
 
 from ddtree.analysis.recordings import Recording
 from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
+from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import FOLLOWERS, NGramTable
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
+from ddtree.hub import locate
 
+from .adapter import AdapterSection, fit_adapter, is_wanted, kept_if_better
 from .answers import Answer, collect_answers, in_shards, load_shard
+from .drafts import collect_drafts
+from .embeddings import read_embeddings
 from .mix import PromptMix, mix_digest, mix_prompts
 from .presets import check_models
 from .recordings import record
 from .schema import Count, Section
 from .scorer import fit_scorer
 from .settings import SamplingChanges, Settings
-from .setup import Models, revisions, vocab_size
+from .setup import Models, backend_of, revisions, vocab_size
 from .store import RUN_FILE, open_run
 from .vllm_backend import VllmBackend
 
@@ -44,6 +50,8 @@ class FitSection(PromptMix):
         ]
     )
     steps: Count = 2000
+    temperature: float = Field(default=0.0, ge=0)
+    adapter: AdapterSection = AdapterSection()
     shortlist: Count | None = 64_000
 
 
@@ -61,6 +69,7 @@ class Material:
     vocab_size: int
     answers: list[Answer]
     table: NGramTable  # counted on `answers`
+    adapter: Adapter | None  # fitted on them too
     recordings: list[Recording]  # of other prompts
 
     @classmethod
@@ -74,6 +83,8 @@ class Material:
         requests = mix_prompts(fit, "fit", settings)
         # A scorer that had seen the table's own texts would trust it too much.
         start = len(requests) - sum(held_out.prompts for held_out in fit.held_out)
+        if start == len(requests):
+            raise DDTreeError("there is nothing to fit on; raise fit.held_out")
         if start < 1:
             raise DDTreeError(f"fit.held_out leaves none of the {len(requests)} prompts for the table")
         open_run(folder, settings, revisions(settings, with_head=False), prompts=mix_digest(requests))
@@ -87,16 +98,40 @@ class Material:
             )
             start += held_out.prompts
         table = _count_table(answers, vocab_size(settings), fit.contexts)
-        return cls(settings, vocab_size(settings), answers, table, recordings)
+        adapter = None
+        if is_wanted(fit.adapter, next(chain.from_iterable(recordings)).lattice):
+            adapter = _adapter(settings, models, answers, recordings[0].facts.block_size, folder)
+            adapter = kept_if_better(adapter, chain.from_iterable(recordings))
+        return cls(settings, vocab_size(settings), answers, table, adapter, recordings)
 
-    def fit(self, table: bool = True, context: bool = True, noise: bool = True) -> AdaptiveHead:
-        """A head with these sources of proposals beside the drafter."""
+    def fit(
+        self, table: bool = True, context: bool = True, noise: bool = True, adapter: bool = True
+    ) -> AdaptiveHead:
+        """A head with these ingredients."""
         sources = Sources(
             self.vocab_size, self.table if table else None, context, ENGINE_NOISE if noise else None
         )
-        traces = (trace for recording in self.recordings for trace in recording)
-        scorer = fit_scorer(traces, sources, self.settings.fit.steps, self.settings.fit.seed)
-        return AdaptiveHead(sources, scorer)
+        fit = self.settings.fit
+        own_adapter = self.adapter if adapter else None
+        scorer = fit_scorer(chain.from_iterable(self.recordings), sources, fit.steps, fit.seed, own_adapter)
+        return AdaptiveHead(sources, scorer, own_adapter)
+
+
+def _adapter(
+    settings: FitSettings, models: Callable[[], Models], answers: list[Answer], block_size: int, folder: Path
+) -> Adapter:
+    """It is kept in `folder`, so that a run that resumes doesn't fit it again."""
+    fit = settings.fit
+    file = folder / "heads" / "adapter.head"
+    if not file.exists():
+        backend = backend_of(settings, models)
+        drafts = collect_drafts(backend, block_size, answers, fit.adapter.stride, folder / "drafts")
+        embeddings = read_embeddings(locate(settings.target.checkpoint), vocab_size(settings))
+        fitted = fit_adapter(drafts, embeddings, vocab_size(settings), fit.adapter, fit.seed)
+        AdaptiveHead(Sources(vocab_size(settings)), adapter=fitted).save(file)
+    adapter = AdaptiveHead.load(file).adapter
+    assert adapter is not None
+    return adapter
 
 
 def _count_table(answers: Sequence[Answer], vocab_size: int, contexts: int) -> NGramTable:
@@ -114,10 +149,16 @@ def _answers(
     fit = settings.fit
     if fit.answers is None and settings.target.backend == "vllm":
         backend = VllmBackend(settings)
-        return in_shards(lambda shard: backend.answers(shard, fit.max_tokens), requests, folder / "answers")
+        return in_shards(
+            lambda shard: backend.answers(shard, fit.max_tokens, fit.temperature),
+            requests,
+            folder / "answers",
+        )
     if fit.answers is None:
         batch_size = settings.recordings.batch_size
-        return collect_answers(models().target, requests, fit.max_tokens, (), batch_size, folder / "answers")
+        return collect_answers(
+            models().target, requests, fit.max_tokens, (), batch_size, folder / "answers", fit.temperature
+        )
     shards = sorted(Path(fit.answers).expanduser().glob("*.safetensors"))
     answers = [answer for shard in shards for answer in load_shard(shard)][: len(requests)]
     prompts = [answer.tokens[: answer.first_anchor + 1].tolist() for answer in answers]

@@ -5,6 +5,7 @@ from importlib.resources import files
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import yaml
 
 from ddtree.builders import Builder, TreeSpec
@@ -61,6 +62,8 @@ def builders_to_compare(target: Target, drafter: BlockDrafter, budget: int) -> d
     head = AdaptiveHead.load(locate("shipped:smollm2-135m-dflash") / "adaptive.head")
     if head.sources.vocab_size > target.vocab_size:  # Its table would offer tokens that the target lacks.
         head = replace(head, sources=replace(head.sources, table=None))
+    if head.adapter:  # The tokens that it doesn't know share a vector.
+        head.adapter.row = F.pad(head.adapter.row, (0, target.vocab_size - head.sources.vocab_size))
     head = replace(head, sources=replace(head.sources, vocab_size=target.vocab_size)).to(target.device)
     depth = drafter.depth(drafter.block_size)
     return {tree: TreeSpec(tree, budget).builder(depth, head) for tree in ("chain", "ddtree", "adaptive")}

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from .saved import CHANGED_DEFAULTS, FREE_KEYS, as_saved, differences
+from ddtree.hub import fingerprint
+
+from .saved import CHANGED_DEFAULTS, FIRST_SHIPPED_HEAD, FREE_KEYS, as_saved, differences
 from .store import MERGED_PREFIX, RunRecord, read_record
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ def resumed(
     if records:
         oldest = min(records, key=lambda record: record.defaults_version)
         settings = with_earlier_defaults(settings, oldest, is_given)
+        settings = _with_earlier_head(settings, oldest)
     if settings.sampling.seed is None:
         seed = _look_up(own.settings, "sampling.seed") if own else None
         settings = settings.changed(
@@ -59,6 +62,14 @@ def with_earlier_defaults(
     if changes := list(differences(as_saved(earlier), as_saved(settings))):
         print(f"resume:  keeping the defaults that this run began with ({'; '.join(changes)})")
     return earlier
+
+
+def _with_earlier_head(settings: "Settings", record: RunRecord) -> "Settings":
+    takes_shipped_head = settings.drafter.head is None and str(settings.drafter.path).startswith("shipped:")
+    if not takes_shipped_head or record.revisions.get("head") != fingerprint(FIRST_SHIPPED_HEAD):
+        return settings
+    print("resume:  keeping the head of version 0.1.0, which this run began with")
+    return settings.changed(drafter={"head": str(FIRST_SHIPPED_HEAD)})
 
 
 def _later_keys(group: Any, saved: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from ddtree.hub import SHIPPED
+
 
 class ChangedDefault(NamedTuple):
     key: str
@@ -30,6 +32,8 @@ CHANGED_DEFAULTS = (
     ChangedDefault("train.learning_rate", 0.012, "auto"),
     ChangedDefault("train.shortlist", 12288, "auto"),
 )
+# Runs that began with the head that version 0.1.0 shipped resume with it.
+FIRST_SHIPPED_HEAD = SHIPPED / "smollm2-135m-dflash" / "0.1.0.head"
 # These change how results are shown and not what they are, so a run may resume with others.
 FREE_KEYS = ("split_by",)
 # The keys that a sweep had in version 0.1.0, by group. This is history, so nothing is ever added to it.
@@ -50,7 +54,10 @@ FIRST_KEYS_AT_THE_TOP = ("study", "baselines", "batch_size", "published")
 def as_saved(settings: BaseModel, leave_out: Sequence[str] = ()) -> dict[str, Any]:
     """Every key, with each value in the form that it was given in."""
     values = _overlay(settings.model_dump(), getattr(settings, "given", {}))
-    return without(json.loads(json.dumps(values)), [*leave_out, *FREE_KEYS])
+    saved = without(json.loads(json.dumps(values)), [*leave_out, *FREE_KEYS])
+    if saved.get("drafter", {}).get("head") == str(FIRST_SHIPPED_HEAD):
+        saved["drafter"]["head"] = None  # as those runs saved it; its fingerprint tells it from today's
+    return saved
 
 
 def with_defaults(

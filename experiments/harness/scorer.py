@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ddtree.analysis.recordings import Trace
 from ddtree.analysis.served import ServedTrace
+from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.builder import PAST_THE_BLOCK
 from ddtree.builders.adaptive.proposals import Proposer, Sources, log_chances
 from ddtree.builders.adaptive.scorer import Scorer, features
@@ -33,22 +34,26 @@ class NodeBatch(NamedTuple):
         return NodeBatch(*(column[rows] for column in self))
 
 
-def collect(traces: Iterable[Trace], sources: Sources, generator: torch.Generator) -> NodeBatch:
+def collect(
+    traces: Iterable[Trace], sources: Sources, adapter: Adapter | None, generator: torch.Generator
+) -> NodeBatch:
     batches: list[NodeBatch] = []
     for trace in traces:
         own_sources = sources.with_sampler(trace.noise) if isinstance(trace, ServedTrace) else sources
         for anchors in trace.anchors.split(ANCHORS_PER_PASS):
-            batches += _along_the_text(trace, anchors, own_sources, generator)
+            batches += _along_the_text(trace, anchors, own_sources, adapter, generator)
     if not batches:
         raise DDTreeError("there is nothing to fit on; raise fit.held_out")
     return NodeBatch(*(torch.cat(column) for column in zip(*batches, strict=True)))
 
 
 def _along_the_text(
-    trace: Trace, anchors: Tensor, sources: Sources, generator: torch.Generator
+    trace: Trace, anchors: Tensor, sources: Sources, adapter: Adapter | None, generator: torch.Generator
 ) -> Iterable[NodeBatch]:
     """From each anchor [A], follow the true text for as long as it stays among the proposals."""
     lattice, history = trace.at(anchors)
+    if adapter:
+        lattice = adapter.adapt(lattice, history.anchor)
     proposer = Proposer(lattice, history, sources)
     nodes = proposer.root()
     future = trace.future(anchors, lattice.tokens.shape[1] + PAST_THE_BLOCK)  # [A, levels]
@@ -75,9 +80,11 @@ def mean_loss(scorer: Scorer, batch: NodeBatch) -> Tensor:
     return -chances.gather(1, batch.label[:, None]).mean()
 
 
-def fit_scorer(traces: Iterable[Trace], sources: Sources, steps: int, seed: int) -> Scorer:
+def fit_scorer(
+    traces: Iterable[Trace], sources: Sources, steps: int, seed: int, adapter: Adapter | None = None
+) -> Scorer:
     generator = torch.Generator().manual_seed(seed)
-    nodes = collect(traces, sources, generator)
+    nodes = collect(traces, sources, adapter, generator)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         scorer = Scorer()

@@ -32,6 +32,7 @@ RESUMED_FILES = (
     "prompts/[0-9]*.json",
     "costs/*-requests-*.json",
     "answers/[0-9]*.safetensors",
+    "drafts/[0-9]*.safetensors",
     "checkpoint.safetensors",
     "heads/*.head",
     "[0-9]*/ddtree-*.json",

@@ -151,12 +151,13 @@ class VllmBackend:
         for size, width in widths.items():
             yield size, self._engine.candidates(first, size, width)
 
-    def answers(self, requests: Sequence[Request], max_tokens: int) -> list[Answer]:
-        """Each request's logged answer or the greedy one, with the target's top predictions and no taps."""
+    def answers(self, requests: Sequence[Request], max_tokens: int, temperature: float = 0.0) -> list[Answer]:
+        """Each request's logged answer or a new one, with the target's top predictions and no taps."""
         outputs = {index: r.answer[:max_tokens] for index, r in enumerate(requests) if r.answer}
         if unanswered := [index for index in range(len(requests)) if index not in outputs]:
-            greedy = [SamplingParams(max_tokens, temperature=0, seed=0)] * len(unanswered)
-            for place, found in self._engine.continuations([requests[i].ids for i in unanswered], greedy):
+            prompts = [requests[index].ids for index in unanswered]
+            params = [SamplingParams(max_tokens, temperature=temperature, seed=sum(ids)) for ids in prompts]
+            for place, found in self._engine.continuations(prompts, params):
                 outputs[unanswered[place]] = found.token_ids
         return [self._scored(request.ids, outputs[index]) for index, request in enumerate(requests)]
 

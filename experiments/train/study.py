@@ -1,8 +1,7 @@
 """`+experiment=train`: collect answers, distil or fine-tune a drafter, export it, and measure it."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -17,8 +16,10 @@ from ddtree.drafters.weights import DRAFT_HEAD_NAMES
 from ddtree.engine.preflight import check_pair
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.answers import Answer
+from ddtree.experiments.harness.muon import Muon
 from ddtree.experiments.harness.setup import load_configured_target
 from ddtree.experiments.harness.store import open_run
+from ddtree.files import private_files
 from ddtree.hub import revision
 from ddtree.target import Target
 
@@ -28,7 +29,6 @@ from .export import export, export_shortlist, serving_flags
 from .gains import HELD_OUT, Gain, report_gains
 from .loss import BlockLoss, Distillation
 from .measure import chain_histograms
-from .muon import Muon
 from .prompts import Prompts
 from .schedule import Schedule
 from .settings import TrainRecord, TrainSection, TrainSettings
@@ -39,7 +39,6 @@ ADAM_BETAS = (0.9, 0.99)
 # Adam moves every weight by about its rate a step, which is too much for the layers that DSpark adds.
 DSPARK_RATE_SHARE = 0.25
 SHOWN_DEPTHS = 8
-PRIVATE_UMASK = 0o077
 DRAFTER_FOLDER = "drafter"
 
 
@@ -54,20 +53,11 @@ def run(settings: TrainSettings, folder: Path) -> None:
     open_run(folder, record, revisions, prompts=prompts.digest)
 
     target = load_configured_target(settings)
-    with _private_files() if settings.has_given_answers else nullcontext():
+    with private_files() if settings.has_given_answers else nullcontext():
         config, answers = _train(target, prompts, train, folder)
         if prompts.held_out or prompts.tests:
             report_gains(_measure(target, prompts, answers, train, folder), folder)
     _print_next_steps(settings, config, folder / DRAFTER_FOLDER)
-
-
-@contextmanager
-def _private_files() -> Iterator[None]:
-    usual = os.umask(PRIVATE_UMASK)
-    try:
-        yield
-    finally:
-        os.umask(usual)
 
 
 def _train(

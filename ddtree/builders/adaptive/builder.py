@@ -11,6 +11,7 @@ from ddtree.kernels.backend import Kernels
 from ddtree.kernels.grow_inputs import Limits
 from ddtree.tree import History, Lattice, Tree
 
+from .adapter import CANDIDATES
 from .beam import beam_search
 from .head import AdaptiveHead
 from .noise import COMPILED_NOISES
@@ -24,7 +25,7 @@ Search = Callable[[Lattice, History], Tree]
 @dataclass(frozen=True)
 class Adaptive:
     budget: int
-    width: int
+    children: int  # the most that a node may have
     max_depth: int
     head: AdaptiveHead
     _searches: dict[tuple[torch.device, str], Search] = field(
@@ -36,16 +37,24 @@ class Adaptive:
         return cls(budget, width or LATTICE_WIDTH, min(budget, depth + PAST_THE_BLOCK), head)
 
     @property
+    def width(self) -> int:
+        """An adapter chooses a node's few children from all the candidates."""
+        return max(self.children, CANDIDATES) if self.head.adapter else self.children
+
+    @property
     def limits(self) -> Limits:
         beam = min(self.budget, max(16, self.budget // 2))
-        return Limits(self.budget, self.width, beam, self.max_depth)
+        return Limits(self.budget, self.children, beam, self.max_depth)
 
     def __call__(self, lattice: Lattice, history: History, kernels: Kernels) -> Tree:
         """On a GPU the first call checks the kernels, so it can't be made while a graph is captured."""
         place = lattice.logq.device, kernels.name
         if place not in self._searches:
             self._searches[place] = self._choose_search(*place)
-        return self._searches[place](lattice.narrow(self.width), history)
+        lattice = lattice.narrow(self.width)
+        if self.head.adapter:
+            lattice = self.head.adapter.adapt(lattice, history.anchor)
+        return self._searches[place](lattice, history)
 
     def _choose_search(self, device: torch.device, kernels: str) -> Search:
         if kernels == "triton":

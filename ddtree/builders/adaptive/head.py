@@ -12,6 +12,7 @@ from ddtree.errors import DDTreeError
 from ddtree.files import damaged, read_checked_tensors, write_tensors
 from ddtree.hub import locate
 
+from .adapter import Adapter
 from .noise import ENGINE_NOISE
 from .proposals import Proposals, Sources, log_chances
 from .scorer import Scorer, features, rule_of_thumb
@@ -19,7 +20,8 @@ from .table import NGramTable
 
 # A safetensors file. Under that suffix, servers would load it as more of the drafter's weights.
 HEAD_FILE = "adaptive.head"
-HEAD_FORMAT = 1
+HEAD_FORMAT = 2
+FORMAT_WITHOUT_ADAPTER = 1
 FIT_AGAIN = "fit the head again"
 
 
@@ -33,6 +35,7 @@ class _StoredSettings(BaseModel):
 class AdaptiveHead:
     sources: Sources
     scorer: Scorer | None = None
+    adapter: Adapter | None = None
 
     @classmethod
     def unfitted(cls, vocab_size: int = 2**18) -> "AdaptiveHead":
@@ -46,9 +49,9 @@ class AdaptiveHead:
 
     def to(self, device: torch.device) -> "AdaptiveHead":
         table = self.sources.table and self.sources.table.to(device)
-        return AdaptiveHead(
-            replace(self.sources, table=table), self.scorer and copy.deepcopy(self.scorer).to(device)
-        )
+        scorer = self.scorer and copy.deepcopy(self.scorer).to(device)
+        adapter = self.adapter and copy.deepcopy(self.adapter).to(device)
+        return AdaptiveHead(replace(self.sources, table=table), scorer, adapter)
 
     def save(self, file: Path) -> None:
         sources = self.sources
@@ -57,10 +60,13 @@ class AdaptiveHead:
             tensors |= {f"scorer.{name}": tensor for name, tensor in self.scorer.state_dict().items()}
         if sources.table:
             tensors |= {f"table.{name}": tensor for name, tensor in sources.table.pack().items()}
+        if self.adapter:
+            tensors |= {f"adapter.{name}": tensor for name, tensor in self.adapter.pack().items()}
         settings = _StoredSettings(
             vocab_size=sources.vocab_size, context=sources.context, noise=bool(sources.noise)
         )
-        write_tensors(file, tensors, HEAD_FORMAT, settings=settings.model_dump_json())
+        file_format = HEAD_FORMAT if self.adapter else FORMAT_WITHOUT_ADAPTER
+        write_tensors(file, tensors, file_format, settings=settings.model_dump_json())
 
     @classmethod
     def load(cls, file: Path, vocab_size: int | None = None) -> "AdaptiveHead":
@@ -78,19 +84,23 @@ class AdaptiveHead:
         if vocab_size not in (None, settings.vocab_size):
             raise DDTreeError(f"{file} is for a vocabulary of {settings.vocab_size}, not {vocab_size}")
 
-        scorer = table = None
+        scorer = table = adapter = None
         try:
             if weights := _part(tensors, "scorer."):
                 scorer = Scorer().float().requires_grad_(False)
                 scorer.load_state_dict(weights)
             if packed := _part(tensors, "table."):
                 table = NGramTable.unpack(packed)
-        except (KeyError, RuntimeError) as error:
+            if packed := _part(tensors, "adapter."):
+                adapter = Adapter.unpack(packed, settings.vocab_size)
+        except (LookupError, ValueError, RuntimeError) as error:
             raise damaged(file, " ".join(str(error).split()), FIT_AGAIN) from error
         if table and not table.is_sound(settings.vocab_size):  # The compiled searches check no index.
             raise damaged(file, "its table's rows or tokens are out of range", FIT_AGAIN)
+        if adapter and not adapter.is_sound():
+            raise damaged(file, "its adapter lacks vectors, or has weights that aren't finite", FIT_AGAIN)
         noise = ENGINE_NOISE if settings.noise else None
-        return cls(Sources(settings.vocab_size, table, settings.context, noise), scorer)
+        return cls(Sources(settings.vocab_size, table, settings.context, noise), scorer, adapter)
 
 
 def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -1,0 +1,140 @@
+"""The adapter, which turns a drafter's independent positions into a lattice with a state for each parent.
+
+A block drafter can't know which token will stand before a position. The adapter rescores the position's
+candidates for each likely parent, from the tokens' vectors and from what the drafter expects around there.
+
+Shapes: B requests, D depths, K candidates a depth, and M parents a depth.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ddtree.tree import Lattice
+
+CANDIDATES = 64  # that it reads at each depth
+STATES = 16  # The last is shared by all parents that rank below the others.
+EDGES = 32
+BEHIND = 2  # It reads the drafts of this many depths before a position, and of one after it.
+AHEAD = 1
+LOWEST_LOGQ = -16.0  # An absent candidate is read as one this unlikely.
+LEVELS = 16  # A stored vector has four bits a number.
+LEVEL_STEP = 0.335  # in standard deviations, which gives the least error for normal numbers
+
+
+class Reading(NamedTuple):
+    """What the adapter makes of a draft before it knows any parent."""
+
+    vectors: Tensor  # [B, 1 + D, K, rank]: the anchor's K times over, and then the candidates'
+    summary: Tensor  # [B, D, width]
+
+
+class Adapter(nn.Module):
+    """Each operation of `adapt` is a launch on a GPU, and a test limits their number."""
+
+    row: Tensor  # [vocabulary]: each token's row in `vectors`. Those that have none share row 0.
+    has_parent: Tensor  # [STATES, 1]: 0 for the shared state
+
+    def __init__(self, vocab_size: int, known: Tensor, vectors: Tensor, width: int, inner: int) -> None:
+        """`vectors` [1 + n, rank] are for any unknown token, and then for the rising ids `known` [n]."""
+        super().__init__()
+        rank = vectors.shape[1]
+        row = torch.zeros(vocab_size, dtype=torch.int64)
+        row[known] = 1 + torch.arange(len(known))
+        has_parent = torch.arange(STATES)[:, None] < STATES - 1
+        self.register_buffer("row", row, persistent=False)
+        self.register_buffer("has_parent", has_parent.float(), persistent=False)
+        self.vectors = nn.Parameter(vectors)
+        self.neighbours = nn.Linear((BEHIND + 1 + AHEAD) * rank, width)
+        self.spread = nn.Linear(CANDIDATES, width, bias=False)
+        self.parent = nn.Linear(rank, width, bias=False)
+        self.up = nn.Linear(width, inner)
+        self.down = nn.Linear(inner, width, bias=False)
+        self.query = nn.Linear(width, rank + 1)  # The last output is the logit of "none of these".
+        self.float()  # vLLM may have changed torch's default type.
+
+    def adapt(self, lattice: Lattice, anchor: Tensor) -> Lattice:
+        """State m of a depth follows the m-th candidate of the depth before. `anchor` is [B].
+
+        A lattice that has states of its own, as DSpark's and DFlash2's do, is returned as it is.
+        """
+        if lattice.tokens.shape[2] > 1:
+            return lattice
+        tokens = lattice.tokens[:, :, 0, :CANDIDATES]
+        logq = lattice.logq[:, :, 0, :CANDIDATES]
+        reading = self.read(tokens, logq, anchor)
+        parents = reading.vectors[:, :-1, :STATES]
+        states = parents.shape[2]
+        chances = self.log_chances(reading, logq, parents, self.has_parent[:states])
+        chances, order = chances[..., :-1].topk(min(EDGES, tokens.shape[-1]))
+        children = tokens[:, :, None].expand(-1, -1, states, -1).gather(3, order)
+        return Lattice(children, chances, order.clamp(max=states - 1))
+
+    def read(self, tokens: Tensor, logq: Tensor, anchor: Tensor) -> Reading:
+        """Of the candidates [B, D, K] after the anchors [B]."""
+        count = tokens.shape[-1]
+        tokens = torch.cat([anchor[:, None, None].expand(-1, 1, count), tokens], 1)
+        vectors = F.embedding(self.row[tokens], self.vectors)
+        # A depth is summed up by its candidates' vectors. With 2 for a base, the unlikely ones count too.
+        weights = F.pad(logq, (0, 0, 1, 0), value=-math.log2(count)).exp2()
+        expected = (weights[:, :, None] @ vectors.detach())[:, :, 0]  # [B, 1 + D, rank]
+        padded = F.pad(expected, (0, 0, BEHIND - 1, AHEAD))
+        around = padded.unfold(1, BEHIND + 1 + AHEAD, 1).flatten(2)
+        if count < CANDIDATES:
+            logq = F.pad(logq, (0, CANDIDATES - count), value=LOWEST_LOGQ)
+        summary = _add_product(self.neighbours(around), logq.clamp(min=LOWEST_LOGQ), self.spread)
+        return Reading(vectors, summary)
+
+    def log_chances(self, reading: Reading, logq: Tensor, parents: Tensor, has_parent: Tensor) -> Tensor:
+        """[B, D, M, K + 1]: of each candidate after each parent, and last of none of them.
+
+        `parents` are vectors [B, D, M, rank], which count only where `has_parent` [..., M, 1] is 1.
+        """
+        hidden = torch.addcmul(reading.summary[:, :, None], self.parent(parents), has_parent)
+        inner = F.gelu(self.up(_normed(hidden)))
+        output = self.query(_normed(_add_product(hidden, inner, self.down))).flatten(0, 1)
+        query = output[..., :-1]
+        candidates = reading.vectors[:, 1:].flatten(0, 1)
+        prior = logq.flatten(0, 1)[:, None]
+        logits = torch.baddbmm(prior, query, candidates.mT, alpha=query.shape[-1] ** -0.5)
+        return torch.cat([logits, output[..., -1:]], -1).log_softmax(-1).unflatten(0, logq.shape[:2])
+
+    def pack(self) -> dict[str, Tensor]:
+        """A compact form: weights in 16 bits, and vectors in four bits a number with a step for each."""
+        packed = {name: weight.half() for name, weight in self.state_dict().items()}
+        levels, step = _quantised(self.vectors.detach())
+        packed["vectors"] = levels[:, 0::2] * LEVELS + levels[:, 1::2]
+        return packed | {"step": step, "known": self.row.nonzero()[:, 0].int()}
+
+    @classmethod
+    def unpack(cls, packed: dict[str, Tensor], vocab_size: int) -> "Adapter":
+        weights = {name: tensor for name, tensor in packed.items() if name not in ("step", "known")}
+        levels = torch.stack([packed["vectors"] // LEVELS, packed["vectors"] % LEVELS], -1).flatten(1)
+        weights["vectors"] = (levels.float() - (LEVELS - 1) / 2) * packed["step"]
+        inner, width = weights["up.weight"].shape
+        with torch.random.fork_rng(devices=[]):  # Initial weights would draw from the program's numbers.
+            adapter = cls(vocab_size, packed["known"].long(), weights["vectors"], width, inner)
+        adapter.load_state_dict(weights)
+        return adapter.requires_grad_(False)
+
+    def is_sound(self) -> bool:
+        is_finite = all(weight.isfinite().all() for weight in self.parameters())
+        return is_finite and int(self.row.max()) < len(self.vectors)
+
+
+def _quantised(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """From [n, rank] to levels [n, rank] uint8, and the step between them [n, 1]."""
+    step = (LEVEL_STEP * vectors.square().mean(1, keepdim=True).sqrt()).clamp(min=1e-6)
+    return (vectors / step + LEVELS / 2).floor().clamp(0, LEVELS - 1).to(torch.uint8), step
+
+
+def _normed(hidden: Tensor) -> Tensor:
+    return F.layer_norm(hidden, hidden.shape[-1:])
+
+
+def _add_product(base: Tensor, inputs: Tensor, layer: nn.Linear) -> Tensor:
+    """base + layer(inputs), in one launch."""
+    return torch.addmm(base.flatten(0, -2), inputs.flatten(0, -2), layer.weight.T).view_as(base)

@@ -1,0 +1,44 @@
+"""The target's token embeddings, read from its checkpoint without loading the model."""
+
+from pathlib import Path
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors import safe_open
+from torch import Tensor
+
+from ddtree.hub import weight_files
+
+EMBEDDING_NAME = "embed_tokens.weight"
+
+
+def folder_at_hand(checkpoint: str) -> Path | None:
+    """A folder, or a hub id's folder in the cache. Nothing is fetched."""
+    if Path(checkpoint).is_dir():
+        return Path(checkpoint)
+    try:
+        config = try_to_load_from_cache(checkpoint, "config.json")
+    except ValueError:  # It is no hub id.
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def read_embeddings(folder: Path, vocab_size: int) -> Tensor | None:
+    """[vocab_size, hidden], or None if the files in `folder` don't hold them as floating-point numbers."""
+    for file in filter(Path.exists, weight_files(folder)):
+        with safe_open(file, "pt") as opened:
+            names = [name for name in opened.keys() if name.endswith(EMBEDDING_NAME)]  # noqa: SIM118
+            if names:
+                embeddings: Tensor = opened.get_tensor(min(names, key=len))
+                is_usable = embeddings.is_floating_point() and len(embeddings) >= vocab_size
+                return embeddings[:vocab_size] if is_usable else None
+    return None
+
+
+def principal_parts(embeddings: Tensor, rank: int) -> Tensor:
+    """From [n, hidden] to [n, rank]: the directions in which they differ most, each with unit variance."""
+    centred = embeddings.float() - embeddings.float().mean(0)
+    variances, directions = torch.linalg.eigh(centred.T @ centred / len(centred))  # in rising order
+    spread = variances[-rank:].clamp(min=1e-6 * float(variances[-1])).sqrt()
+    parts: Tensor = centred @ directions[:, -rank:] / spread
+    return parts
