@@ -7,6 +7,7 @@ import transformers as tf
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.config import parse_config
 from ddtree.tree import Lattice
@@ -174,3 +175,13 @@ class Oracle:
                         -0.2 * place
                     )
         return Lattice.from_logits(logits.to(history.tokens.device), width)
+
+
+def random_adapter():
+    """It knows two tokens in three, and changes the drafter's order a lot."""
+    torch.manual_seed(0)
+    known = torch.arange(VOCAB)[torch.arange(VOCAB) % 3 > 0]
+    adapter = Adapter(VOCAB, known, torch.randn(1 + len(known), 16), width=24, inner=32).requires_grad_(False)
+    adapter.query.weight *= 8
+    adapter.spread.weight /= 8
+    return adapter

@@ -6,6 +6,7 @@ from unittest import mock
 
 import ddtree
 from tests.cli import run, write_jsonl
+from tests.experiments.data.common import load
 from tests.tiny import drafter_config, save_drafter, save_target
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -44,3 +45,11 @@ def test_the_example_gives_the_same_rounds_live_in_a_sweep_and_in_replay(tmp_pat
     monkeypatch.setattr(sys, "argv", ["compare_trees.py", "out", "--budget", "30"])
     runpy.run_path(str(EXAMPLES / "compare_trees.py"))
     assert f"{TREE}  {replayed.rounds} " in capsys.readouterr().out
+
+
+def test_a_model_writes_prompts_that_a_run_reads(tmp_path):
+    save_target(tmp_path / "target", "llama", vocab_size=8)
+    write_prompts = runpy.run_path(str(EXAMPLES / "write_prompts.py"))["write_prompts"]
+    write_prompts(str(tmp_path / "target"), tmp_path / "own.jsonl", 30)
+    prompts = [example.prompt for example in load(tmp_path / "own.jsonl")]
+    assert 1 < len(set(map(str, prompts))) == len(prompts) < 30

@@ -19,7 +19,7 @@ from ddtree.kernels.backend import TORCH, triton_kernels
 from ddtree.kernels.noise_ref import gumbel_noise
 from ddtree.target import load_target
 from ddtree.tree import Lattice
-from tests.tiny import VOCAB, save_drafter
+from tests.tiny import VOCAB, random_adapter, save_drafter
 
 GREEDY = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -148,6 +148,17 @@ def test_kernels_that_fail_their_check_give_way_to_the_beam_search(monkeypatch, 
         assert on_gpu.kernels_work(random_head(), torch.device("cpu")) == (message is None)
 
 
+def test_a_narrow_tree_grows_from_the_adapters_lattice_of_all_the_candidates():
+    head = replace(random_head(), adapter=random_adapter())
+    builder = make_builder("adaptive", 4, 5, 2, head)
+    torch.manual_seed(1)
+    lattice, history = trace_of(torch.randint(6, (9,)), torch.randn(8, 4, VOCAB)).at(torch.tensor([7]))
+    expected = beam_search(head.adapter.adapt(lattice, history.anchor), history, head, builder.limits)
+    assert (builder.width, builder.limits.width) == (64, 2)
+    assert paths(expected, 0).keys() != paths(beam_search(lattice, history, head, builder.limits), 0).keys()
+    assert_same_trees(builder(lattice, history, TORCH), expected)
+
+
 def test_a_repeat_is_followed_past_the_block():
     trace = trace_of(torch.arange(20).repeat(8), torch.randn(120, 3, VOCAB))
     assert accept_length([trace], "adaptive", 32) > 8 > 2 > accept_length([trace], "ddtree", 32)
@@ -213,10 +224,11 @@ def test_calibration_beats_the_chain_for_an_underconfident_drafter():
     assert matched["ddtree"] < 0.8 * matched["chain"] < matched["chain"] < matched["adaptive"]
 
 
-@pytest.mark.parametrize("temperature", [0, 0.8])
-def test_live_decoding_is_lossless_and_equals_replay(checkpoint, tmp_path, temperature):
+@pytest.mark.parametrize(("temperature", "adapted"), [(0, False), (0.8, False), (0, True), (0.8, True)])
+def test_live_decoding_is_lossless_and_equals_replay(checkpoint, tmp_path, temperature, adapted):
     target = load_target(checkpoint("qwen3_5")[0], "cpu")
     drafter, head = load_drafter(save_drafter(tmp_path), target), random_head()
+    head = replace(head, adapter=random_adapter() if adapted else None)
     params, prompts = replace(GREEDY, temperature=temperature, seed=2), [[5, 6, 7, 5, 6], [9]]
     engine = Engine(target, None, drafter, "adaptive", 150, head=head)
     for live, plain in zip(
@@ -236,7 +248,8 @@ def test_live_decoding_is_lossless_and_equals_replay(checkpoint, tmp_path, tempe
 def test_a_round_of_building_makes_no_host_sync():
     trace, meta = trace_of(torch.randint(6, (50,)), torch.randn(49, 4, VOCAB)), torch.device("meta")
     lattice, history = on(meta, *trace.at(torch.tensor([3, 9])))
-    tree = make_builder("adaptive", 4, 3, None, random_head().to(meta))(lattice, history, TORCH)
+    head = replace(random_head(), adapter=random_adapter())
+    tree = make_builder("adaptive", 4, 3, None, head.to(meta))(lattice, history, TORCH)
     assert tree.tokens.shape == (2, 4)
 
 

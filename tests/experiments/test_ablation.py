@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.experiments.ablation.study import loops
 from tests.cli import run
 from tests.experiments.conftest import FIT
@@ -29,7 +30,13 @@ def test_the_ablation_reports_what_live_decoding_does(pair, tmp_path):
     row = next(row for row in found["rows"] if row["prompts"] == "all")
     assert row["length"]["value"] == pytest.approx(arms["adaptive"]["accept_length"], abs=1e-4)
     assert row["ddtree"]["value"] == pytest.approx(arms["ddtree"]["accept_length"], abs=1e-4)
-    assert len(found["ingredients"]) == 5
+    assert row["over_chain"]["value"] == pytest.approx(
+        row["length"]["value"] / row["chain"]["value"], abs=1e-3
+    )
+    ingredients = {each["tree"]: each for each in found["ingredients"]}
+    assert len(ingredients) == 8
+    assert row["without_context"] == ingredients["all but the context"]["ratio"]
+    assert not AdaptiveHead.load(tmp_path / "a/heads/all but the context.head").sources.context
     assert (tmp_path / "a/ingredients.png").exists()
 
 

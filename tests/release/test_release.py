@@ -11,9 +11,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ddtree import Engine, SamplingParams
-from ddtree.experiments.harness.resume import with_earlier_defaults
+from ddtree import DDTreeError, Engine, SamplingParams
+from ddtree.builders.adaptive import AdaptiveHead, head_file
+from ddtree.experiments.harness.resume import resumed, with_earlier_defaults
 from ddtree.experiments.harness.store import RUN_FILE, open_run, read_record
+from ddtree.hub import fingerprint
 from tests.cli import read_jsonl, run, settings
 
 STORED = Path(__file__).parent / "v0.1.0"
@@ -145,3 +147,19 @@ def test_the_drafter_and_its_head_give_the_rounds_that_they_gave():
 )
 def test_what_the_docs_named_still_imports(name):
     assert resolve_name(name) is not None
+
+
+def test_a_run_that_began_with_the_first_shipped_head_keeps_it(tmp_path):
+    def head_of(chosen):
+        return {"head": fingerprint(head_file(chosen.drafter.checkpoint, chosen.drafter.head))}
+
+    first = {"head": "43784f814d325a58151bc113d2374db73a2c1dfc4dd3b8230db112bf63920558"}
+    record = {"format": 1, "settings": PRESETS["tree=adaptive"], "revisions": first}
+    (tmp_path / RUN_FILE).write_text(json.dumps(record))
+    today = settings()
+    earlier = resumed(today, tmp_path, is_given=lambda key: False, in_multirun=False)
+    assert head_of(earlier) == first
+    open_run(tmp_path, earlier, head_of(earlier))
+    assert AdaptiveHead.load(earlier.drafter.head).adapter is None
+    with pytest.raises(DDTreeError, match="the head's files changed"):
+        open_run(tmp_path, today, head_of(today))

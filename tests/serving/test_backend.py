@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import ddtree
 from ddtree.experiments.harness.answers import load_shard
@@ -116,7 +117,7 @@ def test_a_dense_target_with_dspark_is_swept_fitted_and_ablated_as_in_our_engine
 
     write_jsonl(Path("fit.jsonl"), [{"prompt": f"t{i} t9"} for i in range(3, 7)])
     fit = ["fit.sources=[{path:fit.jsonl,weight:1}]", "fit.prompts=4", "fit.max_tokens=6", "fit.steps=5"]
-    fit += ["fit.held_out=[{prompts:1,sampling:{temperature:1.0}}]"]
+    fit += ["fit.held_out=[{prompts:1,sampling:{temperature:1.0}}]", "fit.temperature=0"]
     assert job("fit-theirs", "+experiment=fit", *fit, *vllm) == job("fit-ours", "+experiment=fit", *fit) == 0
     shards = [load_shard(Path(f"fit-{name}/answers/00000.safetensors")) for name in ("ours", "theirs")]
     for own, other in zip(*shards, strict=True):
@@ -130,6 +131,17 @@ def test_a_dense_target_with_dspark_is_swept_fitted_and_ablated_as_in_our_engine
 
     assert "has room for 64" in job("long", *SWEEP, *vllm, "sampling.max_tokens=30", "data.turns=1")
     assert capsys.readouterr().out.count("vLLM:    starting") == 1
+
+
+def test_an_adapter_learns_from_the_same_drafts_as_in_our_engine(pair, one_engine):
+    job = pair("dense")
+    write_jsonl(Path("fit.jsonl"), [{"prompt": f"t{i} t9"} for i in range(3, 7)])
+    fit = ["+experiment=fit", "fit.sources=[{path:fit.jsonl,weight:1}]", "fit.prompts=4", "fit.max_tokens=9"]
+    fit += ["fit.held_out=[{prompts:1,sampling:{}}]", "fit.temperature=0", "fit.steps=5"]
+    assert job("ours", *fit) == job("theirs", *fit, *in_vllm()) == 0
+    own, other = (load_file(f"{folder}/drafts/00000.safetensors") for folder in ("ours", "theirs"))
+    assert len(own["anchor"]) > 3 and own["teacher"].sum() > 3
+    torch.testing.assert_close(own, other, atol=0.01, rtol=0)
 
 
 def test_the_main_job_replays_live_rounds_and_predicts_speeds_from_vllms_steps(pair, capsys):

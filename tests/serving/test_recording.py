@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import redirect_stdout
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -131,7 +132,7 @@ def test_replay_without_vllm_builds_the_servers_trees_from_its_noise(served):
 
     def shared_nodes(noise):
         head = AdaptiveHead.load(recording.head)
-        head = AdaptiveHead(head.sources.with_sampler(noise), head.scorer)
+        head = replace(head, sources=head.sources.with_sampler(noise))
         builder = TreeSpec("adaptive", BUDGET).builder(recording.facts.depth, head)
         trees = build_at(trace, builder, trace.anchors).tokens[:, 1:].tolist()
         pairs = zip(trees, served.rounds, strict=False)
