@@ -125,7 +125,7 @@ def _replay_each(
     if isinstance(recording, Stored) and builder.width > recording.width == width:
         warnings.warn(
             f"tree {spec.name} takes {builder.width} candidates a position, and {width} were recorded, so "
-            f"this is the tree of width {width}. For wider ones, sweep with that tree and budget first",
+            "its rounds differ from live ones. To record more, sweep with that tree and budget first",
             stacklevel=3,
         )
     each = ((trace, _rounds(trace, builder)) for trace in chain([first], traces))

@@ -110,7 +110,7 @@ def _fit(parts: _Parts, fit: FitSection) -> AdaptiveHead:
         # A server keeps no probabilities of the target's, so each token counts as its certain choice.
         written = tokens[request.opening.prompt_length :, None]
         texts.append((tokens, written, torch.ones(written.shape)))
-    # Packing rounds the table, and the scorer must see it as it will be loaded.
+    # Packing rounds the table and the adapter, and the scorer must see them as they will be loaded.
     table = NGramTable.unpack(NGramTable.count(texts, vocab_size, fit.contexts).pack())
     sources = Sources(vocab_size, table, noise=ENGINE_NOISE)
 
@@ -136,7 +136,7 @@ def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:
     folder = folder_at_hand(server.target)
     embeddings = read_embeddings(folder, server.vocab_size) if folder else None
     adapter = fit_adapter(Drafts.joined(drafts), embeddings, server.vocab_size, fit.adapter, fit.seed)
-    return kept_if_better(adapter, parts.scorer)
+    return kept_if_better(Adapter.unpack(adapter.pack(), server.vocab_size), parts.scorer)
 
 
 def _print_gains(held_out: ServedRecording, head: AdaptiveHead, budget: int) -> None:

@@ -33,7 +33,8 @@ def resumed(
     if records:
         oldest = min(records, key=lambda record: record.defaults_version)
         settings = with_earlier_defaults(settings, oldest, is_given)
-        settings = _with_earlier_head(settings, oldest)
+        if own or not is_given("drafter.head"):  # A multirun's other jobs may have named that head.
+            settings = _with_earlier_head(settings, own or oldest)
     if settings.sampling.seed is None:
         seed = _look_up(own.settings, "sampling.seed") if own else None
         settings = settings.changed(
@@ -64,9 +65,12 @@ def with_earlier_defaults(
     return earlier
 
 
+def takes_shipped_head(settings: "Settings") -> bool:
+    return settings.drafter.head is None and str(settings.drafter.path).startswith("shipped:")
+
+
 def _with_earlier_head(settings: "Settings", record: RunRecord) -> "Settings":
-    takes_shipped_head = settings.drafter.head is None and str(settings.drafter.path).startswith("shipped:")
-    if not takes_shipped_head or record.revisions.get("head") != fingerprint(FIRST_SHIPPED_HEAD):
+    if not takes_shipped_head(settings) or record.revisions.get("head") != fingerprint(FIRST_SHIPPED_HEAD):
         return settings
     print("resume:  keeping the head of version 0.1.0, which this run began with")
     return settings.changed(drafter={"head": str(FIRST_SHIPPED_HEAD)})

@@ -22,6 +22,7 @@ from ddtree.analysis.sweep.prompt import Point, PromptResult, prompt_files
 from ddtree.analysis.sweep.result import SweepResult
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.recordings import has_recordings, identify, lazy_models, make_recorder
+from ddtree.experiments.harness.resume import takes_shipped_head
 from ddtree.experiments.harness.saved import first_form
 from ddtree.experiments.harness.setup import Models, revisions, start_run
 from ddtree.experiments.harness.store import MERGED_PREFIX, open_run
@@ -53,6 +54,8 @@ def sweep(settings: SweepSettings, folder: Path, models: Callable[[], Models]) -
     is_sharded = settings.sweep.shards > 1
     if is_sharded:
         shared = first_form(settings, OWN_TO_A_SHARD) | _shared_facts(settings, requests)
+        if takes_shipped_head(settings):  # The settings alone don't tell it from an earlier version's.
+            shared["head"] = revisions(settings)["head"]
         folder = folder.parent / f"{MERGED_PREFIX}{digest(shared)[:8]}"
 
     job = _Sweep(settings, folder, requests, points, diagnosed, recorder, models)

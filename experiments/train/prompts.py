@@ -1,6 +1,7 @@
 """The requests of a run: those that it learns from, and those that it is measured on."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from .settings import TrainSection, TrainSettings
 
 HELD_OUT_SHARE = 0.2
 MOST_HELD_OUT = 128
+# A template may end a prompt with this many tokens, such as an empty thought, that later turns leave out.
+PASSING_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,28 @@ def conversations(requests: Sequence[Request]) -> list[list[int]]:
 
     An agent's later steps quote its earlier ones, so a split that parted them would flatter the gain.
     """
+    prompts = _lasting_parts(requests)
     groups: list[list[int]] = []
     opening: list[int] = []
     # In sorted order, the continuations of a prompt come right after it.
-    for place in sorted(range(len(requests)), key=lambda place: requests[place].ids):
-        ids = requests[place].ids
+    for place in sorted(range(len(requests)), key=lambda place: prompts[place]):
+        ids = prompts[place]
         if not groups or ids[: len(opening)] != opening:
             opening = ids
             groups.append([])
         groups[-1].append(place)
     return groups
+
+
+def _lasting_parts(requests: Sequence[Request]) -> list[list[int]]:
+    """Each prompt without its template's passing tokens. An ending that prompts share is a template's."""
+    length = PASSING_TOKENS + 1
+    different = {tuple(request.ids) for request in requests}
+    endings = Counter(ids[-length:] for ids in different)
+    return [
+        request.ids[:-PASSING_TOKENS] if endings[tuple(request.ids[-length:])] > 1 else request.ids
+        for request in requests
+    ]
 
 
 def _hold_out(requests: Sequence[Request], train: TrainSection) -> list[int]:
@@ -82,7 +97,9 @@ def _hold_out(requests: Sequence[Request], train: TrainSection) -> list[int]:
 def _test_requests(path: str, learnt: Sequence[Request], settings: TrainSettings) -> list[Request]:
     train = settings.train
     mix = train.model_copy(update={"sources": [Source(path=path, weight=1)], "prompts": train.test_prompts})
-    requests = mix_prompts(mix, "train", settings, key="test_sources")
+    # `data.answers=logged` is for the log. A test set's own answers are people's, not the target's.
+    unanswered = settings.changed(data={"answers": "generated"})
+    requests = mix_prompts(mix, "train", unanswered, key="test_sources")
     # The test's requests come first, so a higher place is one that is learnt from.
     groups = conversations([*requests, *learnt])
     unseen = sorted(place for group in groups if max(group) < len(requests) for place in group)

@@ -20,7 +20,7 @@ from ddtree.experiments.harness.muon import Muon
 from ddtree.experiments.harness.setup import load_configured_target
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import private_files
-from ddtree.hub import revision
+from ddtree.hub import locate, revision
 from ddtree.target import Target
 
 from .checkpoint import restore_checkpoint, save_checkpoint
@@ -53,6 +53,8 @@ def run(settings: TrainSettings, folder: Path) -> None:
     open_run(folder, record, revisions, prompts=prompts.digest)
 
     target = load_configured_target(settings)
+    if train.init:
+        locate(train.init)  # Fetched later, its public weights would be private in a shared cache.
     with private_files() if settings.has_given_answers else nullcontext():
         config, answers = _train(target, prompts, train, folder)
         if prompts.held_out or prompts.tests:

@@ -27,7 +27,7 @@ from ddtree.experiments.train import shards, study
 from ddtree.experiments.train.gains import HELD_OUT, Gain, report_gains
 from ddtree.experiments.train.loss import Distillation, effect_on_length
 from ddtree.experiments.train.measure import chain_histograms
-from ddtree.experiments.train.prompts import conversations
+from ddtree.experiments.train.prompts import Prompts, conversations
 from ddtree.experiments.train.schedule import Schedule
 from ddtree.experiments.train.settings import TrainSection
 from ddtree.hub import read_json
@@ -146,6 +146,22 @@ def test_a_conversation_is_a_prompt_with_its_repeats_and_continuations():
     prompts = [[1, 2, 9], [1, 3], [1, 2], [4], [1, 2, 3, 4], [1, 3]]
     groups = conversations([Request("", ids) for ids in prompts])
     assert sorted(map(sorted, groups)) == [[0, 2, 4], [1, 5], [3]]
+
+
+def test_a_conversation_holds_although_later_turns_drop_the_templates_empty_thought():
+    answer, thought = [90, 91, 92], [93, 94, 95, 94]
+    first, other = ([7, question, *answer] for question in (1, 2))
+    later = [*first, 5, 5, 7, 3, *answer]
+    groups = conversations([Request("", ids + thought) for ids in (first, other, later)])
+    assert sorted(map(sorted, groups)) == [[0, 2], [1]]
+
+
+def test_the_target_answers_test_prompts_beside_a_log(tmp_path, checkpoint):
+    job = [sources(tmp_path / "log.jsonl", [[7, 8]], response=ANSWER), "data.answers=logged"]
+    test = write_jsonl(tmp_path / "test.jsonl", [{"prompt": "t9", "answer": "t4"}])
+    job += [f"train.test_sources={test}", f"target.path={checkpoint('llama')[0]}"]
+    prompts = Prompts.read(settings("+experiment=train", *job))
+    assert prompts.requests[0].answer and not prompts.tests[str(test)][0].answer
 
 
 @pytest.mark.parametrize("is_logged", [False, True])

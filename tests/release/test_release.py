@@ -23,6 +23,7 @@ COMMANDS = json.loads((STORED / "commands.json").read_text())
 PRESETS = {row["choice"]: row["settings"] for row in read_jsonl(STORED / "presets.jsonl")}
 NEVER_RESUMED = {f"+experiment={name}" for name in ("gpu_bench", "server_depth", "paper_figures")}
 ROW_KEYS = ("arm", "index", "turn", "prompt_token_ids", "token_ids", "accept_lengths")
+FIRST_HEAD = {"head": "43784f814d325a58151bc113d2374db73a2c1dfc4dd3b8230db112bf63920558"}
 POINT_KEYS = ("tree", "nodes", "tokens", "rounds")
 
 
@@ -153,13 +154,21 @@ def test_a_run_that_began_with_the_first_shipped_head_keeps_it(tmp_path):
     def head_of(chosen):
         return {"head": fingerprint(head_file(chosen.drafter.checkpoint, chosen.drafter.head))}
 
-    first = {"head": "43784f814d325a58151bc113d2374db73a2c1dfc4dd3b8230db112bf63920558"}
-    record = {"format": 1, "settings": PRESETS["tree=adaptive"], "revisions": first}
+    record = {"format": 1, "settings": PRESETS["tree=adaptive"], "revisions": FIRST_HEAD}
     (tmp_path / RUN_FILE).write_text(json.dumps(record))
     today = settings()
     earlier = resumed(today, tmp_path, is_given=lambda key: False, in_multirun=False)
-    assert head_of(earlier) == first
+    assert head_of(earlier) == FIRST_HEAD
     open_run(tmp_path, earlier, head_of(earlier))
     assert AdaptiveHead.load(earlier.drafter.head).adapter is None
     with pytest.raises(DDTreeError, match="the head's files changed"):
         open_run(tmp_path, today, head_of(today))
+
+
+def test_a_job_that_names_its_head_does_not_take_another_jobs(tmp_path):
+    record = {"format": 1, "settings": PRESETS["tree=adaptive"], "revisions": FIRST_HEAD}
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0" / RUN_FILE).write_text(json.dumps(record))
+    follows = resumed(settings(), tmp_path / "1", is_given=lambda key: False, in_multirun=True)
+    names = resumed(settings(), tmp_path / "1", is_given=lambda key: key == "drafter.head", in_multirun=True)
+    assert follows.drafter.head.endswith("0.1.0.head") and names.drafter.head is None
