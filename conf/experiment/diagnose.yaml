@@ -11,5 +11,5 @@ diagnose:
   trees: [chain, ddtree, adaptive]
   budgets: null  # null is 3, 7, 15, 31, 63 and the sizes that the server timed
   concurrency: null  # requests at once; null is 1, and the median and the peak of the recording
-  estimate_tokens: 200000  # these trees are estimated on a random sample this large; null takes all
+  estimate_tokens: 100000  # these trees are estimated on a random sample this large; null takes all
   report: true  # false leaves out report.html, the figures and the tables

@@ -11,6 +11,7 @@ fit:
   temperature: 0.6  # of the answers that the table and the adapter learn from
   answers: null  # the answers folder of a train run on the same sources, which saves generating them
   contexts: 150000  # rows of the table, about 18 bytes each
+  earlier_head: null  # a head for the same target, whose table's counts are added to the new ones
   held_out:
     - {prompts: 64, sampling: {temperature: 0.0, top_p: 1.0, top_k: 0}}
     - {prompts: 32, sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}}

@@ -28,7 +28,7 @@ class DiagnoseSection(Section):
     trees: OneOrMore[str] = Field(default=["chain", "ddtree", "adaptive"], min_length=1)
     budgets: Annotated[OneOrMore[Size], Field(min_length=1)] | None = None
     concurrency: OneOrMore[Count] | None = None
-    estimate_tokens: Count | None = 200_000
+    estimate_tokens: Count | None = 100_000
     report: bool = True
 
     @model_validator(mode="after")

@@ -17,12 +17,11 @@ from ddtree.analysis.served.folder import LoggedRequest
 from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.proposals import Sources
-from ddtree.builders.adaptive.table import NGramTable
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.adapter import fit_adapter, is_wanted, kept_if_better
 from ddtree.experiments.harness.drafts import Drafts, drafts_of_trace
 from ddtree.experiments.harness.embeddings import folder_at_hand, read_embeddings
-from ddtree.experiments.harness.material import FitSection, FitSettings
+from ddtree.experiments.harness.material import FitSection, FitSettings, count_table, earlier_table
 from ddtree.experiments.harness.scorer import NODES_PER_STEP, fit_scorer
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import private_files
@@ -110,8 +109,7 @@ def _fit(parts: _Parts, fit: FitSection) -> AdaptiveHead:
         # A server keeps no probabilities of the target's, so each token counts as its certain choice.
         written = tokens[request.opening.prompt_length :, None]
         texts.append((tokens, written, torch.ones(written.shape)))
-    # Packing rounds the table and the adapter, and the scorer must see them as they will be loaded.
-    table = NGramTable.unpack(NGramTable.count(texts, vocab_size, fit.contexts).pack())
+    table = count_table(texts, earlier_table(fit, vocab_size), vocab_size, fit.contexts)
     sources = Sources(vocab_size, table, noise=ENGINE_NOISE)
 
     steps = min(fit.steps, max(MIN_STEPS, PASSES * _tokens(parts.scorer.requests) // NODES_PER_STEP))
@@ -136,6 +134,7 @@ def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:
     folder = folder_at_hand(server.target)
     embeddings = read_embeddings(folder, server.vocab_size) if folder else None
     adapter = fit_adapter(Drafts.joined(drafts), embeddings, server.vocab_size, fit.adapter, fit.seed)
+    # Packing rounds it, and the scorer must see what will be loaded.
     return kept_if_better(Adapter.unpack(adapter.pack(), server.vocab_size), parts.scorer)
 
 

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from pydantic import Field, NonNegativeInt
+from torch import Tensor
 
 from ddtree.analysis.recordings import Recording
 from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
@@ -42,6 +43,7 @@ class FitSection(PromptMix):
     recording: str | None = None
     answers: str | None = None
     contexts: Count = 150_000
+    earlier_head: str | None = None
     held_out: list[HeldOut] = Field(
         default=[
             HeldOut(prompts=64, sampling={"temperature": 0.0, "top_p": 1.0, "top_k": 0}),
@@ -87,6 +89,7 @@ class Material:
             raise DDTreeError("there is nothing to fit on; raise fit.held_out")
         if start < 1:
             raise DDTreeError(f"fit.held_out leaves none of the {len(requests)} prompts for the table")
+        earlier = earlier_table(fit, vocab_size(settings))
         open_run(folder, settings, revisions(settings, with_head=False), prompts=mix_digest(requests))
 
         answers = _answers(settings, models, requests[:start], folder)
@@ -97,7 +100,7 @@ class Material:
                 record(sampled, requests[start : start + held_out.prompts], LATTICE_WIDTH, models)
             )
             start += held_out.prompts
-        table = _count_table(answers, vocab_size(settings), fit.contexts)
+        table = count_table(list(map(_counted_text, answers)), earlier, vocab_size(settings), fit.contexts)
         adapter = None
         if is_wanted(fit.adapter, next(chain.from_iterable(recordings)).lattice):
             adapter = _adapter(settings, models, answers, recordings[0].facts.block_size, folder)
@@ -134,13 +137,25 @@ def _adapter(
     return adapter
 
 
-def _count_table(answers: Sequence[Answer], vocab_size: int, contexts: int) -> NGramTable:
-    texts = [
-        (answer.tokens, answer.top_tokens[:, :FOLLOWERS], answer.top_logp[:, :FOLLOWERS].float().exp())
-        for answer in answers
-    ]
-    # Packing rounds the table, and the scorer must see it as it will be loaded.
-    return NGramTable.unpack(NGramTable.count(texts, vocab_size, contexts).pack())
+def earlier_table(fit: FitSection, vocab_size: int) -> NGramTable | None:
+    if fit.earlier_head is None:
+        return None
+    table = AdaptiveHead.load(Path(fit.earlier_head).expanduser(), vocab_size).sources.table
+    if table is None:
+        raise DDTreeError(f"fit.earlier_head names {fit.earlier_head}, which has no table")
+    return table
+
+
+def count_table(
+    texts: Sequence[tuple[Tensor, Tensor, Tensor]], earlier: NGramTable | None, vocab_size: int, contexts: int
+) -> NGramTable:
+    """`texts` are as for `NGramTable.count`. Packing rounds, and a scorer must see what will be loaded."""
+    table = NGramTable.unpack(NGramTable.count(texts, vocab_size, contexts).pack())
+    return NGramTable.unpack(table.pooled(earlier, vocab_size, contexts).pack()) if earlier else table
+
+
+def _counted_text(answer: Answer) -> tuple[Tensor, Tensor, Tensor]:
+    return answer.tokens, answer.top_tokens[:, :FOLLOWERS], answer.top_logp[:, :FOLLOWERS].float().exp()
 
 
 def _answers(

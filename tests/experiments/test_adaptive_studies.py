@@ -6,6 +6,8 @@ from itertools import accumulate
 import torch
 
 from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
+from ddtree.builders.adaptive.proposals import Sources
+from ddtree.builders.adaptive.table import NGramTable
 from ddtree.experiments.fit.shortlist import choose_tokens
 from ddtree.experiments.harness.answers import Answer
 from tests.cli import read_jsonl, run
@@ -33,6 +35,23 @@ def test_a_fitted_head_lands_beside_the_drafter_and_is_never_overwritten(pair, t
         "+experiment=fit", *pair, *FIT, "fit.answers=first/answers", "fit.seed=1", "hydra.run.dir=third"
     )
     assert "does not hold answers" in other
+
+
+def test_an_earlier_heads_counts_are_added_to_the_new_table(pair, tmp_path):
+    def counted(*texts):
+        written = [(text, text[1:, None], torch.ones(len(text) - 1, 1)) for text in map(torch.tensor, texts)]
+        return NGramTable.count(written, VOCAB, 1000)
+
+    first, second = [5, 6, 5, 6, 5, 7, 95], [5, 7, 5, 7, 5, 7, 5, 8]
+    pooled = counted(first).pooled(counted(second), VOCAB, 1000)
+    torch.testing.assert_close(pooled.rows, counted(first, second).rows)
+
+    AdaptiveHead(Sources(VOCAB, pooled)).save(tmp_path / "earlier.head")
+    assert run("+experiment=fit", *pair, *FIT, "fit.earlier_head=earlier.head", "hydra.run.dir=a") == 0
+    keys = AdaptiveHead.load(tmp_path / "drafter" / HEAD_FILE).sources.table.keys
+    assert set(pooled.keys.tolist()) < set(keys.tolist())
+    AdaptiveHead(Sources(VOCAB)).save(tmp_path / "earlier.head")
+    assert "has no table" in run("+experiment=fit", *pair, *FIT, "fit.earlier_head=earlier.head")
 
 
 def test_a_fitted_shortlist_limits_the_drafts_and_not_the_output(pair, tmp_path, capsys):

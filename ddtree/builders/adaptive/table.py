@@ -55,27 +55,25 @@ class NGramTable:
         keys, rows_at, seen = keys_of(torch.cat(endings)).unique(return_inverse=True, return_counts=True)
         top_tokens = torch.cat([top for _, top, _ in texts])[:, None]  # [positions, 1, k]
         top_probs = torch.cat([probs for _, _, probs in texts])[:, None]
-
-        # A pair is a context's row and a token that the target predicted there.
-        pairs, pairs_at = (rows_at[..., None] * vocab_size + top_tokens).unique(return_inverse=True)
-        mass = torch.zeros(len(pairs))
-        mass.index_add_(0, pairs_at.flatten(), top_probs.float().expand_as(pairs_at).flatten())
-        row = pairs // vocab_size
-        share = mass / seen[row]
-        order = (row.double() - share / 2).argsort(stable=True)  # by row, then likeliest first
-        share = share[order]
-        token = pairs[order] % vocab_size
-        rank = torch.arange(len(order)) - torch.searchsorted(row, row)
-        kept = (rank < FOLLOWERS) & (share >= RAREST_FOLLOWER)
-        tokens = torch.zeros(len(keys), FOLLOWERS).long()
-        tokens[row[kept], rank[kept]] = token[kept]
-        shares = torch.zeros(len(keys), FOLLOWERS)
-        shares[row[kept], rank[kept]] = share[kept]
+        tokens, shares = _best_followers(rows_at[..., None], top_tokens, top_probs, seen, vocab_size)
 
         worth = seen.float()
         worth[rows_at[:, 0]] += 2  # Of two rare contexts, the shorter is likelier to come up again.
         best = worth.argsort(descending=True, stable=True)[:contexts].sort().values
         return cls._closed(keys[best], seen[best], tokens[best], shares[best])
+
+    def pooled(self, other: "NGramTable", vocab_size: int, contexts: int) -> "NGramTable":
+        """The counts of both tables, for the most frequent `contexts`."""
+        columns = (
+            torch.cat([ours[:-1], theirs[:-1]]) for ours, theirs in zip(self.rows, other.rows, strict=True)
+        )
+        both = TableRows(*columns)
+        keys, rows_at = both.keys.unique(return_inverse=True)
+        seen = torch.zeros(len(keys)).index_add_(0, rows_at, both.seen)
+        counts = both.probs * both.seen[:, None]
+        tokens, shares = _best_followers(rows_at[:, None], both.tokens, counts, seen, vocab_size)
+        best = seen.argsort(descending=True, stable=True)[:contexts].sort().values
+        return self._closed(keys[best], seen[best], tokens[best], shares[best])
 
     @classmethod
     def empty(cls) -> "NGramTable":
@@ -118,3 +116,28 @@ class NGramTable:
 
     def to(self, device: torch.device) -> "NGramTable":
         return NGramTable(*(tensor.to(device) for tensor in self.rows))
+
+
+def _best_followers(
+    rows: Tensor, tokens: Tensor, counts: Tensor, seen: Tensor, vocab_size: int
+) -> tuple[Tensor, Tensor]:
+    """Each context's likeliest tokens and their shares, both [E, FOLLOWERS].
+
+    The first three arguments broadcast to one list of a context's row, a token that followed, and how
+    often. `seen` [E] counts the contexts themselves.
+    """
+    pairs, pairs_at = (rows * vocab_size + tokens).unique(return_inverse=True)
+    mass = torch.zeros(len(pairs))
+    mass.index_add_(0, pairs_at.flatten(), counts.float().expand_as(pairs_at).flatten())
+    row = pairs // vocab_size
+    share = mass / seen[row]
+    order = (row.double() - share / 2).argsort(stable=True)  # by row, then likeliest first
+    share = share[order]
+    token = pairs[order] % vocab_size
+    rank = torch.arange(len(order)) - torch.searchsorted(row, row)
+    kept = (rank < FOLLOWERS) & (share >= RAREST_FOLLOWER)
+    followers = torch.zeros(len(seen), FOLLOWERS).long()
+    followers[row[kept], rank[kept]] = token[kept]
+    shares = torch.zeros(len(seen), FOLLOWERS)
+    shares[row[kept], rank[kept]] = share[kept]
+    return followers, shares
