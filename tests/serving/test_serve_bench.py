@@ -90,7 +90,8 @@ def test_end_to_end(models, tmp_path, monkeypatch, capsys):
     one_at_a_time = " ".join([*LIMITS, "--max-num-seqs=1"])
     overrides = *paths, "tree.budget=7", "serve.arms=[ddtree]", f"serve.args='{one_at_a_time}'"
     # The gauge of running requests is read four times a second, so the answers must outlast several readings.
-    result = bench(tmp_path, *overrides, "sampling.max_tokens=64")
+    overrides += ("sampling.max_tokens=64",)
+    result = bench(tmp_path, *overrides)
     assert result["failures"] == {} and result["versions"]["vllm"].startswith("0.35.") and result["hardware"]
     (row,) = result["rows"]
     assert (row["arm"], row["concurrency"]) == ("ddtree", 2) and row["accept length"]["value"] >= 1
