@@ -19,10 +19,17 @@ def write_prompts(model: str, file: Path, tries: int) -> None:
     engine = Engine.from_pretrained(model, batch_size=64)
     chat = engine.tokenizer.apply_chat_template([{"role": "user", "content": MARK}], tokenize=False)
     opening = engine.tokenizer.encode(chat.partition(MARK)[0], add_special_tokens=False)
-    params = [SamplingParams(max_tokens=64, temperature=0.9, seed=seed) for seed in range(tries)]
-    outputs = engine.generate([opening] * tries, params, use_tqdm=True)
+    # Left to itself, a model starts most questions with the same few words, so the first is drawn evenly.
+    evenly = [SamplingParams(max_tokens=1, temperature=100, top_k=32, seed=seed) for seed in range(tries)]
+    firsts = [out.token_ids for out in engine.generate([opening] * tries, evenly)]
+    params = [SamplingParams(max_tokens=64, temperature=0.95, top_k=32, seed=seed) for seed in range(tries)]
+    outputs = engine.generate([opening + first for first in firsts], params, use_tqdm=True)
     # A question that was cut off is dropped, and so is a repeat.
-    questions = dict.fromkeys(out.text.strip() for out in outputs if out.finish_reason == "stop")
+    questions = dict.fromkeys(
+        engine.tokenizer.decode(first + out.token_ids, skip_special_tokens=True).strip()
+        for first, out in zip(firsts, outputs, strict=True)
+        if out.finish_reason == "stop"
+    )
     file.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions if text), "utf-8")
 
 

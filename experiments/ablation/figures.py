@@ -25,7 +25,8 @@ RAREST = 1e-3  # the smallest share of rounds that is drawn
 def depth_curves(curves: Mapping[str, Mapping[str, Sequence[Estimate]]], title: str) -> Figure:
     """A panel per budget, and in it the share of rounds that each tree takes to each depth."""
     figure, panels = new_figure(len(curves), title)
-    for panel, (budget, trees) in zip(panels, curves.items(), strict=True):
+    for panel, budget in zip(panels, sorted(curves, key=int), strict=True):
+        trees = curves[budget]
         shown = {tree: [share for share in curve if share.value >= RAREST] for tree, curve in trees.items()}
         for tree, curve in shown.items():
             plot_band(panel, range(1, len(curve) + 1), curve, label=tree, **tree_style(tree))
