@@ -180,8 +180,9 @@ class Oracle:
 def random_adapter():
     """It knows two tokens in three, and changes the drafter's order a lot."""
     torch.manual_seed(0)
-    known = torch.arange(VOCAB)[torch.arange(VOCAB) % 3 > 0]
+    known = torch.arange(VOCAB)[torch.arange(VOCAB) % 3 > 0].roll(7)
     adapter = Adapter(VOCAB, known, torch.randn(1 + len(known), 16), width=24, inner=32).requires_grad_(False)
     adapter.query.weight *= 8
     adapter.spread.weight /= 8
+    adapter.parent_gain *= 0.5 + torch.rand_like(adapter.parent_gain)
     return adapter

@@ -17,11 +17,18 @@ from ddtree.analysis.served.folder import LoggedRequest
 from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.proposals import Sources
+from ddtree.builders.adaptive.table import NGramTable
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.adapter import fit_adapter, is_wanted, kept_if_better
 from ddtree.experiments.harness.drafts import Drafts, drafts_of_trace
 from ddtree.experiments.harness.embeddings import folder_at_hand, read_embeddings
-from ddtree.experiments.harness.material import FitSection, FitSettings, count_table, earlier_table
+from ddtree.experiments.harness.material import (
+    FitSection,
+    FitSettings,
+    count_table,
+    earlier_head_revision,
+    earlier_table,
+)
 from ddtree.experiments.harness.scorer import NODES_PER_STEP, fit_scorer
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import private_files
@@ -35,7 +42,7 @@ SCORER_SHARE = 0.3
 MOST_HELD_OUT = 50_000
 MOST_FOR_SCORER = 100_000
 MOST_FOR_TABLE = 4_000_000
-MOST_DRAFTS = 200_000  # for the adapter, which holds 3.6 kB of each in memory
+MOST_DRAFTS = 200_000  # for the adapter, which holds 3.1 kB of each in memory
 MIN_PROMPTS = 5
 # The scorer sees a token no more often than about this, or it would learn a small recording by heart.
 PASSES = 16
@@ -62,11 +69,12 @@ def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
             f"{source} is a sweep's; fit.recording takes a server's, and fit.sources takes prompts"
         )
     parts = _split(recording, fit.seed)
-    open_run(folder, settings)
+    earlier = earlier_table(fit, recording.server.vocab_size)
+    open_run(folder, settings, earlier_head_revision(fit))
     for name, part in (("table", parts.table), ("scorer", parts.scorer), ("held out", parts.held_out)):
         print(f"{name + ':':<10}{len(part):,} requests, {_tokens(part.requests):,} tokens")
 
-    head = _fit(parts, fit)
+    head = _fit(parts, fit, earlier)
     file = (folder / HEAD_FILE).absolute()
     with private_files():
         head.save(file)
@@ -101,7 +109,7 @@ def _split(recording: ServedRecording, seed: int) -> _Parts:
     return _Parts(take(1, MOST_FOR_TABLE), scorer, held_out)
 
 
-def _fit(parts: _Parts, fit: FitSection) -> AdaptiveHead:
+def _fit(parts: _Parts, fit: FitSection, earlier: NGramTable | None) -> AdaptiveHead:
     vocab_size = parts.table.server.vocab_size
     texts = []
     for request in parts.table.requests:
@@ -109,7 +117,7 @@ def _fit(parts: _Parts, fit: FitSection) -> AdaptiveHead:
         # A server keeps no probabilities of the target's, so each token counts as its certain choice.
         written = tokens[request.opening.prompt_length :, None]
         texts.append((tokens, written, torch.ones(written.shape)))
-    table = count_table(texts, earlier_table(fit, vocab_size), vocab_size, fit.contexts)
+    table = count_table(texts, earlier, vocab_size, fit.contexts)
     sources = Sources(vocab_size, table, noise=ENGINE_NOISE)
 
     steps = min(fit.steps, max(MIN_STEPS, PASSES * _tokens(parts.scorer.requests) // NODES_PER_STEP))
@@ -135,7 +143,7 @@ def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:
     embeddings = read_embeddings(folder, server.vocab_size) if folder else None
     adapter = fit_adapter(Drafts.joined(drafts), embeddings, server.vocab_size, fit.adapter, fit.seed)
     # Packing rounds it, and the scorer must see what will be loaded.
-    return kept_if_better(Adapter.unpack(adapter.pack(), server.vocab_size), parts.scorer)
+    return kept_if_better(adapter.rounded(), parts.scorer)
 
 
 def _print_gains(held_out: ServedRecording, head: AdaptiveHead, budget: int) -> None:

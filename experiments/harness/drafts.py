@@ -19,7 +19,7 @@ from ddtree.tree import Lattice
 from .answers import SHARD_PROMPTS, Answer
 
 DRAFTS_FORMAT = 1
-DEPTHS = 7  # All depths share the adapter's weights, so it can learn from those that most rounds reach.
+DEPTHS = 6  # All depths share the adapter's weights, so it can learn from those that most rounds reach.
 
 
 class Drafts(NamedTuple):

@@ -16,7 +16,7 @@ from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import FOLLOWERS, NGramTable
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.hub import locate
+from ddtree.hub import fingerprint, locate
 
 from .adapter import AdapterSection, fit_adapter, is_wanted, kept_if_better
 from .answers import Answer, collect_answers, in_shards, load_shard
@@ -31,6 +31,8 @@ from .settings import SamplingChanges, Settings
 from .setup import Models, backend_of, revisions, vocab_size
 from .store import RUN_FILE, open_run
 from .vllm_backend import VllmBackend
+
+TABLE_TEMPERATURE = 0.5  # It leaves a row fewer followers than 1 would, and the trees are as good.
 
 
 class HeldOut(Section):
@@ -90,7 +92,8 @@ class Material:
         if start < 1:
             raise DDTreeError(f"fit.held_out leaves none of the {len(requests)} prompts for the table")
         earlier = earlier_table(fit, vocab_size(settings))
-        open_run(folder, settings, revisions(settings, with_head=False), prompts=mix_digest(requests))
+        files = revisions(settings, with_head=False) | earlier_head_revision(fit)
+        open_run(folder, settings, files, prompts=mix_digest(requests))
 
         answers = _answers(settings, models, requests[:start], folder)
         recordings = []
@@ -146,16 +149,22 @@ def earlier_table(fit: FitSection, vocab_size: int) -> NGramTable | None:
     return table
 
 
+def earlier_head_revision(fit: FitSection) -> dict[str, str]:
+    """For run.json, so that a run doesn't resume on another file of the same name."""
+    return {"earlier head": fingerprint(Path(fit.earlier_head).expanduser())} if fit.earlier_head else {}
+
+
 def count_table(
     texts: Sequence[tuple[Tensor, Tensor, Tensor]], earlier: NGramTable | None, vocab_size: int, contexts: int
 ) -> NGramTable:
     """`texts` are as for `NGramTable.count`. Packing rounds, and a scorer must see what will be loaded."""
-    table = NGramTable.unpack(NGramTable.count(texts, vocab_size, contexts).pack())
-    return NGramTable.unpack(table.pooled(earlier, vocab_size, contexts).pack()) if earlier else table
+    table = NGramTable.count(texts, vocab_size, contexts).rounded()
+    return table.pooled(earlier, vocab_size, contexts).rounded() if earlier else table
 
 
 def _counted_text(answer: Answer) -> tuple[Tensor, Tensor, Tensor]:
-    return answer.tokens, answer.top_tokens[:, :FOLLOWERS], answer.top_logp[:, :FOLLOWERS].float().exp()
+    chances = (answer.top_logp[:, :FOLLOWERS].float() / TABLE_TEMPERATURE).softmax(-1)
+    return answer.tokens, answer.top_tokens[:, :FOLLOWERS], chances
 
 
 def _answers(

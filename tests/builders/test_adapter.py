@@ -11,6 +11,7 @@ from ddtree.analysis.recordings import Trace
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.builders.adaptive.adapter import EDGES, STATES
 from ddtree.builders.adaptive.proposals import Sources
+from ddtree.builders.adaptive.vectors import FINE_ROWS, pack_vectors, unpack_vectors
 from ddtree.experiments.harness.adapter import AdapterSection, fit_adapter, kept_if_better
 from ddtree.experiments.harness.answers import Answer
 from ddtree.experiments.harness.drafts import drafts_of_answer, drafts_of_trace
@@ -51,8 +52,8 @@ def test_each_state_has_the_chances_after_the_token_that_leads_to_it():
             states.append(adapted.next[range(3), depth, states[-1], edge])
         path, states = torch.stack(path, 1), torch.stack(states, 1)
         parents = adapter.vectors[adapter.row[path]][:, :, None]
-        has_parent = (states < STATES - 1).float()[:, :, None, None]
-        chances = adapter.log_chances(reading, logq, parents, has_parent)[:, :, 0, :-1]
+        gain = adapter.parent_gain[states][:, :, None]
+        chances = adapter.log_chances(reading, logq, parents, gain)[:, :, 0, :-1]
         expected, order = chances.topk(EDGES)
         taken = torch.arange(3)[:, None], torch.arange(DEPTH), states
         torch.testing.assert_close(adapted.logq[taken], expected, atol=1e-4, rtol=0)
@@ -96,6 +97,34 @@ def test_fitting_learns_which_child_follows_which_parent(has_embeddings):
     assert kept_if_better(adapter, [held_out]) is adapter
 
 
+def test_the_shared_state_learns_nothing_of_the_parent_that_has_its_number():
+    torch.manual_seed(0)
+    lattice = Lattice.from_logits(torch.randn(200, DEPTH, VOCAB), 64)
+    drafts = drafts_of_trace(Trace("test", torch.randint(VOCAB, (201,)), 1, 0, 0.0, lattice))
+    adapter = fit_adapter(drafts, None, VOCAB, AdapterSection(passes=2), seed=0)
+    assert not adapter.parent_gain[-1].any()
+    assert (adapter.parent_gain[:-1] != 1).any(1).all()
+
+
+def test_the_parent_can_change_how_far_the_drafter_is_trusted():
+    adapter, (lattice, anchor) = random_adapter(), random_draft()
+    adapter.query.weight[:-2] = adapter.query.bias[:-2] = 0  # No candidate's vector counts.
+    adapter.query.weight[-2] /= 8
+    adapted = adapter.adapt(lattice, anchor)
+    drafted = lattice.logq[..., :EDGES]
+    gaps, drafted_gaps = adapted.logq[..., :1] - adapted.logq, drafted[..., :1] - drafted
+    factor = gaps[..., -1:] / drafted_gaps[..., -1:]
+    torch.testing.assert_close(gaps, factor * drafted_gaps, atol=1e-4, rtol=0)
+    assert factor[:, 1:].std(2).min() > 0.01
+
+
+def test_the_commonest_tokens_vectors_are_stored_more_exactly():
+    torch.manual_seed(0)
+    vectors = torch.randn(FINE_ROWS + 100, 64) * torch.rand(FINE_ROWS + 100, 1)
+    error = (unpack_vectors(pack_vectors(vectors)) - vectors).norm(dim=1) / vectors.norm(dim=1)
+    assert error[:FINE_ROWS].mean() < 0.03 < error[FINE_ROWS:].mean() < 0.12
+
+
 def test_an_adapter_that_does_harm_is_left_out(capsys):
     assert kept_if_better(random_adapter(), [linked_pairs(60, seed=1)]) is None
     assert "it is left out" in capsys.readouterr().out
@@ -121,9 +150,10 @@ def test_only_a_head_with_an_adapter_needs_format_2(tmp_path):
             assert opened.metadata()["format"] == file_format
     loaded = AdaptiveHead.load(tmp_path / "saved.head").adapter
     assert loaded.row.equal(head.adapter.row)
+    torch.testing.assert_close(loaded.state_dict(), head.adapter.rounded().state_dict(), atol=0, rtol=0)
     for name, weight in head.adapter.state_dict().items():
         error = (loaded.state_dict()[name] - weight).norm() / weight.norm()
-        assert error < (0.12 if name == "vectors" else 1e-3)
+        assert error < (0.03 if name == "vectors" else 1e-3)
 
     head.adapter.up.bias[0] = torch.nan
     head.save(tmp_path / "saved.head")

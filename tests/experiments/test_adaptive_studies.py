@@ -50,6 +50,9 @@ def test_an_earlier_heads_counts_are_added_to_the_new_table(pair, tmp_path):
     assert run("+experiment=fit", *pair, *FIT, "fit.earlier_head=earlier.head", "hydra.run.dir=a") == 0
     keys = AdaptiveHead.load(tmp_path / "drafter" / HEAD_FILE).sources.table.keys
     assert set(pooled.keys.tolist()) < set(keys.tolist())
+    AdaptiveHead(Sources(VOCAB, counted(first))).save(tmp_path / "earlier.head")
+    changed = run("+experiment=fit", *pair, *FIT, "fit.earlier_head=earlier.head", "hydra.run.dir=a")
+    assert "the earlier head's files changed" in changed
     AdaptiveHead(Sources(VOCAB)).save(tmp_path / "earlier.head")
     assert "has no table" in run("+experiment=fit", *pair, *FIT, "fit.earlier_head=earlier.head")
 

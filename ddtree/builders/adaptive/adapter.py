@@ -15,14 +15,15 @@ from torch import Tensor, nn
 
 from ddtree.tree import Lattice
 
+from .vectors import pack_vectors, unpack_vectors
+
 CANDIDATES = 64  # that it reads at each depth
 STATES = 16  # The last is shared by all parents that rank below the others.
 EDGES = 32
 BEHIND = 2  # It reads the drafts of this many depths before a position, and of one after it.
 AHEAD = 1
 LOWEST_LOGQ = -16.0  # An absent candidate is read as one this unlikely.
-LEVELS = 16  # A stored vector has four bits a number.
-LEVEL_STEP = 0.335  # in standard deviations, which gives the least error for normal numbers
+TRUST_SCALE = 0.25  # Log-probabilities are large, so their factor must be learned slowly.
 
 
 class Reading(NamedTuple):
@@ -30,30 +31,31 @@ class Reading(NamedTuple):
 
     vectors: Tensor  # [B, 1 + D, K, rank]: the anchor's K times over, and then the candidates'
     summary: Tensor  # [B, D, width]
+    logq: Tensor  # [B, D, K]: the drafter's, but at least LOWEST_LOGQ
 
 
 class Adapter(nn.Module):
     """Each operation of `adapt` is a launch on a GPU, and a test limits their number."""
 
     row: Tensor  # [vocabulary]: each token's row in `vectors`. Those that have none share row 0.
-    has_parent: Tensor  # [STATES, 1]: 0 for the shared state
 
     def __init__(self, vocab_size: int, known: Tensor, vectors: Tensor, width: int, inner: int) -> None:
-        """`vectors` [1 + n, rank] are for any unknown token, and then for the rising ids `known` [n]."""
+        """`vectors` [1 + n, rank] are for any unknown token, and then for `known` [n], commonest first."""
         super().__init__()
         rank = vectors.shape[1]
         row = torch.zeros(vocab_size, dtype=torch.int64)
         row[known] = 1 + torch.arange(len(known))
-        has_parent = torch.arange(STATES)[:, None] < STATES - 1
         self.register_buffer("row", row, persistent=False)
-        self.register_buffer("has_parent", has_parent.float(), persistent=False)
         self.vectors = nn.Parameter(vectors)
         self.neighbours = nn.Linear((BEHIND + 1 + AHEAD) * rank, width)
         self.spread = nn.Linear(CANDIDATES, width, bias=False)
         self.parent = nn.Linear(rank, width, bias=False)
-        self.up = nn.Linear(width, inner)
+        # How much the parent counts in each state. Fitting leaves the shared state's at 0.
+        self.parent_gain = nn.Parameter(F.pad(torch.ones(STATES - 1, width), (0, 0, 0, 1)))
+        self.up = nn.Linear(width, 2 * inner)
         self.down = nn.Linear(inner, width, bias=False)
-        self.query = nn.Linear(width, rank + 1)  # The last output is the logit of "none of these".
+        # The last two outputs are the added trust in the drafter, and the logit of "none of these".
+        self.query = nn.Linear(width, rank + 2)
         self.float()  # vLLM may have changed torch's default type.
 
     def adapt(self, lattice: Lattice, anchor: Tensor) -> Lattice:
@@ -68,7 +70,7 @@ class Adapter(nn.Module):
         reading = self.read(tokens, logq, anchor)
         parents = reading.vectors[:, :-1, :STATES]
         states = parents.shape[2]
-        chances = self.log_chances(reading, logq, parents, self.has_parent[:states])
+        chances = self.log_chances(reading, logq, parents, self.parent_gain[:states])
         chances, order = chances[..., :-1].topk(min(EDGES, tokens.shape[-1]))
         children = tokens[:, :, None].expand(-1, -1, states, -1).gather(3, order)
         return Lattice(children, chances, order.clamp(max=states - 1))
@@ -83,52 +85,52 @@ class Adapter(nn.Module):
         expected = (weights[:, :, None] @ vectors.detach())[:, :, 0]  # [B, 1 + D, rank]
         padded = F.pad(expected, (0, 0, BEHIND - 1, AHEAD))
         around = padded.unfold(1, BEHIND + 1 + AHEAD, 1).flatten(2)
+        floored = logq.clamp(min=LOWEST_LOGQ)
         if count < CANDIDATES:
-            logq = F.pad(logq, (0, CANDIDATES - count), value=LOWEST_LOGQ)
-        summary = _add_product(self.neighbours(around), logq.clamp(min=LOWEST_LOGQ), self.spread)
-        return Reading(vectors, summary)
+            floored = F.pad(floored, (0, CANDIDATES - count), value=LOWEST_LOGQ)
+        summary = _add_product(self.neighbours(around), floored, self.spread)
+        return Reading(vectors, summary, floored[..., :count])
 
-    def log_chances(self, reading: Reading, logq: Tensor, parents: Tensor, has_parent: Tensor) -> Tensor:
+    def log_chances(self, reading: Reading, logq: Tensor, parents: Tensor, gain: Tensor) -> Tensor:
         """[B, D, M, K + 1]: of each candidate after each parent, and last of none of them.
 
-        `parents` are vectors [B, D, M, rank], which count only where `has_parent` [..., M, 1] is 1.
+        `parents` are vectors [B, D, M, rank], and `gain` [..., M, width] has their rows of `parent_gain`.
         """
-        hidden = torch.addcmul(reading.summary[:, :, None], self.parent(parents), has_parent)
-        inner = F.gelu(self.up(_normed(hidden)))
+        hidden = torch.addcmul(reading.summary[:, :, None], self.parent(parents), gain)
+        value, gate = self.up(_normed(hidden)).chunk(2, -1)
+        inner = value * F.silu(gate)
         output = self.query(_normed(_add_product(hidden, inner, self.down))).flatten(0, 1)
-        query = output[..., :-1]
+        query, trust, none = output.split([self.vectors.shape[1], 1, 1], -1)
         candidates = reading.vectors[:, 1:].flatten(0, 1)
-        prior = logq.flatten(0, 1)[:, None]
+        drafted = logq.flatten(0, 1)[:, None]
+        floored = reading.logq.flatten(0, 1)[:, None]
+        prior = torch.addcmul(drafted, trust, floored, value=TRUST_SCALE)
         logits = torch.baddbmm(prior, query, candidates.mT, alpha=query.shape[-1] ** -0.5)
-        return torch.cat([logits, output[..., -1:]], -1).log_softmax(-1).unflatten(0, logq.shape[:2])
+        return torch.cat([logits, none], -1).log_softmax(-1).unflatten(0, logq.shape[:2])
 
     def pack(self) -> dict[str, Tensor]:
-        """A compact form: weights in 16 bits, and vectors in four bits a number with a step for each."""
-        packed = {name: weight.half() for name, weight in self.state_dict().items()}
-        levels, step = _quantised(self.vectors.detach())
-        packed["vectors"] = levels[:, 0::2] * LEVELS + levels[:, 1::2]
-        return packed | {"step": step, "known": self.row.nonzero()[:, 0].int()}
+        """A compact form, with the weights in 16 bits."""
+        packed = {name: weight.half() for name, weight in self.state_dict().items() if name != "vectors"}
+        known = self.row.argsort()[len(self.row) - int(self.row.count_nonzero()) :]
+        return packed | pack_vectors(self.vectors.detach()) | {"known": known.int()}
 
     @classmethod
     def unpack(cls, packed: dict[str, Tensor], vocab_size: int) -> "Adapter":
-        weights = {name: tensor for name, tensor in packed.items() if name not in ("step", "known")}
-        levels = torch.stack([packed["vectors"] // LEVELS, packed["vectors"] % LEVELS], -1).flatten(1)
-        weights["vectors"] = (levels.float() - (LEVELS - 1) / 2) * packed["step"]
-        inner, width = weights["up.weight"].shape
+        weights = {name: tensor for name, tensor in packed.items() if tensor.dtype == torch.float16}
+        weights["vectors"] = unpack_vectors(packed)
+        width, inner = weights["down.weight"].shape
         with torch.random.fork_rng(devices=[]):  # Initial weights would draw from the program's numbers.
             adapter = cls(vocab_size, packed["known"].long(), weights["vectors"], width, inner)
         adapter.load_state_dict(weights)
         return adapter.requires_grad_(False)
 
+    def rounded(self) -> "Adapter":
+        """As it will be when it has been saved and loaded."""
+        return self.unpack(self.pack(), len(self.row))
+
     def is_sound(self) -> bool:
         is_finite = all(weight.isfinite().all() for weight in self.parameters())
         return is_finite and int(self.row.max()) < len(self.vectors)
-
-
-def _quantised(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """From [n, rank] to levels [n, rank] uint8, and the step between them [n, 1]."""
-    step = (LEVEL_STEP * vectors.square().mean(1, keepdim=True).sqrt()).clamp(min=1e-6)
-    return (vectors / step + LEVELS / 2).floor().clamp(0, LEVELS - 1).to(torch.uint8), step
 
 
 def _normed(hidden: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ddtree.kernels.grow_inputs import FOLLOWERS, KEY_FACTOR, KEY_MASK, ORDERS, TOKEN_FACTOR, TableRows
 
-RAREST_FOLLOWER = 0.01
+from .counting import best_followers, texts_and_repeats, worth_of_rows
 
 
 def next_keys(keys: Tensor, token: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class NGramTable:
     """E contexts, sorted by hash. The last is an empty one above every hash, which ends every search."""
 
     keys: Tensor  # [E] int64
-    seen: Tensor  # [E] float32: how often the context occurred
+    seen: Tensor  # [E] float32: how many texts had the context
     tokens: Tensor  # [E, FOLLOWERS] int64
     probs: Tensor  # [E, FOLLOWERS] float32; 0 where there is no token
 
@@ -45,20 +45,22 @@ class NGramTable:
     def count(
         cls, texts: Sequence[tuple[Tensor, Tensor, Tensor]], vocab_size: int, contexts: int
     ) -> "NGramTable":
-        """Average the target's predictions by context, keeping the most frequent `contexts`.
+        """Average the target's predictions by context, keeping the most useful `contexts`.
 
+        A context counts once in each text that has it: what one text repeats says little about the next.
         A text is its tokens [S], and the target's top tokens and probabilities [n, k] for the last n of them.
         """
         endings = [
             F.pad(text.long(), (ORDERS, -1)).unfold(0, ORDERS, 1)[-len(top) :] for text, top, _ in texts
         ]
-        keys, rows_at, seen = keys_of(torch.cat(endings)).unique(return_inverse=True, return_counts=True)
+        keys, rows_at = keys_of(torch.cat(endings)).unique(return_inverse=True)
+        seen, repeats = texts_and_repeats(rows_at, torch.tensor([len(ending) for ending in endings]))
         top_tokens = torch.cat([top for _, top, _ in texts])[:, None]  # [positions, 1, k]
         top_probs = torch.cat([probs for _, _, probs in texts])[:, None]
-        tokens, shares = _best_followers(rows_at[..., None], top_tokens, top_probs, seen, vocab_size)
+        counts = top_probs / repeats[..., None]
+        tokens, shares = best_followers(rows_at[..., None], top_tokens, counts, seen, vocab_size)
 
-        worth = seen.float()
-        worth[rows_at[:, 0]] += 2  # Of two rare contexts, the shorter is likelier to come up again.
+        worth = worth_of_rows(rows_at, seen, tokens, shares)
         best = worth.argsort(descending=True, stable=True)[:contexts].sort().values
         return cls._closed(keys[best], seen[best], tokens[best], shares[best])
 
@@ -71,7 +73,7 @@ class NGramTable:
         keys, rows_at = both.keys.unique(return_inverse=True)
         seen = torch.zeros(len(keys)).index_add_(0, rows_at, both.seen)
         counts = both.probs * both.seen[:, None]
-        tokens, shares = _best_followers(rows_at[:, None], both.tokens, counts, seen, vocab_size)
+        tokens, shares = best_followers(rows_at[:, None], both.tokens, counts, seen, vocab_size)
         best = seen.argsort(descending=True, stable=True)[:contexts].sort().values
         return self._closed(keys[best], seen[best], tokens[best], shares[best])
 
@@ -105,6 +107,10 @@ class NGramTable:
         probs = torch.zeros(present.shape).masked_scatter(present, (packed["root_probs"] / 255).square())
         return cls._closed(packed["keys"], packed["seen"], tokens, probs)
 
+    def rounded(self) -> "NGramTable":
+        """As it will be when it has been saved and loaded."""
+        return self.unpack(self.pack())
+
     def is_sound(self, vocab_size: int) -> bool:
         inside = (self.tokens >= 0) & (self.tokens < vocab_size)
         rising = self.keys.diff() > 0
@@ -116,28 +122,3 @@ class NGramTable:
 
     def to(self, device: torch.device) -> "NGramTable":
         return NGramTable(*(tensor.to(device) for tensor in self.rows))
-
-
-def _best_followers(
-    rows: Tensor, tokens: Tensor, counts: Tensor, seen: Tensor, vocab_size: int
-) -> tuple[Tensor, Tensor]:
-    """Each context's likeliest tokens and their shares, both [E, FOLLOWERS].
-
-    The first three arguments broadcast to one list of a context's row, a token that followed, and how
-    often. `seen` [E] counts the contexts themselves.
-    """
-    pairs, pairs_at = (rows * vocab_size + tokens).unique(return_inverse=True)
-    mass = torch.zeros(len(pairs))
-    mass.index_add_(0, pairs_at.flatten(), counts.float().expand_as(pairs_at).flatten())
-    row = pairs // vocab_size
-    share = mass / seen[row]
-    order = (row.double() - share / 2).argsort(stable=True)  # by row, then likeliest first
-    share = share[order]
-    token = pairs[order] % vocab_size
-    rank = torch.arange(len(order)) - torch.searchsorted(row, row)
-    kept = (rank < FOLLOWERS) & (share >= RAREST_FOLLOWER)
-    followers = torch.zeros(len(seen), FOLLOWERS).long()
-    followers[row[kept], rank[kept]] = token[kept]
-    shares = torch.zeros(len(seen), FOLLOWERS)
-    shares[row[kept], rank[kept]] = share[kept]
-    return followers, shares
