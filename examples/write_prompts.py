@@ -21,8 +21,10 @@ def write_prompts(model: str, file: Path, tries: int) -> None:
     opening = engine.tokenizer.encode(chat.partition(MARK)[0], add_special_tokens=False)
     # Left to itself, a model starts most questions with the same few words, so the first is drawn evenly.
     evenly = [SamplingParams(max_tokens=1, temperature=100, top_k=32, seed=seed) for seed in range(tries)]
-    firsts = [out.token_ids for out in engine.generate([opening] * tries, evenly)]
-    params = [SamplingParams(max_tokens=64, temperature=0.95, top_k=32, seed=seed) for seed in range(tries)]
+    begun = engine.generate([opening] * tries, evenly)
+    firsts = [out.token_ids for out in begun if out.finish_reason != "stop"]
+    seeds = range(len(firsts))
+    params = [SamplingParams(max_tokens=64, temperature=0.95, top_k=32, seed=seed) for seed in seeds]
     outputs = engine.generate([opening + first for first in firsts], params, use_tqdm=True)
     # A question that was cut off is dropped, and so is a repeat.
     questions = dict.fromkeys(

@@ -10,7 +10,7 @@ fit:
   max_tokens: 256
   temperature: 0.6  # of the answers that the table and the adapter learn from
   answers: null  # the answers folder of a train run on the same sources, which saves generating them
-  contexts: 150000  # rows of the table, about 14 bytes each
+  contexts: 150000  # rows of the table, about 16 bytes each
   earlier_head: null  # a head for the same target, whose table's counts are added to the new ones
   held_out:
     - {prompts: 64, sampling: {temperature: 0.0, top_p: 1.0, top_k: 0}}
@@ -20,6 +20,6 @@ fit:
   adapter:
     passes: 3  # over the drafts; 0 fits no adapter
     stride: 3  # it learns from the draft at one position in this many
-    tokens: 32768  # that get a vector of their own, of 136 bytes
+    tokens: 32768  # that get a vector of their own, most of them of 136 bytes
   shortlist: 64000  # tokens in shortlist.json, which makes drafting cheaper; null writes none
   seed: 0

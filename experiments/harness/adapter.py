@@ -61,7 +61,9 @@ def fit_adapter(
 ) -> Adapter:
     """The tokens' vectors start from the target's `embeddings` [vocabulary, hidden], or else at random."""
     if embeddings is None:
-        print("adapter: the target's embeddings aren't here, so it starts without them, which takes more text")
+        print(
+            "adapter: the target's embeddings aren't here, so it starts without them, which takes more text"
+        )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         adapter = _new_adapter(drafts, embeddings, vocab_size, section.tokens)

@@ -36,3 +36,9 @@ def test_a_rarer_row_that_corrects_the_shorter_context_is_kept_before_one_that_r
     table = counted([[1, 2, 3, 4]] * 12 + [[9, 2, 3, 5]] * 3, contexts=2)
     assert rows_after(table, [9, 2, 3]) == ([pytest.approx({4: 0.8, 5: 0.2}), {}, {5: 1}], [15, 0, 3])
     assert rows_after(table, [1, 2, 3])[1] == [15, 0, 0]
+
+
+def test_pooling_keeps_a_sure_row_before_a_commoner_one_that_says_little():
+    unsure = counted([[1, 2, 3, follower] for follower in range(10, 18)])
+    pooled = unsure.pooled(counted([[7, 8, 9, 5]] * 4), VOCAB, 3)
+    assert rows_after(pooled, [7, 8, 9]) == ([{5: 1}] * 3, [4] * 3)

@@ -55,9 +55,10 @@ def worth_of_rows(rows: Tensor, seen: Tensor, tokens: Tensor, shares: Tensor) ->
 
     `rows` is as for `texts_and_repeats`, and `tokens` and `shares` are from `best_followers`.
     """
-    shorter = torch.arange(len(seen))
-    shorter[rows[:, 1:]] = rows[:, :-1]
-    is_single = shorter == torch.arange(len(seen))
+    own = torch.arange(len(seen))
+    # Two contexts can share a hash, and the minimum settles that the same way every time.
+    shorter = own.scatter_reduce(0, rows[:, 1:].flatten(), rows[:, :-1].flatten(), "amin", include_self=False)
+    is_single = shorter == own
     shorter_tokens = tokens[shorter]
     shorter_shares = shares[shorter] * ~is_single[:, None]
 
@@ -66,5 +67,13 @@ def worth_of_rows(rows: Tensor, seen: Tensor, tokens: Tensor, shares: Tensor) ->
     for rank in range(FOLLOWERS):
         is_same = shorter_tokens == tokens[:, rank, None]
         news -= 2 * shares[:, rank] * (shorter_shares * is_same).sum(1)
-    uses = seen - DISCOUNT + SINGLE_TOKEN_BONUS * is_single
-    return uses * (news + LEAST_NEWS) / (ROW_SIZE + (shares > 0).sum(1))
+    return _worth(seen + SINGLE_TOKEN_BONUS * is_single, news, shares)
+
+
+def worth_of_hashed_rows(seen: Tensor, shares: Tensor) -> Tensor:
+    """The same for contexts that are known only by their hashes, so that all of a row counts as news."""
+    return _worth(seen, shares.square().sum(1), shares)
+
+
+def _worth(seen: Tensor, news: Tensor, shares: Tensor) -> Tensor:
+    return (seen - DISCOUNT) * (news + LEAST_NEWS) / (ROW_SIZE + (shares > 0).sum(1))

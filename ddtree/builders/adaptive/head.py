@@ -93,6 +93,8 @@ class AdaptiveHead:
                 table = NGramTable.unpack(packed)
             if packed := _part(tensors, "adapter."):
                 adapter = Adapter.unpack(packed, settings.vocab_size)
+        except KeyError as error:
+            raise damaged(file, f"it lacks the tensor {error}", FIT_AGAIN) from error
         except (LookupError, ValueError, RuntimeError) as error:
             raise damaged(file, " ".join(str(error).split()), FIT_AGAIN) from error
         if table and not table.is_sound(settings.vocab_size):  # The compiled searches check no index.

@@ -37,7 +37,7 @@ class Proposals(NamedTuple):
     match: Tensor  # the longest match that the token follows
     distance: Tensor  # to that match
     uses: Tensor  # in the context
-    seen: Tensor  # [B, W, ORDERS]: occurrences behind the table's rows
+    seen: Tensor  # [B, W, ORDERS]: the texts behind the table's rows
     drafted: Tensor  # whether the drafter covers this node
     trail: Tensor  # [B, W, 2]
     depth: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ddtree.kernels.grow_inputs import FOLLOWERS, KEY_FACTOR, KEY_MASK, ORDERS, TOKEN_FACTOR, TableRows
 
-from .counting import best_followers, texts_and_repeats, worth_of_rows
+from .counting import best_followers, texts_and_repeats, worth_of_hashed_rows, worth_of_rows
 
 
 def next_keys(keys: Tensor, token: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class NGramTable:
         return cls._closed(keys[best], seen[best], tokens[best], shares[best])
 
     def pooled(self, other: "NGramTable", vocab_size: int, contexts: int) -> "NGramTable":
-        """The counts of both tables, for the most frequent `contexts`."""
+        """The counts of both tables, for the most useful `contexts`."""
         columns = (
             torch.cat([ours[:-1], theirs[:-1]]) for ours, theirs in zip(self.rows, other.rows, strict=True)
         )
@@ -74,7 +74,9 @@ class NGramTable:
         seen = torch.zeros(len(keys)).index_add_(0, rows_at, both.seen)
         counts = both.probs * both.seen[:, None]
         tokens, shares = best_followers(rows_at[:, None], both.tokens, counts, seen, vocab_size)
-        best = seen.argsort(descending=True, stable=True)[:contexts].sort().values
+        best = (
+            worth_of_hashed_rows(seen, shares).argsort(descending=True, stable=True)[:contexts].sort().values
+        )
         return self._closed(keys[best], seen[best], tokens[best], shares[best])
 
     @classmethod
@@ -104,7 +106,8 @@ class NGramTable:
     def unpack(cls, packed: dict[str, Tensor]) -> "NGramTable":
         present = torch.arange(FOLLOWERS) < packed["lengths"][:, None]
         tokens = torch.zeros(present.shape).long().masked_scatter(present, packed["tokens"].long())
-        probs = torch.zeros(present.shape).masked_scatter(present, (packed["root_probs"] / 255).square())
+        stored = (packed["root_probs"].float() / 255).square()
+        probs = stored.new_zeros(present.shape).masked_scatter(present, stored)
         return cls._closed(packed["keys"], packed["seen"], tokens, probs)
 
     def rounded(self) -> "NGramTable":
