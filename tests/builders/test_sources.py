@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ddtree.builders.adaptive.context import Context
+from ddtree.builders.adaptive.counting import RAREST_FOLLOWER
 from ddtree.builders.adaptive.table import NGramTable, keys_of
 from ddtree.kernels.grow_inputs import FOLLOWERS, LONGEST_MATCH, ORDERS, WINDOW
 from ddtree.tree import History
@@ -56,11 +57,14 @@ def test_the_table_averages_the_targets_predictions():
     ]
     mass, seen = defaultdict(Counter), Counter()
     for tokens, top, probs in texts:
+        places = defaultdict(list)
         for at in range(30):
             for order in range(1, ORDERS + 1):
-                before = tuple(tokens[10 + at - order : 10 + at].tolist())
-                seen[before] += 1
-                mass[before].update(dict(zip(top[at].tolist(), probs[at].tolist(), strict=True)))
+                places[tuple(tokens[10 + at - order : 10 + at].tolist())].append(at)
+        for before, own in places.items():  # Each text counts once.
+            seen[before] += 1
+            for at in own:
+                mass[before].update(dict(zip(top[at].tolist(), (probs[at] / len(own)).tolist(), strict=True)))
 
     table = NGramTable.unpack(NGramTable.count(texts, 12, 1000).pack())
     for last in ([0, 1, 2], [3, 3, 1], [9, 9, 2]):
@@ -68,6 +72,7 @@ def test_the_table_averages_the_targets_predictions():
         for order, (tokens, probs, count) in enumerate(zip(*(t[0, 0] for t in found), strict=True), 1):
             before = tuple(last[-order:])
             expected = {t: m / seen[before] for t, m in mass[before].most_common(FOLLOWERS)}
+            expected = {t: share for t, share in expected.items() if share >= RAREST_FOLLOWER}
             assert count == seen[before]
             assert dict(
                 zip(tokens[probs > 0].tolist(), probs[probs > 0].tolist(), strict=True)
