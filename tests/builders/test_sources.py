@@ -72,11 +72,10 @@ def test_the_table_averages_the_targets_predictions():
         for order, (tokens, probs, count) in enumerate(zip(*(t[0, 0] for t in found), strict=True), 1):
             before = tuple(last[-order:])
             expected = {t: m / seen[before] for t, m in mass[before].most_common(FOLLOWERS)}
-            expected = {t: share for t, share in expected.items() if share >= RAREST_FOLLOWER}
             assert count == seen[before]
             assert dict(
                 zip(tokens[probs > 0].tolist(), probs[probs > 0].tolist(), strict=True)
             ) == pytest.approx(
-                {token: share for token, share in expected.items() if share >= 0.01}, abs=0.005
+                {token: share for token, share in expected.items() if share >= RAREST_FOLLOWER}, abs=0.005
             )
     assert len(NGramTable.count(texts, 12, 4).keys) == 4 + 1
