@@ -61,8 +61,7 @@ class NGramTable:
         tokens, shares = best_followers(rows_at[..., None], top_tokens, counts, seen, vocab_size)
 
         worth = worth_of_rows(rows_at, seen, tokens, shares)
-        best = worth.argsort(descending=True, stable=True)[:contexts].sort().values
-        return cls._closed(keys[best], seen[best], tokens[best], shares[best])
+        return cls._best_of(TableRows(keys, seen, tokens, shares), worth, contexts)
 
     def pooled(self, other: "NGramTable", vocab_size: int, contexts: int) -> "NGramTable":
         """The counts of both tables, for the most useful `contexts`."""
@@ -74,10 +73,14 @@ class NGramTable:
         seen = torch.zeros(len(keys)).index_add_(0, rows_at, both.seen)
         counts = both.probs * both.seen[:, None]
         tokens, shares = best_followers(rows_at[:, None], both.tokens, counts, seen, vocab_size)
-        best = (
-            worth_of_hashed_rows(seen, shares).argsort(descending=True, stable=True)[:contexts].sort().values
-        )
-        return self._closed(keys[best], seen[best], tokens[best], shares[best])
+        worth = worth_of_hashed_rows(seen, shares)
+        return self._best_of(TableRows(keys, seen, tokens, shares), worth, contexts)
+
+    @classmethod
+    def _best_of(cls, rows: TableRows, worth: Tensor, contexts: int) -> "NGramTable":
+        """The `contexts` rows of the highest `worth` [E], still in the order of their keys."""
+        best = worth.argsort(descending=True, stable=True)[:contexts].sort().values
+        return cls._closed(*(column[best] for column in rows))
 
     @classmethod
     def empty(cls) -> "NGramTable":
