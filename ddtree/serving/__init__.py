@@ -3,43 +3,57 @@
 Every vLLM process calls `register`, so this module imports neither torch nor the rest of the plugin.
 """
 
-from functools import wraps
-from importlib.metadata import version
-from typing import Any
+import logging
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 
 from ..errors import DDTreeError
 
 METHOD = "ddtree"
-VLLM_SERIES = "0.35"
+VLLM_RELEASES = ("0.36", "0.35")  # the two newest; the Makefile tests the first
+WAY_BACK = 'Change "method" to "dflash" in --speculative-config to serve without trees.'
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point."""
-    installed = version("vllm")
-    if not installed.startswith(f"{VLLM_SERIES}."):
-        _refuse_method(installed)
+    """The `vllm.general_plugins` entry point. It never raises, since engines without trees call it too."""
+    try:
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+    except ImportError:
+        logging.getLogger(f"vllm.{__name__}").warning(_wrong_release())
         return
-    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
-
-    register_speculative_method(METHOD, f"{__name__}.config.TreeConfig")
+    register_speculative_method(METHOD, f"{__name__}.TreeConfig")
 
 
-def _refuse_method(installed: str) -> None:
-    """Older versions have no registry of methods, and would only call the name invalid."""
-    from vllm.engine.arg_utils import EngineArgs
+def __getattr__(name: str) -> type:
+    """`TreeConfig`, which vLLM looks up when the method is asked for. Another release may not import it."""
+    if name != "TreeConfig":
+        raise AttributeError(name)
+    check_release()
+    from .config import TreeConfig
 
-    create = getattr(EngineArgs, "create_speculative_config", None)
-    if create is None:
-        return
+    return TreeConfig
 
-    @wraps(create)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        asked = self.speculative_config if isinstance(self.speculative_config, dict) else {}
-        if METHOD in (asked.get("method"), getattr(self, "spec_method", None)):
-            raise DDTreeError(
-                f'"method": "{METHOD}" needs vLLM {VLLM_SERIES}.x, and {installed} is installed. '
-                f'Run `pip install "vllm=={VLLM_SERIES}.*"`.'
-            )
-        return create(self, *args, **kwargs)
 
-    EngineArgs.create_speculative_config = checked
+@cache
+def installed_vllm() -> str | None:
+    try:
+        return version("vllm")
+    except PackageNotFoundError:
+        return None
+
+
+def is_supported() -> bool:
+    """Whether one of the `VLLM_RELEASES` is installed."""
+    return (installed_vllm() or "").startswith(tuple(f"{release}." for release in VLLM_RELEASES))
+
+
+def check_release() -> None:
+    if not is_supported():
+        raise DDTreeError(f"{_wrong_release()} {WAY_BACK}")
+
+
+def _wrong_release() -> str:
+    return (
+        f"ddtree needs vLLM {' or '.join(VLLM_RELEASES)}, and {installed_vllm() or 'none'} is installed. "
+        f'`pip install "vllm=={VLLM_RELEASES[0]}.*"` installs the newest that it serves on.'
+    )

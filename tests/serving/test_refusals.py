@@ -38,13 +38,10 @@ def test_the_entry_point_is_installed():
     assert entry_points(group="vllm.general_plugins")["ddtree"].load() is ddtree.serving.register
 
 
-def test_another_vllm_says_which_is_needed(models, monkeypatch):
-    monkeypatch.setattr(ddtree.serving, "version", lambda name: "0.33.0")
-    monkeypatch.setattr(
-        vllm.EngineArgs, "create_speculative_config", vllm.EngineArgs.create_speculative_config
-    )
+def test_another_vllm_says_which_is_needed_and_the_way_back(models, monkeypatch):
+    monkeypatch.setattr(ddtree.serving, "installed_vllm", lambda: "0.99.0")
     ddtree.serving.register()
-    with pytest.raises(DDTreeError, match=r"needs vLLM 0\.35\.x, and 0\.33\.0 is installed"):
+    with pytest.raises(ValueError, match=r'needs vLLM 0\.36 or 0\.35, and 0\.99\.0 is installed.*"dflash"'):
         configure(models)
     assert configure(models, drafter=None).speculative_config is None
 

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from ...errors import DDTreeError
-from .. import VLLM_SERIES
+from .. import VLLM_RELEASES, installed_vllm, is_supported
 
 # A user's own value of any of these wins.
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1"}  # By default vLLM sends them to an outside address.
@@ -34,16 +33,13 @@ _running: list[_Running] = []
 
 def installed_version() -> str | None:
     """vLLM's version, if it is one that ddtree works with."""
-    try:
-        installed = version("vllm")
-    except PackageNotFoundError:
-        return None
-    return installed if installed.startswith(f"{VLLM_SERIES}.") else None
+    return installed_vllm() if is_supported() else None
 
 
 def import_vllm() -> Any:
     if installed_version() is None:
-        raise DDTreeError(f'target.backend=vllm needs vLLM {VLLM_SERIES}.x: pip install ".[vllm]"')
+        releases = " or ".join(VLLM_RELEASES)
+        raise DDTreeError(f'target.backend=vllm needs vLLM {releases}: pip install ".[vllm]"')
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     import vllm
