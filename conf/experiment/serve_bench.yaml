@@ -1,5 +1,5 @@
 # @package _global_
-# Time vLLM servers with and without trees. See docs/vllm-benchmarks.md.
+# Time vLLM servers with and without trees. See docs/performance.md.
 defaults:
   - override /tree: ddtree
 

@@ -4,5 +4,5 @@ device: auto
 dtype: auto  # float32 on a CPU, bfloat16 on a GPU
 kernels: auto  # triton on a GPU, numba or torch on a CPU
 cuda_graphs: true
-backend: engine  # or vllm, or auto for vLLM where it is installed; see docs/vllm-backend.md
+backend: engine  # or vllm, or auto for vLLM where it is installed; see docs/experiments.md
 vllm: {}  # engine arguments, as in target.vllm.tensor_parallel_size=2

@@ -1,4 +1,4 @@
-"""From the prompts' counts to shares with intervals. docs/cliff.md explains the fields."""
+"""From the prompts' counts to shares with intervals. docs/formats.md explains the fields."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
