@@ -16,9 +16,9 @@ if not (Path(__file__).parent / "kernels").is_dir():
 
 if TYPE_CHECKING:
     from .analysis.api import diagnose, load_recording, replay
-    from .analysis.recordings import Trace
     from .builders import Builder
     from .engine import Delta, Engine, Output
+    from .recordings import Trace
     from .sampling import SamplingParams
     from .tree import History, Lattice, Tree
 
@@ -31,7 +31,7 @@ _MODULES = {
     "Lattice": ".tree",
     "Output": ".engine",
     "SamplingParams": ".sampling",
-    "Trace": ".analysis.recordings",
+    "Trace": ".recordings",
     "Tree": ".tree",
     "diagnose": ".analysis.api",
     "load_recording": ".analysis.api",

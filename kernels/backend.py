@@ -9,25 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import (
-    accept_ref,
-    attention_cpu,
-    attention_ref,
-    build_ref,
-    commit_ref,
-    conv_ref,
-    delta_ref,
-    draw_ref,
-    experts_ref,
-    gate_ref,
-    move_ref,
-    norm_ref,
-    product_ref,
-    rotary_ref,
-    top_ref,
-)
+from .attention import attention_cpu, attention_ref, move_ref, rotary_ref
+from .deltanet import commit_ref, conv_ref, delta_ref
 from .errors import KernelError
+from .experts import experts_ref
+from .pointwise import gate_ref, norm_ref, product_ref
+from .sampling import draw_ref, top_ref
 from .selfcheck import TOLERANCE, WAY_OUT, Kernel, first_that_works
+from .tree import accept_ref, build_ref
 
 DELTANET_KERNELS = frozenset(
     {"tree_conv", "tree_delta", "chain_delta", "commit_tails", "commit_states", "gated_norm"}
@@ -96,22 +85,12 @@ def triton_kernels() -> Kernels:
     """The Triton kernels, unchecked. Nothing imports Triton before this is called."""
     if find_spec("triton") is None:
         raise KernelError(f"The Triton kernels need the `triton` package, which is not installed. {WAY_OUT}")
-    from . import (
-        accept,
-        attention,
-        build,
-        commit,
-        conv,
-        delta,
-        delta_chain,
-        draw,
-        experts,
-        gate,
-        move,
-        norm,
-        rotary,
-        top,
-    )
+    from .attention import attention, move, rotary
+    from .deltanet import commit, conv, delta, delta_chain
+    from .experts import experts
+    from .pointwise import gate, norm
+    from .sampling import draw, top
+    from .tree import accept, build
 
     return Kernels(
         name="triton",
@@ -140,7 +119,8 @@ def triton_kernels() -> Kernels:
 
 def simpler_kernels() -> dict[str, Kernel]:
     """What stands in for a Triton kernel that fails the self-check, before its reference has to."""
-    from . import attention, commit, conv, delta_blocks, move
+    from .attention import attention, move
+    from .deltanet import commit, conv, delta_blocks
 
     return {
         "tree_attention": partial(attention.tree_attention, wide=False),
@@ -159,7 +139,7 @@ def checked(
 
     Where vLLM has FlashAttention for the device, attention tries that first.
     """
-    from . import flash
+    from .attention import flash
 
     simpler = simpler_kernels()
     working: dict[str, Any] = {}
@@ -176,7 +156,7 @@ def checked(
 
 def numba_kernels() -> Kernels:
     """The references, with the slowest replaced by loops for float32 on a CPU."""
-    from . import fused_cpu, product_cpu  # slow to import
+    from .pointwise import fused_cpu, product_cpu  # slow to import
 
     return replace(
         TORCH,
@@ -208,7 +188,7 @@ def load_kernels(
     if dtype not in TOLERANCE:
         raise KernelError(f"The Triton kernels take float32, float16 or bfloat16, not {dtype}. {WAY_OUT}")
     kernels = triton_kernels()
-    from .gate import INTERPRETED
+    from .pointwise.gate import INTERPRETED
 
     if INTERPRETED and dtype == torch.bfloat16:
         raise KernelError(f"Triton's interpreter multiplies bfloat16 wrongly: use float32. {WAY_OUT}")

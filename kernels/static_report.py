@@ -60,7 +60,7 @@ def measure(*options: str) -> list[Launch]:
 
 def _launchers() -> dict[str, tuple[Callable[..., Any], list[Case]]]:
     """The fields of `Kernels`, and the adaptive builder's kernels, which it checks for itself."""
-    from . import grow, passages
+    from .adaptive import grow, passages
 
     launchers = {name: (kernel, CASES[name]) for name, kernel in triton_kernels().by_name().items()}
     return launchers | {

@@ -9,13 +9,14 @@ from pathlib import Path
 from ddtree.builders import BestFirst, Builder, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.errors import DDTreeError
+from ddtree.recordings import DrafterFacts, Recording, Rounds, Trace
+from ddtree.recordings.served import AS_SERVED, ServedRecording, ServedTrace, is_served, served_recording
+from ddtree.recordings.splits import Markers
 
-from . import recordings
 from .acceptance import Acceptance, histogram, paired_gain
 from .diagnosis import Diagnosis, Verdict, judge, summarise, tally
-from .recordings import DrafterFacts, Recording, Rounds, Trace
-from .served import AS_SERVED, ServedRecording, ServedTrace, estimate, is_served, served_recording
-from .splits import Markers
+from .estimate import estimate
+from .replay import replay as replay_trace
 from .statistics import Estimate
 from .sweep.folder import sweep_recording
 from .sweep.result import SWEEP_FILE
@@ -135,7 +136,7 @@ def _replay_each(
 def _rounds(trace: Trace, builder: Builder) -> Rounds:
     if isinstance(trace, ServedTrace):
         return estimate(trace, builder)
-    return recordings.replay(trace, [builder])[0]
+    return replay_trace(trace, [builder])[0]
 
 
 def _as_served(recording: Iterable[Trace]) -> _Replay:

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels.norm_ref import rms_norm
-from ..kernels.rotary_ref import rotate
+from ddtree.kernels.attention.rotary_ref import rotate
+from ddtree.kernels.pointwise.norm_ref import rms_norm
+
 from .config import DraftConfig
 from .rope import rope_frequencies
 

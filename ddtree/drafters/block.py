@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ddtree.kernels.sampling.top_ref import scaled_logits
+
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
-from ..kernels.top_ref import scaled_logits
 from ..target import Cache
 from ..target.pages import Pages
 from ..target.projection import Projection

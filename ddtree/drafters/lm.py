@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import attention_ref
+from ddtree.kernels.attention import attention_ref
+
 from ..kernels.nodes import Nodes
 from ..target import Cache, Target
 from ..target.pages import Pages

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.draw_ref import draw_at
+from ddtree.kernels.sampling.draw_ref import draw_at
+
 from ..sampling import ALL_LOGPROBS
 from ..target import Target, Verified
 from ..target.sampler import Sampler

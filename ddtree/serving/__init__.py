@@ -29,7 +29,7 @@ def __getattr__(name: str) -> type:
     if name != "TreeConfig":
         raise AttributeError(name)
     check_release()
-    from .config import TreeConfig
+    from .startup.config import TreeConfig
 
     return TreeConfig
 

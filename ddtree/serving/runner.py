@@ -21,17 +21,17 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 from vllm.v1.worker.gpu_worker import Worker
 
-from .capture import allow_small_cache, covering
-from .checks import check_config, check_model
-from .costs import measure_step_costs
-from .deltanet import size_pages_without_drafts, tree_layers
-from .recording.log import check_folder
-from .recording.recorder import TrafficRecorder
-from .sampler import TreeSampler
-from .scheduler import TreeOutput
-from .sizing import FREE_ROWS, Ladder, StepCosts
-from .step import Step, cut_to_fit, rest_of, tree_sizes
-from .verifier import Verifier
+from .scheduling.scheduler import TreeOutput
+from .scheduling.sizing import FREE_ROWS, Ladder, StepCosts
+from .startup.capture import allow_small_cache, covering
+from .startup.checks import check_config, check_model
+from .startup.costs import measure_step_costs
+from .traffic.log import check_folder
+from .traffic.recorder import TrafficRecorder
+from .verifying.deltanet import size_pages_without_drafts, tree_layers
+from .verifying.sampler import TreeSampler
+from .verifying.step import Step, cut_to_fit, rest_of, tree_sizes
+from .verifying.verifier import Verifier
 
 logger = init_logger(f"vllm.{__name__}")
 

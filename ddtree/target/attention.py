@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ddtree.kernels.attention.rotary_ref import rotate
+from ddtree.kernels.pointwise.norm_ref import rms_norm
+
 from ..kernels.backend import Kernels
-from ..kernels.norm_ref import rms_norm
-from ..kernels.rotary_ref import rotate
 from .projection import Projection
 from .step import Pass, Rope
 

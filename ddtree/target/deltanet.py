@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ddtree.kernels.deltanet.conv_ref import Saving
+from ddtree.kernels.deltanet.delta_ref import DeltaInputs
+from ddtree.kernels.deltanet.replay import Replay, split_heads
+
 from ..kernels.backend import Kernels
-from ..kernels.conv_ref import Saving
-from ..kernels.delta_ref import DeltaInputs
 from ..kernels.layered import Layered
 from ..kernels.nodes import Nodes
-from ..kernels.replay import Replay, split_heads
 
 
 @dataclass(frozen=True)

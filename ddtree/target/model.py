@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddtree.kernels.deltanet.replay import Replay
+
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
-from ..kernels.replay import Replay
 from ..tree import Tree
 from .attention import Attention
 from .cache import Cache

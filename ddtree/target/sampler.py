@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
+from ddtree.kernels.sampling.draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
+
 from ..sampling import SamplingParams, Stages
 
 

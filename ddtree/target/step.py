@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ddtree.kernels.deltanet.replay import Replay
+
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
-from ..kernels.replay import Replay
 from .cache import Cache
 
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from ddtree.experiments.harness.material import FitSettings
+from ddtree.experiments.fit.material import FitSettings
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import SamplingChanges, Size
 

@@ -10,17 +10,19 @@ from pydantic import TypeAdapter
 from tqdm import tqdm
 
 from ddtree.analysis.acceptance import Acceptance, accept_length_draws, histogram, paired_gain, reach_counts
-from ddtree.analysis.recordings import Recording, replay
+from ddtree.analysis.replay import replay
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.statistics import Bootstrap, Estimate, ratio
 from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.material import Material
-from ddtree.experiments.harness.recordings import lazy_models, record
-from ddtree.experiments.harness.setup import load_head, start_run
+from ddtree.experiments.fit.material import Material
+from ddtree.experiments.harness.setup import start_run
+from ddtree.experiments.record.models import lazy_models, load_head
+from ddtree.experiments.record.recordings import record
 from ddtree.files import atomic, damaged, read_stored, write_json, write_stored
+from ddtree.recordings import Recording
 
 from .report import ablation_report
 from .result import ABLATION_FILE, DEEP, AblationResult, Gain, GroupGain, IngredientGain, SamplingResult

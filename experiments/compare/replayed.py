@@ -9,16 +9,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ddtree.analysis.recordings import Recorder, replay
+from ddtree.analysis.replay import replay
 from ddtree.analysis.speeds import PLAIN
 from ddtree.analysis.sweep.prompt import Point
 from ddtree.builders import TreeSpec
 from ddtree.engine import Output
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.recordings import make_recorder
 from ddtree.experiments.harness.settings import Settings
-from ddtree.experiments.harness.setup import Models, load_head
-from ddtree.experiments.harness.step_times import time_steps
+from ddtree.experiments.record.models import Models, load_head
+from ddtree.experiments.record.recorder import Recorder
+from ddtree.experiments.record.recordings import make_recorder
+from ddtree.experiments.record.step_times import time_steps
 from ddtree.files import write_stored
 from ddtree.sampling import SamplingParams
 

@@ -10,17 +10,17 @@ from typing import Any
 from ddtree.analysis.acceptance import Acceptance, histogram
 from ddtree.analysis.diagnosis.lossless import Difference, first_difference
 from ddtree.analysis.report.decoded import Decoded, write_decoded
-from ddtree.analysis.splits import Markers, field_labels
 from ddtree.analysis.sweep.example import decode
 from ddtree.builders import Builder
 from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.recordings import lazy_models
 from ddtree.experiments.harness.settings import Settings
-from ddtree.experiments.harness.setup import Models, start_run
+from ddtree.experiments.harness.setup import start_run
+from ddtree.experiments.record.models import Models, lazy_models
 from ddtree.files import read_stored, write_stored, write_text
 from ddtree.prompts import load_tokenizer
+from ddtree.recordings.splits import Markers, field_labels
 
 from .published import PUBLISHED_FORMAT, beside_published, find_published, published_table
 from .replayed import Replayer

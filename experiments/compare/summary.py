@@ -10,9 +10,9 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from ddtree.analysis.acceptance import Acceptance, accept_length_draws, histogram, reach_counts
 from ddtree.analysis.diagnosis.lossless import Difference
-from ddtree.analysis.recordings import Rounds
-from ddtree.analysis.splits import Markers, split_name
 from ddtree.analysis.statistics import Estimate, Number
+from ddtree.recordings import Rounds
+from ddtree.recordings.splits import Markers, split_name
 
 from .rows import Row
 

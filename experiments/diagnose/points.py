@@ -9,13 +9,14 @@ import numpy as np
 from tqdm import tqdm
 
 from ddtree.analysis.acceptance import Acceptance, Histogram, histogram
-from ddtree.analysis.served import ServedRecording, ServedTrace, estimate, estimate_budgets
+from ddtree.analysis.estimate import estimate, estimate_budgets
 from ddtree.analysis.speeds import PLAIN, Cost, PointResult, Setting
 from ddtree.analysis.statistics import Estimate
 from ddtree.builders import Builder, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
-from ddtree.serving.recording.format import Server
-from ddtree.serving.sizing import StepCosts
+from ddtree.recordings.served import ServedRecording, ServedTrace
+from ddtree.recordings.served.format import Server
+from ddtree.serving.scheduling.sizing import StepCosts
 
 
 @dataclass(frozen=True)

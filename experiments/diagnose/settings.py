@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
-from ddtree.analysis.served import AS_SERVED
 from ddtree.builders import TreeSpec
 from ddtree.experiments.harness.schema import Count, OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings, Size, TreeSettings
+from ddtree.recordings.served import AS_SERVED
 
 
 class JudgedTree(TreeSettings):

@@ -9,17 +9,17 @@ import numpy as np
 from ddtree.analysis.acceptance import Acceptance, accept_length_draws
 from ddtree.analysis.api import Findings, diagnose, load_recording
 from ddtree.analysis.recommendation import Deployment, recommend
-from ddtree.analysis.recordings import Recording
 from ddtree.analysis.report import RESULT_FORMAT
-from ddtree.analysis.served import AS_SERVED, ServedRecording
-from ddtree.analysis.served.folder import LoggedRequest
 from ddtree.analysis.speeds import Setting
 from ddtree.analysis.sweep.result import ESTIMATE, SweepResult, TreeCurve, compared
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import write_stored
-from ddtree.serving.recording.format import Server
+from ddtree.recordings import Recording
+from ddtree.recordings.served import AS_SERVED, ServedRecording
+from ddtree.recordings.served.folder import LoggedRequest
+from ddtree.recordings.served.format import Server
 
 from .points import Family, Point, estimate_points, price, sample
 from .report import DIAGNOSIS_FILE, DiagnosisResult, Traffic, diagnosis_report

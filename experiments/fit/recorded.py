@@ -12,27 +12,22 @@ import torch
 from tqdm import tqdm
 
 from ddtree.analysis.api import Replayed, load_recording, replay
-from ddtree.analysis.served import ServedRecording
-from ddtree.analysis.served.folder import LoggedRequest
 from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import NGramTable
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.adapter import fit_adapter, is_wanted, kept_if_better
-from ddtree.experiments.harness.drafts import Drafts, drafts_of_trace
-from ddtree.experiments.harness.embeddings import folder_at_hand, read_embeddings
-from ddtree.experiments.harness.material import (
-    FitSection,
-    FitSettings,
-    count_table,
-    earlier_head_revision,
-    earlier_table,
-)
-from ddtree.experiments.harness.scorer import NODES_PER_STEP, fit_scorer
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import private_files
-from ddtree.serving.recording.format import Server
+from ddtree.recordings.served import ServedRecording
+from ddtree.recordings.served.folder import LoggedRequest
+from ddtree.recordings.served.format import Server
+from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
+from ddtree.training.head.drafts import Drafts, drafts_of_trace
+from ddtree.training.head.embeddings import folder_at_hand, read_embeddings
+from ddtree.training.head.scorer import NODES_PER_STEP, fit_scorer
+
+from .material import FitSection, FitSettings, count_table, earlier_head_revision, earlier_table
 
 # Shares of the prompts; the table and the adapter have the rest. A scorer that saw their texts would
 # trust them too much.

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ddtree.analysis.recordings.backend import Backend
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
-from ddtree.experiments.harness.answers import Answer, token_mass
-from ddtree.experiments.harness.material import Material
+from ddtree.experiments.record.backend import Backend
 from ddtree.hub import CONFIG_FILES, locate
 from ddtree.prompts import load_tokenizer
 from ddtree.target.config import stop_ids
+from ddtree.training.answers import Answer, token_mass
+
+from .material import Material
 
 
 def choose_tokens(

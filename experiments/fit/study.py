@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
-from ddtree.experiments.harness.material import FitSettings, Material
-from ddtree.experiments.harness.recordings import lazy_models
-from ddtree.experiments.harness.setup import backend_of
+from ddtree.experiments.record.models import backend_of, lazy_models
 from ddtree.files import atomic
 
+from .material import FitSettings, Material
 from .recorded import fit_on_recording
 from .shortlist import write_shortlist
 

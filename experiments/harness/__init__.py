@@ -1,1 +1,1 @@
-"""What every study needs: settings, loaded models, a run's folder, and faults told in one line."""
+"""What every study needs: settings, a run's folder, and faults told in one line."""

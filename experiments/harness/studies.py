@@ -34,7 +34,7 @@ class Study:
 
 def find_study(name: Any) -> Study:
     if isinstance(name, str) and name.isidentifier():
-        for pattern in (f"{name}/study.py", f"*/{name}.py", f"{name}.py"):
+        for pattern in (f"**/{name}/study.py", f"**/{name}.py"):
             for file in sorted(FOLDER.glob(pattern)):
                 if name != "study" and (run := getattr(_import(file), "run", None)):
                     return Study(run, _settings_class(run))
@@ -55,7 +55,7 @@ def reports() -> dict[str, MakeReport]:
     A study states its own as `REPORTS`, in a module with `report` in its name.
     """
     found: dict[str, MakeReport] = {}
-    for file in sorted(FOLDER.glob("*/*report*.py")):
+    for file in sorted(FOLDER.glob("*/**/*report*.py")):
         found |= getattr(_import(file), "REPORTS", {})
     return found
 

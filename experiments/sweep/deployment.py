@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from ddtree.analysis.recommendation import Deployment
-from ddtree.analysis.recordings import DrafterFacts
 from ddtree.builders import TREES
+from ddtree.recordings import DrafterFacts
 
 from .settings import SweepSettings
 

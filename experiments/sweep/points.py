@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import cache
 
-from ddtree.analysis.recordings import Recorder
 from ddtree.analysis.speeds import Setting
 from ddtree.analysis.sweep.prompt import Point
 from ddtree.builders import TreeSpec
 from ddtree.engine import Engine
-from ddtree.experiments.harness.setup import Models, load_head
+from ddtree.experiments.record.models import Models, load_head
+from ddtree.experiments.record.recorder import Recorder
 
 from .settings import SweepSettings
 

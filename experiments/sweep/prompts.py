@@ -8,14 +8,14 @@ from typing import Any
 from tqdm import tqdm
 
 from ddtree.analysis.acceptance import histogram
-from ddtree.analysis.recordings import Recorder
-from ddtree.analysis.splits import Markers
 from ddtree.analysis.sweep.example import decode
 from ddtree.analysis.sweep.prompt import Point, PromptResult, RecordedAt, replay_prompt
 from ddtree.engine import Output
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.setup import Models
+from ddtree.experiments.record.models import Models
+from ddtree.experiments.record.recorder import Recorder
+from ddtree.recordings.splits import Markers
 
 from .points import live_engine, recorded_widths
 

@@ -7,8 +7,6 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from ddtree.analysis.recordings import Recorder
-from ddtree.analysis.recordings.stored import Text
 from ddtree.analysis.speeds import PLAIN, Cost, Load, Shape
 from ddtree.analysis.statistics import Estimate
 from ddtree.analysis.sweep.prompt import Point
@@ -16,9 +14,11 @@ from ddtree.builders import Builder
 from ddtree.engine.cost import round_seconds
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.setup import Models, describe_device
-from ddtree.experiments.harness.step_times import COST_FORMAT, Timings, time_steps
+from ddtree.experiments.record.models import Models, describe_device
+from ddtree.experiments.record.recorder import Recorder
+from ddtree.experiments.record.step_times import COST_FORMAT, Timings, time_steps
 from ddtree.files import damaged, read_stored, write_stored
+from ddtree.recordings.stored import Text
 from ddtree.sampling import SamplingParams
 from ddtree.target.load import resolve_device
 

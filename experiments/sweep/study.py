@@ -11,23 +11,26 @@ from tqdm import tqdm
 
 from ddtree.analysis.diagnosis import Verdict, judge, summarise, tally
 from ddtree.analysis.recommendation import Recommendation, recommend
-from ddtree.analysis.recordings import Recorder, Trace, replay
-from ddtree.analysis.recordings.stored import digest
+from ddtree.analysis.replay import replay
 from ddtree.analysis.report.decoded import Decoded, write_decoded
 from ddtree.analysis.report.sweep import conclusion, points_csv, sweep_report
-from ddtree.analysis.splits import Markers, field_labels
 from ddtree.analysis.sweep.example import decode
 from ddtree.analysis.sweep.merge import merge
 from ddtree.analysis.sweep.prompt import Point, PromptResult, prompt_files
 from ddtree.analysis.sweep.result import SweepResult
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.recordings import has_recordings, identify, lazy_models, make_recorder
 from ddtree.experiments.harness.resume import takes_shipped_head
 from ddtree.experiments.harness.saved import first_form
-from ddtree.experiments.harness.setup import Models, revisions, start_run
+from ddtree.experiments.harness.setup import revisions, start_run
 from ddtree.experiments.harness.store import MERGED_PREFIX, open_run
+from ddtree.experiments.record.models import Models, lazy_models
+from ddtree.experiments.record.recorder import Recorder
+from ddtree.experiments.record.recordings import has_recordings, identify, make_recorder
 from ddtree.files import write_text
 from ddtree.prompts import load_tokenizer
+from ddtree.recordings import Trace
+from ddtree.recordings.splits import Markers, field_labels
+from ddtree.recordings.stored import digest
 from ddtree.sampling import continuation_settings
 
 from .deployment import deployment

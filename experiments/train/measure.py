@@ -8,12 +8,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ddtree.analysis.acceptance import Histogram, histogram
-from ddtree.analysis.recordings import Rounds, Trace
 from ddtree.drafters.block import BlockDrafter
 from ddtree.drafters.recording import candidates_along, joined_on_cpu
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.answers import Answer
+from ddtree.recordings import Rounds, Trace
 from ddtree.target import Target
+from ddtree.training.answers import Answer
 
 from .prompts import conversations
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.mix import Source, mix_digest, mix_prompts
+from ddtree.experiments.record.mix import Source, mix_digest, mix_prompts
 
 from .recorded import recorded_requests
 from .settings import TrainSection, TrainSettings

@@ -5,12 +5,12 @@ import warnings
 from pathlib import Path
 
 from ddtree.analysis.api import load_recording
-from ddtree.analysis.served import ServedRecording
-from ddtree.analysis.served.folder import LoggedRequest
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.setup import vocab_size
-from ddtree.serving.recording.format import Server
+from ddtree.experiments.record.models import vocab_size
+from ddtree.recordings.served import ServedRecording
+from ddtree.recordings.served.folder import LoggedRequest
+from ddtree.recordings.served.format import Server
 
 from .settings import TrainSettings
 

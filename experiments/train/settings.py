@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 from ddtree.drafters.config import MARKOV_KINDS
-from ddtree.experiments.harness.mix import PromptMix
 from ddtree.experiments.harness.schema import Count, OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings
+from ddtree.experiments.record.mix import PromptMix
 
 Auto = Literal["auto"]
 Weighting = Literal["decay", "reach"]

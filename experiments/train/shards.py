@@ -12,8 +12,8 @@ import torch
 
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.answers import SHARD_PROMPTS, Answer, answer_shard, collect_answers, in_shards
 from ddtree.target import Target
+from ddtree.training.answers import SHARD_PROMPTS, Answer, answer_shard, collect_answers, in_shards
 
 from .settings import TrainSection
 

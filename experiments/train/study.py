@@ -15,25 +15,25 @@ from ddtree.drafters.load import load_block_drafter
 from ddtree.drafters.weights import DRAFT_HEAD_NAMES
 from ddtree.engine.preflight import check_pair
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.answers import Answer
-from ddtree.experiments.harness.muon import Muon
-from ddtree.experiments.harness.setup import load_configured_target
 from ddtree.experiments.harness.store import open_run
+from ddtree.experiments.record.models import load_configured_target
 from ddtree.files import private_files
 from ddtree.hub import locate, revision
 from ddtree.target import Target
+from ddtree.training.answers import Answer
+from ddtree.training.drafter.checkpoint import restore_checkpoint, save_checkpoint
+from ddtree.training.drafter.dspark import DSparkDistillation
+from ddtree.training.drafter.export import export, export_shortlist, serving_flags
+from ddtree.training.drafter.loss import BlockLoss, Distillation
+from ddtree.training.drafter.schedule import Schedule
+from ddtree.training.drafter.start import new_backbone, starting_point
+from ddtree.training.muon import Muon
 
-from .checkpoint import restore_checkpoint, save_checkpoint
-from .dspark import DSparkDistillation
-from .export import export, export_shortlist, serving_flags
 from .gains import HELD_OUT, Gain, report_gains
-from .loss import BlockLoss, Distillation
 from .measure import chain_histograms
 from .prompts import Prompts
-from .schedule import Schedule
 from .settings import TrainRecord, TrainSection, TrainSettings
 from .shards import collect
-from .start import new_backbone, starting_point
 
 ADAM_BETAS = (0.9, 0.99)
 # Adam moves every weight by about its rate a step, which is too much for the layers that DSpark adds.

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..conv_ref import Saving
-from ..delta_ref import DeltaInputs
+from ..deltanet.conv_ref import Saving
+from ..deltanet.delta_ref import DeltaInputs
+from ..deltanet.replay import Replay
 from ..layered import Scattered
-from ..replay import Replay
 from .maker import Arguments, Maker, case
 from .shape import CHECKED, Shape
 

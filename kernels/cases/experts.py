@@ -2,7 +2,7 @@
 
 import torch
 
-from ..experts_ref import Activation, ExpertWeights
+from ..experts.experts_ref import Activation, ExpertWeights
 from .maker import Arguments, Maker, case
 from .shape import CHECKED
 

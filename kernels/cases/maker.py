@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..build_ref import ancestor_mask
 from ..nodes import Nodes
+from ..tree.build_ref import ancestor_mask
 from .shape import CHECKED, Shape
 
 Arguments = tuple[Any, ...]

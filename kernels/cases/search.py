@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
-from ..grow_inputs import (
+from ..adaptive.grow_inputs import (
     FOLLOWERS,
     HIDDEN,
     NODE_FEATURES,
@@ -16,6 +15,7 @@ from ..grow_inputs import (
     ScorerWeights,
     TableRows,
 )
+from ..sampling.draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
 from .maker import Arguments, Maker, case
 
 FAVOURED = 12  # tokens that are likely at every node, and that the trees are made of
@@ -71,7 +71,7 @@ def draw_with_every_setting(make: Maker) -> Arguments:
 
 def grow_tree(make: Maker) -> Arguments:
     """Shapes for the static report. The builder checks this kernel itself, with its own head."""
-    from ..noise import gumbel_noise  # needs Triton
+    from ..sampling.noise import gumbel_noise  # needs Triton
 
     shape = make.shape
 

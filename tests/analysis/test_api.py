@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ddtree import DDTreeError, Tree, diagnose, replay
-from ddtree.analysis.recordings import DrafterFacts, Recording, TraceFiles
-from ddtree.analysis.recordings.stored import Text
+from ddtree.recordings import DrafterFacts, Recording, TraceFiles
+from ddtree.recordings.stored import Text
 from tests.analysis.constructed import constructed
 
 TRACES = [constructed(lambda *_: 0.7, 0.7, seed, length=60) for seed in range(6)]

@@ -4,7 +4,7 @@ import torch
 from ddtree import Engine, SamplingParams
 from ddtree.analysis.diagnosis.lossless import first_difference
 from ddtree.drafters.ngram import NgramDrafter
-from ddtree.kernels.noise_ref import gumbel_noise
+from ddtree.kernels.sampling.noise_ref import gumbel_noise
 from ddtree.target import load_target
 
 PROMPT = [11, 12, 13]

@@ -6,12 +6,13 @@ import torch
 from safetensors.torch import save_file
 
 from ddtree import DDTreeError, Engine, SamplingParams
-from ddtree.analysis.recordings import Recorder, replay, tree_at
-from ddtree.analysis.recordings.backend import EngineBackend
-from ddtree.analysis.recordings.forecast import Pace
+from ddtree.analysis.replay import replay, tree_at
 from ddtree.builders import TREES, TreeSpec
 from ddtree.drafters import load_drafter
 from ddtree.experiments.data import Request
+from ddtree.experiments.record.backend import EngineBackend
+from ddtree.experiments.record.forecast import Pace
+from ddtree.experiments.record.recorder import Recorder
 from ddtree.files import write_tensors
 from ddtree.target import load_target
 from ddtree.tree import Tree
@@ -45,8 +46,8 @@ def recorder(folder, models, params=GREEDY, target="t", drafter="d"):
 
 @pytest.mark.parametrize(("params", "block"), [(GREEDY, 5), (SAMPLED, 3)])
 def test_replay_gives_the_rounds_of_live_decoding(tmp_path, models, params, block, monkeypatch):
-    monkeypatch.setattr("ddtree.analysis.recordings.backend.CHUNK", 7)
-    monkeypatch.setattr("ddtree.analysis.recordings.backend.KEPT_TAPS", 21)
+    monkeypatch.setattr("ddtree.experiments.record.backend.CHUNK", 7)
+    monkeypatch.setattr("ddtree.experiments.record.backend.KEPT_TAPS", 21)
     target, drafter = models
     points = [(tree, *shape) for tree in TREES for shape in SHAPES.get(tree, BUDGETS_AND_WIDTHS)]
     engines = [Engine(target, None, drafter, *point, block_size=block) for point in points]

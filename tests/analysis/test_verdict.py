@@ -7,10 +7,11 @@ import torch
 from ddtree import diagnose
 from ddtree.analysis.diagnosis import judge, summarise, tally
 from ddtree.analysis.diagnosis.simulation import SimulatedDrafter, false_alarms, outcomes, steps_found
-from ddtree.analysis.recordings import DrafterFacts, Trace, replay
-from ddtree.analysis.splits import Markers
+from ddtree.analysis.replay import replay
 from ddtree.analysis.statistics import Bootstrap, Estimate
 from ddtree.builders import TreeSpec
+from ddtree.recordings import DrafterFacts, Trace
+from ddtree.recordings.splits import Markers
 from ddtree.tree import Lattice
 from tests.analysis.constructed import END_THINK, PROMPT, THINK, constructed
 

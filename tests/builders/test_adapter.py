@@ -7,15 +7,15 @@ import torch
 from safetensors import safe_open
 
 from ddtree import DDTreeError
-from ddtree.analysis.recordings import Trace
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.builders.adaptive.adapter import EDGES, STATES
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.vectors import FINE_ROWS, pack_vectors, unpack_vectors
-from ddtree.experiments.harness.adapter import AdapterSection, fit_adapter, kept_if_better
-from ddtree.experiments.harness.answers import Answer
-from ddtree.experiments.harness.drafts import drafts_of_answer, drafts_of_trace
-from ddtree.experiments.harness.embeddings import folder_at_hand, read_embeddings
+from ddtree.recordings import Trace
+from ddtree.training.answers import Answer
+from ddtree.training.head.adapter import AdapterSection, fit_adapter, kept_if_better
+from ddtree.training.head.drafts import drafts_of_answer, drafts_of_trace
+from ddtree.training.head.embeddings import folder_at_hand, read_embeddings
 from ddtree.tree import Lattice
 from tests.tiny import VOCAB, random_adapter
 

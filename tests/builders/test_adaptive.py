@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ddtree import DDTreeError, Engine, SamplingParams
-from ddtree.analysis.recordings import Trace, replay
+from ddtree.analysis.replay import replay
 from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.beam import beam_search
@@ -14,10 +14,11 @@ from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.scorer import Scorer
 from ddtree.builders.adaptive.table import NGramTable
 from ddtree.drafters import load_drafter
-from ddtree.experiments.harness.scorer import fit_scorer
 from ddtree.kernels.backend import TORCH, triton_kernels
-from ddtree.kernels.noise_ref import gumbel_noise
+from ddtree.kernels.sampling.noise_ref import gumbel_noise
+from ddtree.recordings import Trace
 from ddtree.target import load_target
+from ddtree.training.head.scorer import fit_scorer
 from ddtree.tree import Lattice
 from tests.tiny import VOCAB, random_adapter, save_drafter
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from ddtree.analysis.recordings import Trace, replay
+from ddtree.analysis.replay import replay
 from ddtree.builders import TreeSpec
-from ddtree.kernels import passages_cpu, passages_ref
-from ddtree.kernels.grow_inputs import RECENT, WINDOW
+from ddtree.kernels.adaptive import passages_cpu, passages_ref
+from ddtree.kernels.adaptive.grow_inputs import RECENT, WINDOW
+from ddtree.recordings import Trace
 from ddtree.tree import Lattice
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -18,7 +19,7 @@ def random_text(vocab_size, *shape):
 
 @pytest.mark.parametrize("vocab_size", [1, 3, 40, 900])  # from matches everywhere to hardly any
 def test_the_three_forms_choose_the_same_text(vocab_size):
-    passages = pytest.importorskip("ddtree.kernels.passages", reason="needs Triton")
+    passages = pytest.importorskip("ddtree.kernels.adaptive.passages", reason="needs Triton")
     tokens, position = random_text(vocab_size, 4, 6000), torch.tensor([5999, 4100, WINDOW, WINDOW - 1])
     expected = passages_ref.searched_text(tokens, position, 5999, vocab_size)
     in_triton = passages.searched_text(tokens.int().to(DEVICE), position.to(DEVICE), 5999, vocab_size)

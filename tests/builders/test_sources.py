@@ -9,7 +9,7 @@ import torch
 from ddtree.builders.adaptive.context import Context
 from ddtree.builders.adaptive.counting import RAREST_FOLLOWER
 from ddtree.builders.adaptive.table import NGramTable, keys_of
-from ddtree.kernels.grow_inputs import FOLLOWERS, LONGEST_MATCH, ORDERS, WINDOW
+from ddtree.kernels.adaptive.grow_inputs import FOLLOWERS, LONGEST_MATCH, ORDERS, WINDOW
 from ddtree.tree import History
 
 

@@ -4,7 +4,7 @@ import transformers as tf
 from scipy.stats import chisquare
 
 from ddtree import SamplingParams
-from ddtree.kernels.draw_ref import draw_at
+from ddtree.kernels.sampling.draw_ref import draw_at
 from ddtree.sampling import Stages
 from ddtree.target.sampler import Sampler
 

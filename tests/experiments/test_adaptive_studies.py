@@ -9,7 +9,7 @@ from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import NGramTable
 from ddtree.experiments.fit.shortlist import choose_tokens
-from ddtree.experiments.harness.answers import Answer
+from ddtree.training.answers import Answer
 from tests.cli import read_jsonl, run
 from tests.experiments.conftest import FIT
 from tests.tiny import EOS, VOCAB
@@ -92,7 +92,7 @@ def test_a_shortlist_ranks_special_tokens_then_seen_ones_then_low_ids():
 
 
 def test_the_speed_benchmark_times_each_arm_on_the_same_text(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr("ddtree.experiments.speed.study.BASELINES", {"chain": [(1, 2), (3, 4)]})
+    monkeypatch.setattr("ddtree.experiments.benchmarks.speed.study.BASELINES", {"chain": [(1, 2), (3, 4)]})
     settings = [
         "speed.pilot=fit.jsonl",
         "speed.repeats=2",

@@ -11,11 +11,12 @@ import torch
 
 from ddtree import DDTreeError
 from ddtree.engine import preflight
-from ddtree.experiments.harness import backends, recordings, step_times
+from ddtree.experiments.benchmarks.serve_bench.server import started
+from ddtree.experiments.harness import backends
 from ddtree.experiments.harness.resume import with_earlier_defaults
 from ddtree.experiments.harness.saved import as_saved, without
 from ddtree.experiments.harness.store import RunRecord
-from ddtree.experiments.serve_bench.server import started
+from ddtree.experiments.record import recordings, step_times
 from ddtree.serving.offline import launch
 from ddtree.target import load_target
 from ddtree.target.config import stop_ids

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from ddtree.analysis.splits import Markers
 from ddtree.experiments.compare import study
 from ddtree.experiments.compare.rows import Row
 from ddtree.experiments.compare.summary import by_kind_of_text
+from ddtree.recordings.splits import Markers
 from tests.cli import read_jsonl, run, write_jsonl
 from tests.tiny import drafter_config, save_drafter, save_target
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import ddtree
-from ddtree.analysis.recordings import replay
+from ddtree.analysis.replay import replay
 from ddtree.builders.adaptive import AdaptiveHead
-from ddtree.experiments.diagnose.imitation import write_as_served
+from ddtree.experiments.benchmarks.imitation import write_as_served
 from ddtree.experiments.harness.studies import reports
 from tests.analysis.constructed import PROMPT, constructed
-from tests.analysis.test_served import builder, server
 from tests.cli import run
+from tests.recordings.test_served import builder, server
 
 pytestmark = pytest.mark.filterwarnings("ignore:tree .* candidates a position")
 NO_MODELS = ["target.path=/gone/target", "drafter.path=/gone/drafter"]

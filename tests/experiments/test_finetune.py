@@ -13,25 +13,25 @@ import torch
 
 from ddtree import Engine, Lattice, SamplingParams, Trace
 from ddtree.analysis.acceptance import histogram
-from ddtree.analysis.recordings import DrafterFacts, Rounds
 from ddtree.builders import TreeSpec
 from ddtree.drafters import load_drafter
 from ddtree.drafters.config import parse_config
 from ddtree.drafters.shortlist import read_shortlist, save_shortlist
+from ddtree.experiments.benchmarks.imitation import imitated_server, write_as_served
 from ddtree.experiments.data import Request
-from ddtree.experiments.diagnose.imitation import imitated_server, write_as_served
-from ddtree.experiments.harness import answers
 from ddtree.experiments.harness.resume import with_earlier_defaults
 from ddtree.experiments.harness.store import RunRecord
 from ddtree.experiments.train import shards, study
 from ddtree.experiments.train.gains import HELD_OUT, Gain, report_gains
-from ddtree.experiments.train.loss import Distillation, effect_on_length
 from ddtree.experiments.train.measure import chain_histograms
 from ddtree.experiments.train.prompts import Prompts, conversations
-from ddtree.experiments.train.schedule import Schedule
 from ddtree.experiments.train.settings import TrainSection
 from ddtree.hub import read_json
+from ddtree.recordings import DrafterFacts, Rounds
 from ddtree.target import load_target
+from ddtree.training import answers
+from ddtree.training.drafter.loss import Distillation, effect_on_length
+from ddtree.training.drafter.schedule import Schedule
 from tests.cli import run, settings, write_jsonl
 from tests.drafters.common import in_layout, random_tensors, save_random
 from tests.tiny import LAYERS, VOCAB, drafter_config, save_drafter

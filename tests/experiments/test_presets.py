@@ -7,7 +7,8 @@ import transformers
 
 from ddtree import DDTreeError, Engine
 from ddtree.engine import preflight
-from ddtree.experiments.harness import presets, setup
+from ddtree.experiments.harness import setup
+from ddtree.experiments.record import presets
 from ddtree.hub import read_json
 from ddtree.target.config import text_config
 from tests.cli import read_jsonl, run, settings, write_jsonl

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from ddtree import DDTreeError, Engine, SamplingParams, diagnose, load_recording, replay
-from ddtree.analysis.recordings import Rounds, Trace
 from ddtree.analysis.sweep.example import example_round
 from ddtree.builders import TreeSpec
 from ddtree.drafters.block import BlockDrafter
-from ddtree.experiments.harness.recordings import identify
-from ddtree.experiments.sweep.recommendation_check import contenders
+from ddtree.experiments.benchmarks.recommendation_check import contenders
+from ddtree.experiments.record.recordings import identify
+from ddtree.recordings import Rounds, Trace
 from ddtree.tree import Lattice
 from tests.cli import run, settings, write_jsonl
 from tests.drafters.common import dspark, save_random
@@ -90,7 +90,7 @@ def test_the_table_holds_the_rounds_of_live_decoding(home, single):
 
 def test_another_run_replays_with_no_model_until_the_weights_change(sweep, single, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "ddtree.experiments.harness.setup.Models.load", lambda cfg: pytest.fail("a model was loaded")
+        "ddtree.experiments.record.models.Models.load", lambda cfg: pytest.fail("a model was loaded")
     )
     assert sweep(tmp_path / "again", *BARE, recordings=single / "recordings") == 0
     assert results(tmp_path / "again") == results(single)

@@ -10,10 +10,10 @@ from ddtree import Engine, SamplingParams
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.config import parse_config
-from ddtree.experiments.harness import answers
 from ddtree.experiments.train import study as loop
-from ddtree.experiments.train.dspark import DSparkDistillation
 from ddtree.target import load_target
+from ddtree.training import answers
+from ddtree.training.drafter.dspark import DSparkDistillation
 from tests.cli import run, write_jsonl
 from tests.drafters.common import dspark, random_tensors, save_random
 from tests.tiny import LAYERS, MASK, VOCAB, drafter_config

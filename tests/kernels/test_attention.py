@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from ddtree.kernels import attention_cpu, attention_ref, backend
+from ddtree.kernels import backend
+from ddtree.kernels.attention import attention_cpu, attention_ref
 from ddtree.kernels.cases import CASES, Shape, arguments
 from ddtree.kernels.errors import KernelError
 from ddtree.kernels.nodes import Nodes
@@ -14,7 +15,7 @@ from ddtree.kernels.selfcheck import difference
 
 pytest.importorskip("triton")
 
-from ddtree.kernels import attention, flash
+from ddtree.kernels.attention import attention, flash
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU

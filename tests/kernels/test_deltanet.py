@@ -14,7 +14,7 @@ from ddtree.kernels.selfcheck import difference
 
 pytest.importorskip("triton")
 
-from ddtree.kernels import delta_blocks
+from ddtree.kernels.deltanet import delta_blocks
 
 TRITON = triton_kernels()
 CPU = torch.device("cpu")

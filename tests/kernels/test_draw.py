@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from ddtree import SamplingParams
-from ddtree.kernels import draw_ref
-from ddtree.kernels.build_ref import ancestor_mask
 from ddtree.kernels.nodes import Nodes
+from ddtree.kernels.sampling import draw_ref
+from ddtree.kernels.tree.build_ref import ancestor_mask
 from ddtree.sampling import Stages
 from ddtree.target.sampler import Sampler
 
-draw = pytest.importorskip("ddtree.kernels.draw", reason="needs Triton")
+draw = pytest.importorskip("ddtree.kernels.sampling.draw", reason="needs Triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PARENT, DEPTH = [-1, 0, 0, 2, 3, -1], [0, 1, 1, 2, 3, 0]  # the last node is padding
 TOKENS = [9, 1, 2, 2, 3, 0]

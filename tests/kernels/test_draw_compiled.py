@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ddtree.kernels.draw import _join_masses
+from ddtree.kernels.sampling.draw import _join_masses
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ddtree.kernels import product_cpu
-from ddtree.kernels.product_cpu import launcher, pack, product
+from ddtree.kernels.pointwise import product_cpu
+from ddtree.kernels.pointwise.product_cpu import launcher, pack, product
 from ddtree.target import load_target
 
 pytestmark = pytest.mark.skipif(launcher() is None, reason="this build of torch has no OpenMP")

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from ddtree.kernels.backend import TORCH
 from ddtree.kernels.cases import CASES, QWEN36_27B, Shape, arguments
-from ddtree.kernels.delta_ref import DeltaInputs
-from ddtree.kernels.experts_ref import chosen_experts, every_expert
+from ddtree.kernels.deltanet.delta_ref import DeltaInputs
+from ddtree.kernels.experts.experts_ref import chosen_experts, every_expert
 
 SHAPE = Shape(
     size=13, contexts=(30, 0, 5, 9), max_depth=5, page_size=7, dim=16, rotary=8, key_heads=2, value_heads=4

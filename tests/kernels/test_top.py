@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from ddtree.kernels import top_ref
+from ddtree.kernels.sampling import top_ref
 
 pytest.importorskip("triton")
 
-from ddtree.kernels import top
+from ddtree.kernels.sampling import top
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

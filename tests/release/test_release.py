@@ -36,7 +36,7 @@ def stored(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_models():
-    with mock.patch("ddtree.experiments.harness.setup.load_target", side_effect=AssertionError("loaded")):
+    with mock.patch("ddtree.experiments.record.models.load_target", side_effect=AssertionError("loaded")):
         yield
 
 
@@ -113,7 +113,7 @@ def test_training_resumes_to_the_drafter_that_it_had(stored):
 
 
 def test_fitting_resumes_from_its_answers(stored):
-    with mock.patch("ddtree.experiments.harness.answers.decode", side_effect=AssertionError("generated")):
+    with mock.patch("ddtree.training.answers.decode", side_effect=AssertionError("generated")):
         assert run(*COMMANDS["fit"]) == 0
     assert Path("fit/adaptive.head").exists()
 

@@ -31,7 +31,7 @@ def refused(job, capsys):
 @pytest.fixture
 def refused_early(refused):
     with mock.patch(
-        "ddtree.experiments.harness.setup.load_target", side_effect=AssertionError("a model was loaded")
+        "ddtree.experiments.record.models.load_target", side_effect=AssertionError("a model was loaded")
     ):
         yield refused
 

@@ -11,7 +11,7 @@ from ddtree.experiments.compare.study import arm_names
 from ddtree.experiments.data.sets import SETS
 from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.studies import find_study
-from ddtree.experiments.harness.turns import Workload
+from ddtree.experiments.record.turns import Workload
 from ddtree.run import CONF, SPIN_COUNT
 from tests.cli import read_jsonl, run, settings, write_jsonl
 

@@ -73,7 +73,7 @@ def test_the_builder_makes_no_host_sync(served):
 def test_the_noise_given_to_builders_predicts_the_sampler(fp64):
     from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
-    from ddtree.serving.noise import vllm_noise
+    from ddtree.serving.drafting.noise import vllm_noise
 
     torch.manual_seed(0)
     rows, logits = torch.arange(8), torch.randn(8, 300) / 10

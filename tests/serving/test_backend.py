@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import ddtree
-from ddtree.experiments.harness.answers import load_shard
 from ddtree.hub import read_json
 from ddtree.serving.offline import launch
+from ddtree.training.answers import load_shard
 from tests import tiny
 from tests.cli import read_jsonl, run, write_jsonl
 from tests.drafters.common import dspark, save_random

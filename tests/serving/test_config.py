@@ -25,7 +25,7 @@ def ladder_of(config):
 def warnings(monkeypatch):
     said = []
     logger = SimpleNamespace(warning_once=lambda message, *args: said.append(message % args))
-    monkeypatch.setattr("ddtree.serving.config.logger", logger)
+    monkeypatch.setattr("ddtree.serving.startup.config.logger", logger)
     return said
 
 
@@ -65,7 +65,7 @@ def test_ranks_that_share_experts_keep_one_size(models, warnings):
 
 
 def test_a_head_is_found_beside_a_hub_drafter_at_its_revision(models, tmp_path, monkeypatch):
-    from ddtree.serving.config import TreeConfig
+    from ddtree.serving.startup.config import TreeConfig
 
     snapshot = shutil.copytree(models.drafter("dflash"), tmp_path / "snapshot")
     AdaptiveHead.unfitted(tiny.VOCAB).save(snapshot / HEAD_FILE)
@@ -85,7 +85,7 @@ def test_a_head_is_found_beside_a_hub_drafter_at_its_revision(models, tmp_path, 
 
 
 def test_a_drafter_that_the_hub_does_not_hold_gets_no_head(models, warnings):
-    from ddtree.serving.config import TreeConfig
+    from ddtree.serving.startup.config import TreeConfig
 
     spec = configure(models, dict(num_speculative_tokens=20)).speculative_config
     spec.model = "not/a/hub-id"
@@ -96,7 +96,7 @@ def test_a_drafter_that_the_hub_does_not_hold_gets_no_head(models, warnings):
 
 def test_a_drafter_is_read_from_vllms_mirror_of_object_storage(models, monkeypatch):
     from ddtree.builders.adaptive import head_file
-    from ddtree.serving.draft_config import draft_config
+    from ddtree.serving.startup.draft_config import draft_config
 
     def pull(url, folder, *patterns):
         assert url == "s3://bucket/drafter/"
@@ -119,7 +119,7 @@ def test_a_redirected_drafter_is_read_from_its_folder(models, tmp_path, monkeypa
 
 
 def test_capture_sizes_that_the_user_sets_are_kept(models):
-    from ddtree.serving.capture import covering
+    from ddtree.serving.startup.capture import covering
 
     graphs = dict(cudagraph_mode="FULL_DECODE_ONLY", max_decode_cudagraph_capture_requests=2)
     config = configure(models, enforce_eager=False, compilation_config=graphs)

@@ -85,7 +85,7 @@ def test_a_shortlist_on_two_ranks(models, tmp_path):
 
 
 def test_the_shortlist_beside_the_drafter_can_be_turned_off(models, tmp_path):
-    from ddtree.serving.draft_config import shortlist_ids
+    from ddtree.serving.startup.draft_config import shortlist_ids
     from tests.serving.test_refusals import configure
 
     save_shortlist(save_random(tmp_path) / "shortlist.json", torch.tensor([7, 3]))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ddtree.serving.sizing import Sizer, StepCosts
+from ddtree.serving.scheduling.sizing import Sizer, StepCosts
 from tests.serving.cpu.graphs import Graph
 from tests.serving.cpu.syncs import watch
 from tests.serving.harness import BUDGET, greedy, prompt, vllm
@@ -33,8 +33,8 @@ def engine(models, tmp_path_factory):
         patch.setattr(HostPlatform, "get_cudagraph_capture_defaults", constant(defaults))
         patch.setattr(HostPlatform, "get_decode_cudagraph_capture_grid", constant([1, 4]))
         # Each size and each timed batch takes seconds here.
-        patch.setattr("ddtree.serving.sizing.TILE_SIZES", ())
-        patch.setattr("ddtree.serving.costs._doubling_up_to", lambda most: [2])
+        patch.setattr("ddtree.serving.scheduling.sizing.TILE_SIZES", ())
+        patch.setattr("ddtree.serving.startup.costs._doubling_up_to", lambda most: [2])
         patch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
         for name in ("weak_ref_tensor", "weak_ref_tensors"):  # a CUDA extension
             patch.setattr(breakable_cudagraph, name, lambda x: x)
@@ -76,7 +76,7 @@ def test_the_scheduler_gets_the_costs_measured_at_start_up(engine):
 @pytest.fixture
 def layer_calls(monkeypatch):
     """Counts the Python calls of the plugin's DeltaNet layer, which a replay doesn't make."""
-    from ddtree.serving import deltanet
+    from ddtree.serving.verifying import deltanet
 
     calls = []
     verify = deltanet.verify_deltanet
@@ -149,7 +149,7 @@ def test_the_size_follows_requests_as_they_arrive_and_leave(served, monkeypatch)
 
 
 def test_the_scheduler_learns_which_nodes_are_accepted(served, monkeypatch):
-    monkeypatch.setattr("ddtree.serving.sizing.HALF_LIFE_STEPS", float("inf"))
+    monkeypatch.setattr("ddtree.serving.scheduling.sizing.HALF_LIFE_STEPS", float("inf"))
     (output,) = served.check_greedy([prompt(6)], 12)
     seen = served.scheduler.sizer.trees
     paths = [r.path for r in served.rounds][: int(seen.verified[0])]  # A last one may be still in flight.

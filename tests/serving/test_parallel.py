@@ -1,6 +1,6 @@
 from dataclasses import astuple, replace
 
-from ddtree.serving.sizing import StepCosts
+from ddtree.serving.scheduling.sizing import StepCosts
 from tests.serving.harness import greedy, prompt
 
 

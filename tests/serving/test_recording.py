@@ -15,11 +15,11 @@ import pytest
 import torch
 
 import ddtree
-from ddtree.analysis.recordings.replay import build_at
+from ddtree.analysis.replay import build_at
 from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import VLLM_NOISE, AdaptiveHead
-from tests.analysis.test_served import drain, full_disk
 from tests.cli import run
+from tests.recordings.test_served import drain, full_disk
 from tests.serving.cpu.syncs import watch
 from tests.serving.harness import Served, greedy, prompt, vllm
 
@@ -78,8 +78,8 @@ def served(models, loop):
     settings = dict(async_scheduling=True, num_gpu_blocks_override=6, **LIMITS)
     with pytest.MonkeyPatch.context() as patch:
         # Each size and each timed batch takes seconds here.
-        patch.setattr("ddtree.serving.sizing.TILE_SIZES", ())
-        patch.setattr("ddtree.serving.costs._doubling_up_to", lambda most: [1])
+        patch.setattr("ddtree.serving.scheduling.sizing.TILE_SIZES", ())
+        patch.setattr("ddtree.serving.startup.costs._doubling_up_to", lambda most: [1])
         with models.serve("dense", "dflash", speculation, **settings) as engine:
             yield engine
 
@@ -197,7 +197,7 @@ def test_a_share_of_a_batch_gets_its_own_candidates(served, monkeypatch):
 
 @pytest.mark.parametrize("fp64", [False, True])
 def test_the_noise_without_vllm_is_vllms(fp64):
-    from ddtree.serving.noise import vllm_noise
+    from ddtree.serving.drafting.noise import vllm_noise
 
     torch.manual_seed(0)
     seeds = torch.randint(-(2**63), 2**63 - 1, (4, 1))

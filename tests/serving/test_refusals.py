@@ -136,7 +136,7 @@ def test_a_shortlist_that_cannot_be_used_is_refused(models, tmp_path):
 )
 def test_settings_that_would_be_silently_wrong(config, monkeypatch, field, value, flag):
     """Set after vLLM's own checks, several of which need a GPU."""
-    from ddtree.serving.checks import check_config
+    from ddtree.serving.startup.checks import check_config
 
     check_config(config)
     section, _, name = field.rpartition(".")
@@ -146,7 +146,7 @@ def test_settings_that_would_be_silently_wrong(config, monkeypatch, field, value
 
 
 def test_kv_connectors(config):
-    from ddtree.serving.checks import check_config
+    from ddtree.serving.startup.checks import check_config
 
     changed = copy.copy(config)
     changed.kv_transfer_config = configs.KVTransferConfig()

@@ -82,9 +82,9 @@ def test_once_masks_apply_a_chain_costs_only_its_own_rows(served):
 
 
 def test_the_log_names_the_first_fall_back_and_counts_the_others(served, caplog, monkeypatch):
-    monkeypatch.setattr("ddtree.serving.processors.chains.REPORT_SECONDS", 0)
+    monkeypatch.setattr("ddtree.serving.verifying.chains.REPORT_SECONDS", 0)
     # A command line that ran earlier in this process has had Hydra disable every logger.
-    monkeypatch.setattr("ddtree.serving.processors.chains.logger.disabled", False)
+    monkeypatch.setattr("ddtree.serving.verifying.chains.logger.disabled", False)
     chains = served.runner.rejection_sampler.chains
     chains.counts.clear()
     chains.reported_total = 0

@@ -72,7 +72,7 @@ def layout(slots, tokens, depth, roots):
 def test_a_node_is_processed_as_the_end_of_its_own_path(seed):
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 
-    from ddtree.serving.processors.paths import Paths, process_logits
+    from ddtree.serving.verifying.paths import Paths, process_logits
 
     torch.manual_seed(seed)
     texts = torch.randint(3, (len(REQUESTS), PROMPT + 1 + seed))

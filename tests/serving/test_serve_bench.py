@@ -7,8 +7,8 @@ from contextlib import nullcontext
 import pytest
 
 from ddtree import DDTreeError
-from ddtree.experiments.serve_bench import arms, serve_steps
-from ddtree.experiments.serve_bench import study as serve_bench
+from ddtree.experiments.benchmarks.serve_bench import arms, serve_steps
+from ddtree.experiments.benchmarks.serve_bench import study as serve_bench
 from tests import tiny
 from tests.cli import settings
 
@@ -107,7 +107,7 @@ def test_end_to_end(models, tmp_path, monkeypatch, capsys):
 def test_a_server_that_fails_is_reported_and_the_next_arm_runs(checkpoint, tmp_path, monkeypatch):
     start = serve_bench.server
     monkeypatch.setattr(serve_bench, "VLLM", [sys.executable, "-c", "exit('ValueError: no MTP weights')"])
-    monkeypatch.setattr("ddtree.experiments.serve_bench.server.version", lambda name: "0.35.0")
+    monkeypatch.setattr("ddtree.experiments.benchmarks.serve_bench.server.version", lambda name: "0.35.0")
     monkeypatch.setattr(
         serve_bench, "server", lambda *args: start(*args) if "mtp" in args[0][-1] else nullcontext()
     )

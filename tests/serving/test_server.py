@@ -9,7 +9,7 @@ from urllib.request import urlopen
 import pytest
 import torch
 
-from ddtree.experiments.serve_bench.server import VLLM, server
+from ddtree.experiments.benchmarks.serve_bench.server import VLLM, server
 from ddtree.experiments.server_depth.metrics import ACCEPTED, parse
 from tests import tiny
 from tests.serving.harness import BUDGET

@@ -6,10 +6,10 @@ from itertools import cycle, islice
 import pytest
 import torch
 
-from ddtree.analysis.recordings import Trace
 from ddtree.builders import TreeSpec
 from ddtree.kernels.backend import TORCH
-from ddtree.serving.sizing import HALF_LIFE_STEPS, Ladder, Sizer, StepCosts
+from ddtree.recordings import Trace
+from ddtree.serving.scheduling.sizing import HALF_LIFE_STEPS, Ladder, Sizer, StepCosts
 from ddtree.tree import Lattice
 
 # Milliseconds of a step in vLLM on an H200, at Qwen3.6-27B's shapes, with version 0.1.0.

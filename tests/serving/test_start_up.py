@@ -8,8 +8,8 @@ from tests.serving.harness import BUDGET, prompt
 def test_a_users_scheduler_and_a_failed_timing_still_serve_trees(models, monkeypatch):
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
-    from ddtree.serving.scheduler import with_trees
-    from ddtree.serving.verifier import Verifier
+    from ddtree.serving.scheduling.scheduler import with_trees
+    from ddtree.serving.verifying.verifier import Verifier
 
     class Counting(AsyncScheduler):
         steps = 0

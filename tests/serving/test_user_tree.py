@@ -82,7 +82,7 @@ def test_vllms_warm_up_is_cut_to_the_rows_that_memory_is_kept_for(served):
 def test_a_warm_up_step_with_more_requests_than_can_draft_decodes_plainly(served):
     from vllm.v1.core.sched.output import SchedulerOutput
 
-    from ddtree.serving.step import cut_to_fit
+    from ddtree.serving.verifying.step import cut_to_fit
 
     step = SchedulerOutput.make_empty()
     step.num_spec_tokens_to_schedule = BUDGET

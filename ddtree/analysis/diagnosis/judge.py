@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..recordings import DrafterFacts
+from ddtree.recordings import DrafterFacts
+
 from ..statistics import Estimate
 from .summary import Depth, Diagnosis
 from .trend import MIN_TRIED, Trend

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ddtree.kernels.noise_ref import gumbel_noise
+from ddtree.kernels.sampling.noise_ref import gumbel_noise
 from ddtree.sampling import SamplingParams
 from ddtree.target import Target
 

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from ddtree.builders import Builder
-
-from ..recordings import Rounds, Trace
-from ..served import ServedRounds, ServedTrace
-from ..splits import Markers, split_name
+from ddtree.recordings import Rounds, Trace
+from ddtree.recordings.served import ServedRounds, ServedTrace
+from ddtree.recordings.splits import Markers, split_name
 
 CAUSES = ("not a candidate", "cut by the budget", "end of block", "end of text")
 MISS, BUDGET, BLOCK, TEXT = range(4)

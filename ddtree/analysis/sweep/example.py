@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddtree.builders import Builder
+from ddtree.recordings import Rounds, Trace
 
-from ..recordings import Rounds, Trace, tree_at
+from ..replay import tree_at
 
 DRAWN_NODES = 32
 CONTEXT = 12  # tokens shown before a round

@@ -8,11 +8,12 @@ from typing import Any
 from ddtree.builders import TreeSpec
 from ddtree.errors import DDTreeError
 from ddtree.files import read_stored
+from ddtree.recordings import Recording, TraceFiles
+from ddtree.recordings.splits import Markers
+from ddtree.recordings.stored import TRACE_FORMAT, Text
 
 from ..diagnosis import Tally, tally
-from ..recordings import Recording, TraceFiles, replay
-from ..recordings.stored import TRACE_FORMAT, Text
-from ..splits import Markers
+from ..replay import replay
 from .prompt import PromptResult, RecordedAt, prompt_files
 from .result import SweepResult
 

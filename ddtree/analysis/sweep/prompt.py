@@ -8,12 +8,13 @@ from typing import Any
 
 from ddtree.builders import Builder, TreeSpec
 from ddtree.files import read_stored, write_stored
+from ddtree.recordings import DrafterFacts, Rounds, Trace, TraceFiles
+from ddtree.recordings.splits import Markers
 
 from ..acceptance import histogram
 from ..diagnosis import Tally, tally
-from ..recordings import DrafterFacts, Rounds, Trace, TraceFiles, replay
+from ..replay import replay
 from ..speeds import Setting
-from ..splits import Markers
 from .example import ExampleRound, decode, example_round
 
 PROMPT_FORMAT = 1

@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from ddtree.files import read_stored, write_stored
+from ddtree.recordings import DrafterFacts
+from ddtree.recordings.splits import Markers
 
 from ..acceptance import Acceptance
 from ..diagnosis import Diagnosis, Verdict
 from ..recommendation import Recommendation
-from ..recordings import DrafterFacts
 from ..speeds import Cost, PointResult, Setting
-from ..splits import Markers
 from .example import ExampleRound
 
 SWEEP_FILE = "sweep.json"

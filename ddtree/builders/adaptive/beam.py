@@ -6,8 +6,8 @@ operations. `search.py` builds the same tree quickly on a CPU, and `on_gpu.py` o
 
 import torch
 
-from ddtree.kernels.build_ref import best_of_levels
-from ddtree.kernels.grow_inputs import Limits
+from ddtree.kernels.adaptive.grow_inputs import Limits
+from ddtree.kernels.tree.build_ref import best_of_levels
 from ddtree.tree import History, Lattice, Tree
 
 from .head import AdaptiveHead

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 import torch
 
+from ddtree.kernels.adaptive.grow_inputs import Limits
 from ddtree.kernels.backend import Kernels
-from ddtree.kernels.grow_inputs import Limits
 from ddtree.tree import History, Lattice, Tree
 
 from .adapter import CANDIDATES

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddtree.kernels.grow_inputs import COPIED, LONGEST_MATCH, LONGEST_VOTE, WINDOW
-from ddtree.kernels.passages_ref import searched_text
+from ddtree.kernels.adaptive.grow_inputs import COPIED, LONGEST_MATCH, LONGEST_VOTE, WINDOW
+from ddtree.kernels.adaptive.passages_ref import searched_text
 from ddtree.tree import History
 
 

@@ -6,7 +6,7 @@ Shapes: E contexts, and P positions in the texts.
 import torch
 from torch import Tensor
 
-from ddtree.kernels.grow_inputs import FOLLOWERS
+from ddtree.kernels.adaptive.grow_inputs import FOLLOWERS
 
 RAREST_FOLLOWER = 0.04  # Rarer ones would take room in the file, and add next to nothing.
 DISCOUNT = 0.8  # A context that one text had will be in far less than one of as many new texts.

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ddtree.kernels.noise_ref import gumbel_noise
+from ddtree.kernels.sampling.noise_ref import gumbel_noise
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Noise:
         return self.in_torch(seed, position, token)
 
 
-ENGINE_NOISE = Noise(gumbel_noise, "ddtree.kernels.noise:gumbel_noise")
+ENGINE_NOISE = Noise(gumbel_noise, "ddtree.kernels.sampling.noise:gumbel_noise")
 
 LOW_32 = 2**32 - 1
 SECOND_DOMAIN = 0x9E3779B9  # starts the hash that gives vLLM's float64 noise its upper bits
@@ -56,7 +56,7 @@ def _vllm_noise(seed: Tensor, position: Tensor, token: Tensor, fp64: bool) -> Te
 
 # By vLLM's `use_fp64_gumbel`.
 VLLM_NOISE = {
-    False: Noise(partial(_vllm_noise, fp64=False), "ddtree.serving.noise:noise_32"),
-    True: Noise(partial(_vllm_noise, fp64=True), "ddtree.serving.noise:noise_64"),
+    False: Noise(partial(_vllm_noise, fp64=False), "ddtree.serving.drafting.noise:noise_32"),
+    True: Noise(partial(_vllm_noise, fp64=True), "ddtree.serving.drafting.noise:noise_64"),
 }
 COMPILED_NOISES = (None, ENGINE_NOISE, VLLM_NOISE[False], VLLM_NOISE[True])  # known by their places

@@ -7,9 +7,9 @@ from pkgutil import resolve_name
 import torch
 from torch import Tensor
 
-from ddtree.kernels.grow import grow_tree
-from ddtree.kernels.grow_inputs import Edges, Limits, Requests
-from ddtree.kernels.passages import searched_text
+from ddtree.kernels.adaptive.grow import grow_tree
+from ddtree.kernels.adaptive.grow_inputs import Edges, Limits, Requests
+from ddtree.kernels.adaptive.passages import searched_text
 from ddtree.kernels.selfcheck import error_summary
 from ddtree.tree import History, Lattice, Tree
 

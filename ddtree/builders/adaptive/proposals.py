@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddtree.kernels.grow_inputs import DRAFTED, ORDERS, WINDOW
+from ddtree.kernels.adaptive.grow_inputs import DRAFTED, ORDERS, WINDOW
 from ddtree.tree import History, Lattice
 
 from .context import Context

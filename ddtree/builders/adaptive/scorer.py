@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ddtree.kernels.grow_inputs import FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, ScorerWeights
+from ddtree.kernels.adaptive.grow_inputs import FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, ScorerWeights
 
 from .proposals import Proposals
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from numba import njit
 
-from ddtree.kernels.compiling import cached
-from ddtree.kernels.grow_inputs import (
+from ddtree.kernels.adaptive.grow_inputs import (
     COPIED,
     DRAFTED,
     FLOOR,
@@ -28,7 +27,8 @@ from ddtree.kernels.grow_inputs import (
     WINDOW,
     Limits,
 )
-from ddtree.kernels.passages_cpu import searched_text
+from ddtree.kernels.adaptive.passages_cpu import searched_text
+from ddtree.kernels.compiling import cached
 from ddtree.tree import History, Lattice, Tree
 
 from .head import AdaptiveHead

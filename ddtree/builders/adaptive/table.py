@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddtree.kernels.grow_inputs import FOLLOWERS, KEY_FACTOR, KEY_MASK, ORDERS, TOKEN_FACTOR, TableRows
+from ddtree.kernels.adaptive.grow_inputs import (
+    FOLLOWERS,
+    KEY_FACTOR,
+    KEY_MASK,
+    ORDERS,
+    TOKEN_FACTOR,
+    TableRows,
+)
 
 from .counting import best_followers, texts_and_repeats, worth_of_hashed_rows, worth_of_rows
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddtree.kernels.sampling.draw_ref import DrawSettings
+
 from ...kernels.backend import Kernels
-from ...kernels.draw_ref import DrawSettings
 from ...kernels.nodes import Nodes
 from ...sampling import SamplingParams, Stages
 from ...target.sampler import Sampler

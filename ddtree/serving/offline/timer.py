@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from ..costs import Trial
+from ..startup.costs import Trial
 
 
 class StepTimer:

@@ -24,7 +24,7 @@ from ...drafters.load import load_block_drafter
 from ...drafters.recording import ANCHORS_PER_PASS, candidates_along, joined_on_cpu
 from ...errors import DDTreeError
 from ...kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
-from ..draft import VocabProjection
+from ..drafting.draft import VocabProjection
 from .draws import Draws
 from .messages import DRAFTER_KEY, READ_KEY, DrafterRequest, LoadedDrafter
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ddtree.kernels.experts.experts_ref import Activation, ExpertWeights
+
 from ...kernels.backend import Kernels
-from ...kernels.experts_ref import Activation, ExpertWeights
 from ..attention import Attention
 from ..family import Decoder, Family
 from ..layers import MLP, Layer

@@ -11,7 +11,7 @@ import pytest
 
 from ddtree import Engine, SamplingParams
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.turns import announce
+from ddtree.experiments.record.turns import announce
 from tests.cli import read_jsonl, run, write_jsonl
 from tests.experiments.data.common import assistant, user
 from tests.tiny import save_drafter

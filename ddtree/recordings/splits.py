@@ -1,0 +1,73 @@
+"""What results are split by: reasoning and tool calls within a text, and the fields of the prompts' rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ddtree.errors import DDTreeError
+
+REASONING_MARKERS = ("<think>", "</think>")
+TOOL_CALL_MARKERS = ("<tool_call>", "</tool_call>")
+MARKERS = REASONING_MARKERS + TOOL_CALL_MARKERS
+BUILT_IN_SPLITS = ("data set", "context", "phase", "content")
+FEW_VALUES = 12  # A field with more is split by only on request.
+NO_VALUE = "(none)"
+Pair = tuple[int, int]  # the ids of an opening and a closing token
+
+
+@dataclass(frozen=True)
+class Markers:
+    """None where the vocabulary has no such tokens."""
+
+    reasoning: Pair | None = None
+    tool_call: Pair | None = None
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Markers":
+        return cls.in_vocabulary(tokenizer.get_vocab() if tokenizer else {})
+
+    @classmethod
+    def in_vocabulary(cls, vocabulary: Mapping[str, int]) -> "Markers":
+        def pair(opening: str, closing: str) -> Pair | None:
+            if opening in vocabulary and closing in vocabulary:
+                return vocabulary[opening], vocabulary[closing]
+            return None
+
+        return cls(pair(*REASONING_MARKERS), pair(*TOOL_CALL_MARKERS))
+
+    def label(self, tokens: Sequence[int], prompt_length: int) -> dict[str, np.ndarray]:
+        """For each kind of split, the label [A] of what follows each anchor. A prompt may open a span."""
+        anchors = slice(prompt_length - 1, -1)
+        labels = {"phase": np.where(_inside(tokens, self.reasoning)[anchors], "reasoning", "answer")}
+        if self.tool_call:
+            labels["content"] = np.where(_inside(tokens, self.tool_call)[anchors], "tool call", "prose")
+        return labels
+
+
+def _inside(tokens: Sequence[int], pair: Pair | None) -> np.ndarray:
+    """[S]: whether the last marker up to each token is the opening one."""
+    if pair is None:
+        return np.zeros(len(tokens), bool)
+    ids = np.asarray(tokens)
+    places = np.arange(len(tokens))
+    opened, closed = (np.maximum.accumulate(np.where(ids == marker, places, -1)) for marker in pair)
+    return opened > closed
+
+
+def field_labels(rows: Sequence[Mapping[str, str]], names: Sequence[str] | None) -> list[dict[str, str]]:
+    """Each row's label for each field in `names`. None takes every field that has a few values."""
+    present = list(dict.fromkeys(name for row in rows for name in row))
+    if names is None:
+        values = {name: {row.get(name) for row in rows} for name in present}
+        names = [name for name in present if 1 < len(values[name]) <= min(FEW_VALUES, len(rows) - 1)]
+    wanted = [name.lower() for name in names]  # as the rows' own names are
+    if missing := [name for name in wanted if name not in present]:
+        known = f"they have {', '.join(present)}" if present else "they have none"
+        raise DDTreeError(f"split_by: no row of the prompts has a short field {missing[0]!r}; {known}")
+    return [{name: row.get(name, NO_VALUE) for name in wanted} for row in rows]
+
+
+def split_name(field: str) -> str:
+    return f"field {field}" if field in BUILT_IN_SPLITS else field

@@ -1,0 +1,1 @@
+"""From the target's taps to each request's next tree."""

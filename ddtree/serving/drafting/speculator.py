@@ -1,0 +1,188 @@
+"""vLLM's block drafter at its own block size, followed by the builder in the same CUDA graph."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.distributed import get_tp_group
+from vllm.logger import init_logger
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from ddtree.builders import Builder, raise_if_refused
+from ddtree.builders.adaptive import AdaptiveHead, find_head
+from ddtree.builders.adaptive.builder import LATTICE_WIDTH
+from ddtree.kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
+from ddtree.tree import Lattice
+
+from ..startup.capture import covering
+from .draft import BlockSpeculator
+from .history import Histories
+from .noise import sampler_noise
+from .trees import Trees
+
+logger = init_logger(f"vllm.{__name__}")
+
+# The drafter's graph stores this many of the target's rows, whether the step had them or not. vLLM stores any
+# further ones before the replay. The first figure is about what a GPU does for free.
+GRAPH_CONTEXT_ROWS = 256
+GRAPH_CONTEXT_ROWS_PER_REQUEST = 4
+# vLLM does this work with its own kernels, so ours need not be compiled and checked at start-up.
+VLLM_KERNELS = EXPERT_KERNELS | {
+    "rotate_and_store",
+    "add_norm",
+    "gated_norm",
+    "silu_gate",
+    "gelu_gate",
+    "sigmoid_gate",
+    "chain_delta",
+    "draw_tokens",
+}
+
+
+class TreeSpeculator(BlockSpeculator):
+    """B requests, each with a tree of N nodes, the root included."""
+
+    _speculator_name = "DDTree"
+    vllm_config: Any
+
+    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+        super().__init__(vllm_config, device)
+        self.config = config = self.speculative_config.speculator_config
+        self.req_states = req_states
+        self.ladder = config.ladder(vllm_config.scheduler_config)
+        self.builder = config.builder(self._load_head() if config.tree.is_adaptive else None)
+        self.builds_in_graph = config.tree.is_built_in  # A user's builder may wait for the device.
+        self.chain_builder = config.chain_builder()
+        # A recording must hold the candidates of other trees too, which may be wider.
+        self.lattice_width = max(self.builder.width, LATTICE_WIDTH if config.recording else 1)
+        unused = VLLM_KERNELS if vllm_config.model_config.is_hybrid else VLLM_KERNELS | DELTANET_KERNELS
+        self.kernels = load_kernels(config.options["kernels"], device, self.dtype, unused)
+        self.use_draft_logits = False  # The walk doesn't need the drafter's probabilities.
+
+        nodes = config.num_speculative_tokens + 1
+        max_depth = max(self.builder.max_depth, self.chain_builder.max_depth)
+        self.trees = Trees(self.max_num_reqs, nodes, max_depth, device)
+        self.histories = Histories(req_states, self.ladder.most_drafted)
+        self.lattice_columns: dict[str, Tensor] = {}  # the latest draft, in batch order; see `drafted`
+        # [B, 3, N]: tokens, parents and depths in batch order. The base class returns `draft_tokens`.
+        self.built = torch.zeros(self.max_num_reqs, 3, nodes, dtype=torch.int64, device=device)
+        self.built[:, :2] = -1
+        self.draft_tokens = self.built[:, 0, 1:]
+
+        # To the base class, steps are the rows that it reads from each block.
+        self.num_speculative_steps = config.depth
+        self.sample_indices = self.built.new_zeros(self.max_num_reqs * config.depth)
+        self.sample_pos = torch.zeros_like(self.sample_indices)
+        self.sample_idx_mapping = torch.full_like(self.sample_indices, -1)
+        logger.info(
+            "%s tree of %s nodes, at most %d deep, from blocks of %d rows, with %s kernels",
+            config.tree.name,
+            " or ".join(map(str, sorted(self.ladder.most_requests))),
+            self.builder.max_depth,
+            self.num_query_per_req,
+            self.kernels.name,
+        )
+
+    def _load_head(self) -> AdaptiveHead:
+        """The adaptive tree's head, reading vLLM's noise where it was fitted with ours."""
+        head = find_head(self.config.drafter, self.config.options["head"], self.req_states.vocab_size)
+        head = head.to(self.device)
+        return replace(head, sources=head.sources.with_sampler(sampler_noise(self.use_fp64_gumbel)))
+
+    def set_attn(self, *args: Any, **kwargs: Any) -> None:
+        """The attention backends made here, and the graph manager after them, size their graphs alike."""
+        requests = self.ladder.most_drafted
+        self.vllm_config = covering(self.vllm_config, requests, requests * self.num_query_per_req)
+        super().set_attn(*args, **kwargs)
+
+    def _num_graph_context_tokens(self, num_reqs: int) -> int:
+        whole_trees = num_reqs * (self.speculative_config.num_speculative_tokens + 1)
+        usual = max(GRAPH_CONTEXT_ROWS, num_reqs * GRAPH_CONTEXT_ROWS_PER_REQUEST)
+        return int(min(whole_trees, usual, self.max_num_tokens))
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        super().add_request(req_index, new_req_data)
+        self.histories.forget(req_index)
+
+    def propose(
+        self,
+        input_batch: Any,
+        attn_metadata: Any,
+        slot_mappings: Any,
+        last_hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        """The next trees' tokens [B, budget], without their roots."""
+        slots = input_batch.idx_mapping
+        if input_batch.num_draft_tokens:
+            source, destination = self.trees.moves(slots, input_batch.query_start_loc[: len(slots) + 1])
+            for tap in aux_hidden_states or [last_hidden_states]:
+                tap[destination] = tap[source]
+        tokens: Tensor = super().propose(
+            input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states, *args, **kwargs
+        )
+        # A dummy batch names slots that live requests may hold.
+        if not kwargs.get("dummy_run") and kwargs["num_speculative_tokens"]:
+            self._finish_trees(input_batch)
+        return tokens
+
+    def drafted(self, requests: int) -> Lattice:
+        """The lattices of the latest batch that drafted. The next draft overwrites them."""
+        return Lattice(**{name: column[:requests] for name, column in self.lattice_columns.items()})
+
+    def _generate_draft(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
+        """Everything in here is captured, so `num_reqs` may count padding."""
+        hidden = self._run_model(*args, **kwargs)
+        requests = min(num_reqs, self.ladder.most_drafted)  # Only a dummy batch has more.
+        depth = self.num_speculative_steps
+        block_size = self.num_query_per_req
+        rows = self.sample_indices[: requests * depth].view(requests, depth)
+        self.histories.refresh(
+            slots=self.sample_idx_mapping[: requests * depth : depth],
+            anchor_positions=self.input_buffers.positions[: requests * block_size : block_size],
+            seeds=self.seeds,
+            temperatures=self.temperature,
+        )
+        self._keep(self.lattice(hidden[rows], self.histories.first(requests), self.lattice_width))
+        if self.builds_in_graph:
+            self.built[:requests] = self._build(self.builder, requests)
+
+    def _keep(self, lattice: Lattice) -> None:
+        """Copy it to fixed buffers, because what follows a replay can't reach the graph's own tensors."""
+        for name, column in vars(lattice).items():
+            if column is None:
+                continue
+            if name not in self.lattice_columns:  # The first draft is never a capture.
+                self.lattice_columns[name] = column.new_empty(self.ladder.most_drafted, *column.shape[1:])
+            self.lattice_columns[name][: len(column)] = column
+
+    def _finish_trees(self, batch: Any) -> None:
+        """The building that no graph holds. The trees are then stored by request slot."""
+        requests = batch.num_reqs
+        built = self.built[:requests]
+        if not self.builds_in_graph:
+            built.copy_(self._build(self.builder, requests))
+            raise_if_refused(self.builder)
+        chain_only = self.trees.chain_only[batch.idx_mapping_np]
+        if chain_only.any():
+            is_chain = async_tensor_h2d(chain_only, device=self.device)[:, None, None]
+            built.copy_(torch.where(is_chain, self._build(self.chain_builder, requests), built))
+        ranks = get_tp_group()
+        if ranks.world_size > 1:  # They must verify one tree even if their drafters round a near tie apart.
+            built.copy_(ranks.all_gather(built, 0)[:requests])
+        self.trees.parent[batch.idx_mapping] = built[:, 1]
+        self.trees.depth[batch.idx_mapping] = built[:, 2]
+
+    def _build(self, builder: Builder, requests: int) -> Tensor:
+        """[B, 3, N], padded to the budget. vLLM counts a token of -1 as not drafted."""
+        lattice = self.drafted(requests).narrow(builder.width)
+        tree = builder(lattice, self.histories.first(requests), self.kernels)
+        packed = torch.stack([tree.tokens, tree.parent, tree.depth], 1)
+        if missing := self.trees.size - packed.shape[2]:
+            packed = F.pad(packed, (0, missing))
+        packed[:, :2].masked_fill_(packed[:, 2:] == 0, -1)
+        return packed

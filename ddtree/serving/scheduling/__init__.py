@@ -1,0 +1,1 @@
+"""How many rows each request gets in a step."""

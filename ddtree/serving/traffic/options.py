@@ -1,0 +1,42 @@
+"""The keys of `speculator_options` that concern recording."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ddtree.errors import DDTreeError
+
+RECORD_OPTIONS: dict[str, Any] = {"record": None, "record_share": 1.0, "record_max_gb": 10.0}
+
+
+@dataclass(frozen=True)
+class RecordOptions:
+    folder: Path
+    share: float  # of the requests
+    max_bytes: int  # of the whole folder
+
+    @classmethod
+    def read(cls, options: Mapping[str, Any]) -> "RecordOptions | None":
+        """None if the server doesn't record."""
+        folder = options["record"]
+        if folder is None:
+            for name, default in RECORD_OPTIONS.items():
+                if options[name] != default:
+                    raise DDTreeError(f'"{name}" does nothing without "record", the folder to record in')
+            return None
+        if not isinstance(folder, str) or not folder:
+            raise DDTreeError(f'"record" must be the path of a folder, not {folder!r}')
+        share = options["record_share"]
+        if type(share) not in (int, float) or not 0 < share <= 1:
+            raise DDTreeError(f'"record_share" must be above 0 and at most 1, not {share!r}')
+        gigabytes = options["record_max_gb"]
+        if type(gigabytes) not in (int, float) or not 0 < gigabytes < math.inf:
+            raise DDTreeError(f'"record_max_gb" must be a number above 0, not {gigabytes!r}')
+        return cls(Path(folder).expanduser().absolute(), share, round(gigabytes * 1e9))
+
+    def takes(self, request_id: str) -> bool:
+        """By a hash, so that a request that resumes after a preemption gets the same answer."""
+        return zlib.crc32(request_id.encode(errors="replace")) < self.share * 2**32

@@ -1,0 +1,187 @@
+"""What the serving thread does for a recording: it queues copies to the host, and waits for none."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np, stream
+
+from ddtree.recordings.served.format import ServedDrafter, Server
+from ddtree.recordings.splits import MARKERS
+
+from ..scheduling.sizing import StepCosts
+from ..startup.costs import PROMPT_TOKENS
+from ..startup.draft_config import draft_config
+from .log import Log
+from .options import RecordOptions
+from .writer import Admitted, Stepped, Writer
+
+logger = init_logger(f"vllm.{__name__}")
+
+SAMPLING_KEYS = (
+    "max_tokens",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+STORED_TYPES = {"tokens": torch.int32, "logq": torch.float16, "next": torch.int16, "entropy": torch.float16}
+
+
+class TrafficRecorder:
+    """Made once the server has warmed up, so that it sees no made-up request."""
+
+    def __init__(self, runner: Any, options: RecordOptions, costs: StepCosts | None) -> None:
+        self.runner = runner
+        self.options = options
+        head = runner.speculator.config.head_file()
+        log = Log(options, _describe(runner, costs), head, runner.parallel_config.data_parallel_size)
+        self.writer = Writer(log, logger.warning, lambda: current_platform.set_device(runner.device))
+        logger.info("Recording %.4g%% of requests, prompts included, in %s", 100 * options.share, log.folder)
+
+    def admit(self, new_requests: list[Any]) -> None:
+        """After vLLM has given them slots, and seeds to those that have none."""
+        with self._contained():
+            self._admit(new_requests)
+
+    def step(self, batch: Any, output: Any, has_drafted: bool) -> None:
+        """After the draft is launched. `output` is vLLM's, whose tokens are on their way to the host."""
+        with self._contained():
+            self._step(batch, output, has_drafted)
+
+    def leave(self, request_id: str) -> None:
+        self.writer.leave(request_id)
+
+    def close(self) -> None:
+        self.writer.close()
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """A fault, such as a lack of memory for a copy, ends the recording and not the server."""
+        try:
+            yield
+        except Exception as error:
+            self.writer.stop(error)
+
+    def _admit(self, new_requests: list[Any]) -> None:
+        runner = self.runner
+        for request in new_requests:
+            params = request.sampling_params
+            has_tokens = request.prompt_token_ids is not None and request.prompt_embeds is None
+            if params is None or not has_tokens or not self.options.takes(request.req_id):
+                continue
+            slot = runner.req_states.req_id_to_index[request.req_id]
+            admitted = Admitted(
+                request_id=request.req_id,
+                tokens=list(request.prefill_token_ids),  # In one process this is the scheduler's own list.
+                sent_length=request.prompt_len,
+                max_length=min(request.prompt_len + params.max_tokens, runner.max_model_len),
+                stop_ids=frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None}),
+                seed=int(runner.sampler.sampling_states.seeds.np[slot]),
+                temperature=float(params.temperature),
+                has_grammar=params.structured_outputs is not None,
+                sampling={name: getattr(params, name) for name in SAMPLING_KEYS},
+            )
+            self.writer.admit(admitted)
+
+    def _step(self, batch: Any, output: Any, has_drafted: bool) -> None:
+        writer = self.writer
+        rows = {name: row for row, name in enumerate(batch.req_ids) if name in writer.recorded}
+        if not rows:
+            return
+        if not writer.has_room():
+            for request_id in rows:
+                writer.leave(request_id)
+            return
+        drafts = self._copy_drafts(batch.num_reqs, list(rows.values())) if has_drafted else {}
+
+        # vLLM copies the step's tokens on this stream too, so one event covers them.
+        main_stream = self.runner.main_stream
+        copy_stream = self.runner.output_copy_stream
+        copied = torch.Event(blocking=True)
+        with stream(copy_stream, main_stream):
+            copy_stream.wait_stream(main_stream)
+            on_host = {name: async_copy_to_np(column) for name, column in drafts.items()}
+            copied.record(copy_stream)
+        for column in drafts.values():
+            column.record_stream(copy_stream)  # Its memory isn't reused before the copy has read it.
+
+        nodes = batch.num_draft_tokens_per_req
+        step = Stepped(
+            rows=rows,
+            nodes=np.zeros(batch.num_reqs, int) if nodes is None else nodes.copy(),
+            sampled=output.sampled_token_ids,
+            counts=output.num_sampled_tokens_np,
+            drafts=on_host,
+            wait=copied.synchronize,
+        )
+        writer.step(step)
+
+    def _copy_drafts(self, requests: int, rows: list[int]) -> dict[str, Tensor]:
+        """On the device, because the next draft overwrites the speculator's buffers."""
+        lattice = self.runner.speculator.drafted(requests)
+        columns = {name: column for name, column in vars(lattice).items() if column is not None}
+        if lattice.next.shape[2] == 1:
+            del columns["next"]
+        if len(rows) < requests:
+            chosen = async_tensor_h2d(np.array(rows), device=self.runner.device)
+            columns = {name: column[chosen] for name, column in columns.items()}
+        return {name: column.to(STORED_TYPES[name], copy=True) for name, column in columns.items()}
+
+
+def _describe(runner: Any, costs: StepCosts | None) -> Server:
+    spec = runner.speculative_config
+    config = runner.speculator.config
+    builder = runner.speculator.builder
+    options = config.options
+    drafter = draft_config(spec)
+    tokenizer = cached_tokenizer_from_config(runner.model_config)
+    vocabulary = tokenizer.get_vocab() if tokenizer else {}
+    ranks = runner.parallel_config.tensor_parallel_size
+    device = current_platform.get_device_name(runner.device.index or 0)
+    return Server(
+        started=datetime.now(timezone.utc).isoformat(),
+        target=_findable(runner.model_config.model),
+        vocab_size=runner.vocab_size,
+        markers={name: vocabulary[name] for name in MARKERS if name in vocabulary},
+        drafter=ServedDrafter(
+            path=_findable(spec.model),
+            revision=spec.revision,
+            shortlist=_findable(options["shortlist"]),
+            description=f"{drafter.family}, taps {list(drafter.taps)}, block {drafter.block_size}",
+            block_size=config.num_query_tokens,
+            trained_block_size=drafter.block_size,
+            depth=config.depth,
+            window=min((window for window in drafter.windows if window), default=0),
+        ),
+        tree=options["tree"],
+        budget=builder.budget,
+        width=options["width"],
+        max_depth=runner.speculator.trees.max_depth,
+        candidates=builder.width,
+        drafted_width=runner.speculator.lattice_width,
+        size=options["size"] if spec.num_speculative_tokens_per_batch_size is None else "table",
+        head=_findable(options["head"]),
+        fp64_noise=runner.speculator.use_fp64_gumbel,
+        device=f"{ranks} x {device}" if ranks > 1 else device,
+        step_seconds={size: dict(row) for size, row in costs.seconds.items()} if costs else {},
+        step_context=PROMPT_TOKENS,
+    )
+
+
+def _findable(name: Any) -> Any:
+    """A local path is made absolute, and a hub id or any other value is left alone."""
+    if isinstance(name, str) and Path(name).expanduser().exists():
+        return str(Path(name).expanduser().absolute())
+    return name

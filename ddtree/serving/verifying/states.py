@@ -1,0 +1,124 @@
+"""The DeltaNet layers' states: where vLLM keeps them, and one commit for all layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddtree.kernels.backend import Kernels
+from ddtree.kernels.deltanet.replay import Replay
+from ddtree.kernels.layered import Scattered
+from ddtree.target.deltanet import commit_deltanet
+
+from .deltanet import TreeDeltaNet
+
+
+@dataclass(frozen=True)
+class StateSlots:
+    """For the layers that share one block table, and the R requests that can have trees in one batch."""
+
+    table: Tensor  # [R, blocks]: vLLM's
+    running: Tensor  # [R]
+    block_end: Tensor  # [R]: where prefix caching wants the state at the end of a block
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Each layer's caches in vLLM, and its `StateSlots`."""
+
+    tails: Scattered
+    states: Scattered
+    running: Scattered
+    block_end: Scattered
+
+
+class States:
+    def __init__(self, runner: Any, layers: dict[str, TreeDeltaNet], kernels: Kernels) -> None:
+        self.runner = runner
+        self.layers = layers
+        self.kernels = kernels
+        self.capacity = runner.ladder.most_drafted
+        self.block_size = 0  # tokens between the states that prefix caching keeps, if it is on
+        self.column = torch.zeros(self.capacity, dtype=torch.int64, device=runner.device)  # of `running`
+        self.groups: list[StateSlots] = []
+        self.bound: Bound | None = None
+
+        weights = next(iter(layers.values())).delta_weights()
+        # It has the rows of the step's trees, so its memory doesn't depend on how they are shared out.
+        self.replay = Replay.empty(
+            layers=len(layers),
+            requests=1,
+            nodes=runner.ladder.max_rows,
+            channels=len(weights.conv),
+            value_heads=len(weights.a_log),
+            key_heads=weights.key_heads,
+            key_dim=weights.key_dim,
+            dtype=runner.dtype,
+            device=runner.device,
+        )
+        for index, layer in enumerate(layers.values()):
+            layer.kernels = kernels
+            layer.replay = self.replay.select(slice(index, index + 1))
+
+    def bind(self, groups: list[Any]) -> None:
+        """Call whenever vLLM has built its caches and block tables. `groups` are its groups of layers."""
+        self.groups = []
+        by_layer: dict[str, StateSlots] = {}
+        for group in groups:
+            if names := self.layers.keys() & group.layer_names:
+                table = self.runner.block_tables.input_block_tables[group.kv_cache_group_id][: self.capacity]
+                slots = StateSlots(table, table.new_zeros(self.capacity), table.new_zeros(self.capacity))
+                self.groups.append(slots)
+                by_layer |= dict.fromkeys(names, slots)
+                if self.runner.cache_config.enable_prefix_caching:
+                    self.block_size = group.kv_cache_spec.block_size
+        for name, layer in self.layers.items():
+            layer.slots = by_layer[name].running
+        self.bound = Bound(
+            tails=Scattered([layer.tail for layer in self.layers.values()]),
+            states=Scattered([layer.state for layer in self.layers.values()]),
+            running=Scattered([by_layer[name].running for name in self.layers]),
+            block_end=Scattered([by_layer[name].block_end for name in self.layers]),
+        )
+
+    def locate(self, lengths: Tensor) -> None:
+        """Find the running states of requests whose scheduled tokens end at lengths [R]."""
+        if self.block_size:  # vLLM moves the state to the block of the last scheduled token.
+            self.column.copy_((lengths - 1).clamp(min=0) // self.block_size)
+        for group in self.groups:
+            torch.gather(group.table, 1, self.column[:, None], out=group.running[:, None])
+
+    def commit(self, slots: Tensor, context: Tensor, path: Tensor, count: Tensor, may_fork: bool) -> None:
+        """Advance the state of the request in slots[b] by count[b] nodes of path [B, P]."""
+        bound = self.bound
+        assert bound is not None
+        batch = len(slots)
+        first_rows = self.runner.input_buffers.query_start_loc[:batch, None]
+        # Entries past `count` mean nothing, but they must still name rows that exist.
+        rows = (first_rows + path).clamp(max=self.runner.ladder.max_rows - 1)
+        replay = self.replay.by_row(batch)
+        if may_fork:
+            steps = self._fork(slots, context, count)
+            commit_deltanet(self.kernels, replay, bound.tails, bound.states, bound.block_end, rows, steps)
+        commit_deltanet(self.kernels, replay, bound.tails, bound.states, bound.running, rows, count)
+
+    def _fork(self, slots: Tensor, context: Tensor, count: Tensor) -> Tensor:
+        """Where a path runs past the end of a block, copy the old state into that block, for prefix caching.
+
+        Returns how many nodes bring each copy to its block's end, else 0. vLLM itself saves a state that
+        stops exactly there.
+        """
+        batch = len(slots)
+        column = context.long() // self.block_size
+        steps = (column + 1) * self.block_size - context
+        crosses = steps < count
+        for group in self.groups:
+            ending = group.table[:batch].gather(1, column[:, None])[:, 0]
+            group.block_end[:batch] = torch.where(crosses, ending, group.running[:batch])
+        # vLLM's copy takes its columns by request slot, and covers all layers in one launch.
+        offset = slots.new_zeros(self.runner.max_num_reqs + 1, dtype=torch.int32)
+        to_column = offset.scatter(0, slots, column.int())
+        from_column = offset.scatter(0, slots, torch.where(crosses, self.column[:batch], -1).int())
+        self.runner.model_state._mamba_ctx.run_fused_precopy(batch, to_column, from_column, offset, slots)
+        return steps * crosses

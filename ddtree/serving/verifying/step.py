@@ -1,0 +1,122 @@
+"""Splitting one of vLLM's batches into its trees and the rest.
+
+vLLM sorts requests with drafts first, and by their size, since the scheduler may keep only a prefix of a
+tree. So the trees are a few runs of equal size, usually one, and each run is a dense view of the tokens.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+
+from ddtree.kernels.nodes import Nodes
+
+from ..scheduling.sizing import Ladder
+
+
+@dataclass(frozen=True)
+class Run:
+    """Neighbouring requests whose trees have the same size."""
+
+    requests: slice
+    tokens: slice
+    nodes: Nodes
+
+    def view(self, x: Tensor) -> Tensor:
+        """From the batch's [tokens, ...] to this run's [B, N, ...]."""
+        return x[self.tokens].unflatten(0, self.nodes.parent.shape)
+
+
+class Step(dict[str, Any]):
+    """vLLM's attention metadata by layer, built for the requests without a tree, and the trees beside it."""
+
+    def __init__(self, rest: dict[str, Any], runs: list[Run]) -> None:
+        super().__init__(rest)
+        self.runs = runs
+        self.rest = slice(runs[-1].tokens.stop, None)  # tokens
+
+    def __missing__(self, layer: str) -> None:
+        return None  # Every request has a tree.
+
+
+def current_step() -> Step | None:
+    """Inside a forward pass; None if it has no trees."""
+    metadata = get_forward_context().attn_metadata
+    return metadata if isinstance(metadata, Step) else None
+
+
+def cut_to_fit(scheduled: Any, ladder: Ladder) -> Any:
+    """vLLM's warm-up makes steps of its own, with whole trees for more requests than the buffers hold."""
+    drafts = scheduled.scheduled_spec_decode_tokens
+    if scheduled.num_spec_tokens_to_schedule and len(scheduled.num_scheduled_tokens) > ladder.most_drafted:
+        scheduled = replace(scheduled, num_spec_tokens_to_schedule=0)
+    rows = len(drafts) + sum(map(len, drafts.values()))
+    if len(drafts) <= ladder.most_drafted and rows <= ladder.max_rows:
+        return scheduled
+    size = ladder.max_rows // len(drafts) - 1 if len(drafts) <= ladder.most_drafted else 0
+    tokens = scheduled.num_scheduled_tokens | dict.fromkeys(drafts, size + 1)
+    return replace(
+        scheduled,
+        scheduled_spec_decode_tokens={request: nodes[:size] for request, nodes in drafts.items() if size},
+        num_scheduled_tokens=tokens,
+        total_num_scheduled_tokens=sum(tokens.values()),
+    )
+
+
+def tree_sizes(batch: Any) -> list[int]:
+    """The node count, with the root, of each leading request that has drafts."""
+    if not batch.num_draft_tokens:
+        return []
+    sizes = batch.num_draft_tokens_per_req[: np.count_nonzero(batch.num_draft_tokens_per_req)] + 1
+    if not np.array_equal(sizes, batch.num_scheduled_tokens[: len(sizes)]) or sizes.min() < 2:
+        raise RuntimeError("ddtree expects requests with drafts first, each with one token before its drafts")
+    return list(map(int, sizes))
+
+
+def equal_runs(sizes: list[int]) -> list[tuple[slice, slice, int]]:
+    """The requests, the tokens and the size of each run."""
+    runs = []
+    request = token = 0
+    for size, members in groupby(sizes):
+        count = len(list(members))
+        runs.append((slice(request, request + count), slice(token, token + count * size), size))
+        request += count
+        token += count * size
+    return runs
+
+
+def rest_of(batch: Any, requests: int, tokens: int) -> Any:
+    """The batch without its first requests and their tokens, as far as metadata builders read it."""
+    per_request = (
+        "req_ids",
+        "idx_mapping",
+        "idx_mapping_np",
+        "num_scheduled_tokens",
+        "num_computed_tokens_np",
+        "seq_lens_cpu_upper_bound",
+        "is_prefilling_np",
+        "prefill_runs_as_decode_np",
+    )
+    cut = {name: value[requests:] for name in per_request if (value := getattr(batch, name)) is not None}
+    if checkpoints := getattr(batch, "mamba_prefill_checkpoints", None):  # by group, then by row
+        cut["mamba_prefill_checkpoints"] = {
+            group: {row - requests: place for row, place in rows.items()}
+            for group, rows in checkpoints.items()
+        }
+    return replace(
+        batch,
+        num_reqs=batch.num_reqs - requests,
+        num_reqs_after_padding=batch.num_reqs - requests,
+        num_tokens=batch.num_tokens - tokens,
+        num_tokens_after_padding=batch.num_tokens_after_padding - tokens,
+        num_draft_tokens=0,
+        num_draft_tokens_per_req=None,
+        query_start_loc=batch.query_start_loc[requests:] - tokens,
+        query_start_loc_np=batch.query_start_loc_np[requests:] - tokens,
+        seq_lens=batch.seq_lens[requests:].clone(),  # Kernels are compiled for aligned pointers.
+        positions=batch.positions[tokens:],
+        **cut,
+    )

@@ -1,0 +1,1 @@
+"""Distilling a block drafter: its start, loss, schedule, checkpoint and export."""

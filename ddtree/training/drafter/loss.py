@@ -1,0 +1,136 @@
+"""The distillation loss for some blocks of one answer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ddtree.drafters.backbone import Backbone
+from ddtree.experiments.train.settings import Weighting
+
+from ..answers import Answer, token_mass
+
+TEACHER_TOKENS = 8
+DEPTH_DECAY = 5.0  # a deep position counts only when all before it were right, so it weighs less
+ANCHOR_ROW_WEIGHT = 0.5
+# For `reach`, a row's chance of being accepted. It is never 0 or 1, so that rows past a miss still learn.
+CHANCE_IF_RIGHT = 0.9
+CHANCE_IF_WRONG = 0.3
+FREQUENT_TOKENS = 2048  # These are in every softmax.
+SAMPLED_TOKENS = 512  # These are drawn anew, to stand for the rest.
+SCALED_ANSWERS = 64  # The taps' scale is measured on this many.
+
+
+class BlockLoss(NamedTuple):
+    total: Tensor  # summed over the blocks' rows
+    right: Tensor  # [depth]: how many best guesses were right
+    guessed: Tensor  # [depth]: how many were made
+
+
+def effect_on_length(chance: Tensor) -> Tensor:
+    """How much the expected accept length rises with each depth's chance of acceptance, both [..., depth].
+
+    That is the chance of reaching the depth, times its own token and those that are expected after it.
+    """
+    survival = chance.cumprod(-1)
+    from_here_on = survival.flip(-1).cumsum(-1).flip(-1)
+    return from_here_on / chance
+
+
+class SampledSoftmax:
+    """The full lm_head would cost a small drafter more than all its layers."""
+
+    def __init__(self, answers: Sequence[Answer], vocab_size: int) -> None:
+        self.mass = token_mass(answers, vocab_size)
+        self.frequent = self.mass.topk(min(FREQUENT_TOKENS, vocab_size)).indices
+
+    def draw(self, needed: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Token ids [n], logit offsets that make them stand for the vocabulary, and `needed`'s columns."""
+        kept = torch.cat([self.frequent, needed.flatten()]).unique()
+        ids = kept
+        offsets = torch.zeros(len(kept))
+        if len(kept) < len(self.mass):
+            chance = (self.mass + 0.02).sqrt().index_fill(0, kept, 0)
+            others = torch.multinomial(chance, SAMPLED_TOKENS, replacement=True, generator=generator)
+            expected_draws = chance[others] / chance.sum() * SAMPLED_TOKENS
+            ids = torch.cat([kept, others])
+            offsets = torch.cat([offsets, -expected_draws.log()])
+        return ids, offsets, torch.searchsorted(kept, needed)
+
+
+class Distillation:
+    """Cross-entropy to an even mix of the target's best token and its distribution."""
+
+    def __init__(
+        self, backbone: Backbone, embedding: Tensor, lm_head: Tensor, answers: Sequence[Answer]
+    ) -> None:
+        """`embedding` and `lm_head` are the target's, each [vocab, hidden]."""
+        self.backbone = backbone
+        self.embedding = embedding
+        self.lm_head = lm_head
+        self.softmax = SampledSoftmax(answers, len(lm_head))
+        # Taps differ in scale by orders of magnitude. Training evens them out; export folds that into `fc`.
+        sample = [answer.taps[answer.first_anchor :] for answer in answers[:SCALED_ANSWERS]]
+        squares = torch.stack([taps.float().square().sum(0) for taps in sample]).sum(0)
+        self.tap_scale = (squares / sum(map(len, sample)) + 1e-8).rsqrt().to(lm_head.device)
+
+    def __call__(
+        self,
+        answer: Answer,
+        blocks: int,
+        rows: int,
+        generator: torch.Generator,
+        weighting: Weighting = "decay",
+    ) -> BlockLoss:
+        """Of `blocks` blocks of `rows` rows, at random anchors."""
+        config = self.backbone.config
+        device = self.lm_head.device
+        answer_length = len(answer.top_tokens)
+        offsets = torch.randperm(answer_length, generator=generator)[:blocks]
+        anchors = answer.first_anchor + offsets
+        tokens = F.pad(answer.tokens[anchors, None].long(), (0, rows - 1), value=config.mask_id).to(device)
+        taps = answer.taps[: int(anchors.max())].to(device) * self.tap_scale
+        hidden = self.backbone.at_anchors(self.embedding[tokens].float(), taps, anchors.to(device))
+
+        depth = torch.arange(rows) + 1 if config.anchor_first else torch.arange(rows).clamp(min=1)
+        label = offsets[:, None] + depth - 1  # [blocks, rows]
+        is_inside = (label < answer_length).to(device)
+        losses, is_right = self.row_losses(answer, label.clamp(max=answer_length - 1), hidden, generator)
+        weight = self._reach_weights(is_right, is_inside) if weighting == "reach" else self._decay(depth)
+        return BlockLoss(
+            total=(losses * weight.to(device) * is_inside).sum(),
+            right=self.backbone.by_depth(is_right & is_inside).sum(0),
+            guessed=self.backbone.by_depth(is_inside).sum(0),
+        )
+
+    def _decay(self, depth: Tensor) -> Tensor:
+        """The weights [rows] of rows at these depths."""
+        weight = (-(depth - 1) / DEPTH_DECAY).exp()
+        # Fill-in drafting never reads row 0. Teaching it depth 1 too gives later rows something to attend to.
+        if not self.backbone.config.anchor_first:
+            weight[0] = ANCHOR_ROW_WEIGHT
+        return weight
+
+    def _reach_weights(self, is_right: Tensor, is_inside: Tensor) -> Tensor:
+        """Each row's effect on its block's accept length. All three are [blocks, rows]."""
+        chance = torch.where(is_right & is_inside, CHANCE_IF_RIGHT, CHANCE_IF_WRONG)
+        effect = effect_on_length(self.backbone.by_depth(chance))
+        return F.pad(effect, (chance.shape[1] - effect.shape[1], 0))  # A row that drafts nothing has none.
+
+    def row_losses(
+        self, answer: Answer, label: Tensor, hidden: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and whether its best guess is right. It predicts the answer's token `label`.
+
+        `hidden` is [blocks, rows, hidden], and the others are [blocks, rows].
+        """
+        device = hidden.device
+        teacher = answer.top_logp[label, :TEACHER_TOKENS].float().softmax(-1) / 2
+        teacher[..., 0] += 0.5
+        ids, offsets, columns = self.softmax.draw(answer.top_tokens[label, :TEACHER_TOKENS].long(), generator)
+        columns = columns.to(device)
+        logits = hidden @ self.lm_head[ids].float().T
+        logq = (logits + offsets.to(device)).log_softmax(-1).gather(2, columns)
+        return -(teacher.to(device) * logq).sum(-1), logits.argmax(-1) == columns[..., 0]

@@ -1,0 +1,1 @@
+"""Fitting the parts of an adaptive head: its adapter and its scorer."""

@@ -1,0 +1,129 @@
+"""`+experiment=round_work`: the launches and bytes of one round, by tree, sampling and phase."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from pydantic import Field
+
+from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.report.tables import Table
+from ddtree.builders import Builder
+from ddtree.drafters.block import BlockDrafter, BlockState
+from ddtree.engine.batch import Batch, Speculation
+from ddtree.experiments.benchmarks.random_models import (
+    SAMPLING,
+    builders_to_compare,
+    random_pair,
+    real_shapes,
+)
+from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.settings import Settings
+from ddtree.files import write_stored
+from ddtree.kernels.backend import triton_kernels
+from ddtree.sampling import SamplingParams, Stages
+from ddtree.target import Target
+from ddtree.tree import MAX_BUDGET
+
+from .counter import Counter, Work
+
+
+class WorkSection(Section):
+    model: str = "qwen36_27b"
+    nodes: int = Field(default=64, ge=2, le=MAX_BUDGET + 1)
+    context: Count = 4096
+    requests: Count = 1
+
+
+class RoundWorkSettings(Settings):
+    work: WorkSection = WorkSection()
+
+
+@dataclass(kw_only=True)
+class RoundWork(Work):
+    phases: dict[str, Work]
+
+
+@dataclass(frozen=True)
+class Result:
+    work: WorkSection
+    rounds: dict[str, dict[str, RoundWork]]  # by tree, then by sampling
+
+
+def run(settings: RoundWorkSettings, folder: Path) -> None:
+    work = settings.work
+    target, drafter = random_pair(
+        real_shapes(work.model), triton_kernels(), torch.device("meta"), torch.bfloat16
+    )
+    builders = {"plain": None, **builders_to_compare(target, drafter, work.nodes - 1)}
+    rounds = {
+        tree: {name: count_round(target, drafter, builder, params, work) for name, params in SAMPLING.items()}
+        for tree, builder in builders.items()
+    }
+    file = folder / "round_work.json"
+    write_stored(file, Result(work, rounds), RESULT_FORMAT)
+
+    totals = [
+        {"tree": tree, "sampling": sampling, **_columns(total)}
+        for tree, by_sampling in rounds.items()
+        for sampling, total in by_sampling.items()
+    ]
+    phases = [{"phase": name, **_columns(phase)} for name, phase in rounds["ddtree"]["qwen"].phases.items()]
+    print(f"One round at the shapes of {work.model}\n{Table(totals).text()}")
+    print(f"The phases of ddtree with Qwen's sampling\n{Table(phases).text()}")
+    print(f"Results are in {file}")
+
+
+@torch.no_grad()  # In inference mode, the counter would see composite operations and not what they launch.
+def count_round(
+    target: Target, drafter: BlockDrafter, builder: Builder | None, params: SamplingParams, work: WorkSection
+) -> RoundWork:
+    """The round that the engine captures as a graph. No builder is plain decoding."""
+    speculation = Speculation(drafter, builder, drafter.block_size) if builder else None
+    batch = Batch(target, speculation, work.requests, work.context + 1, Stages.needed_by([params]))
+    counter = Counter(stack.pool for stack in batch.room.pages.stacks)
+
+    def phase(step: Callable[..., Any], name: str, then: str, layers: bool) -> Callable[..., Any]:
+        def call(*args: Any, **keywords: Any) -> Any:
+            counter.phase = name
+            counter.in_layers = layers
+            result = step(*args, **keywords)
+            counter.phase = then
+            counter.in_layers = False
+            return result
+
+        return call
+
+    steps: list[tuple[object, str, str, str, bool]] = [
+        (target, "verify", "verify", "accept", True),
+        (target, "commit", "commit", "bookkeeping", True),
+        (drafter, "lattice", "draft", "build", False),
+        (BlockState, "draft", "draft", "build", True),
+        (BlockState, "commit", "draft commit", "bookkeeping", True),
+    ]
+    with ExitStack() as patches:
+        for owner, method, name, then, layers in steps:
+            patches.enter_context(
+                patch.object(owner, method, phase(getattr(owner, method), name, then, layers))
+            )
+        patches.enter_context(counter.counting())
+        for _ in range(2):  # The first round also makes constants, which a graph would not make again.
+            counter.phases.clear()
+            counter.phase = "bookkeeping"
+            batch.round(work.context)
+    totals = map(sum, zip(*map(astuple, counter.phases.values()), strict=True))
+    return RoundWork(*totals, phases=dict(counter.phases))
+
+
+def _columns(work: Work) -> dict[str, Any]:
+    return {
+        "launches": work.launches,
+        "Triton's": work.triton_launches,
+        "products, GB": work.product_bytes / 1e9,
+        "layer kernels, GB": work.layer_kernel_bytes / 1e9,
+        "other, GB": work.other_bytes / 1e9,
+    }

@@ -1,0 +1,165 @@
+"""`+experiment=speed`: greedy decoding at batch 1, prefill included, with all contenders taking turns."""
+
+import shutil
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+from ddtree.analysis.replay import replay
+from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.statistics import spread
+from ddtree.builders import TreeSpec
+from ddtree.engine import Engine
+from ddtree.engine.cost import round_seconds
+from ddtree.experiments.data import Request
+from ddtree.experiments.harness.setup import start_run
+from ddtree.experiments.harness.store import environment
+from ddtree.experiments.record.models import Models, describe_device, lazy_models
+from ddtree.experiments.record.recordings import record
+from ddtree.experiments.record.turns import Workload
+from ddtree.files import write_json
+from ddtree.sampling import SamplingParams
+
+from .peers import Peer, fits_gguf, llama_cpp, transformers_peers, write_gguf
+from .profile import profile
+from .race import Timings, race
+from .report import speed_report
+from .settings import SpeedSection, SpeedSettings
+
+# (budget, block size); a short chain needs no more of a block than it verifies.
+BASELINES = {
+    "chain": [(n, n + 1) for n in (1, 2, 3, 5, 7, 15)],
+    "ddtree": [(n, block) for block in (4, 8) for n in (3, 7, 11, 15, 23)],
+}
+RECORDED_WIDTH = 32  # more candidates than any of those budgets can use
+
+
+@dataclass(frozen=True)
+class EngineArm:
+    """One of our engines as a peer, which also counts its rounds."""
+
+    engine: Engine
+    params: SamplingParams
+    rounds: dict[tuple[int, ...], int] = field(default_factory=dict)  # by prompt
+
+    def __call__(self, prompt: list[int]) -> list[int]:
+        (output,) = self.engine.generate([prompt], self.params)
+        self.rounds[tuple(prompt)] = output.rounds
+        return output.token_ids
+
+
+def run(settings: SpeedSettings, folder: Path) -> None:
+    params = settings.sampling
+    load_models = lazy_models(settings)
+    requests = start_run(settings, folder, load_models)
+    models = load_models()
+
+    print("Budgets and block sizes are tuned on other prompts than those that are timed.")
+    pilot = settings.changed(data={"path": settings.speed.pilot, "sets": [], "limit": None})
+    tuning = Workload.read(pilot.target.checkpoint, pilot.data).first
+    ours = models.engine(settings.tree.name)
+    ours.warm_up([request.ids for request in tuning], params)
+    engines = {"plain": models.engine("plain")}
+    engines |= {f"best {tree}": _best(tree, pilot, tuning, models) for tree in BASELINES}
+    engines[settings.tree.name] = ours
+
+    arms: dict[str, Peer] = {name: EngineArm(engine, params) for name, engine in engines.items()}
+    with ExitStack() as stack:
+        arms |= _peers(settings, models, requests, folder, stack)
+        timings = race(arms, requests, settings.speed.repeats)
+    result = {
+        "format": RESULT_FORMAT,
+        "title": Path(settings.target.path).name,
+        "device": describe_device(models.target),
+        "environment": environment(),
+        "prompts": len(requests),
+        "max_tokens": params.max_tokens,
+        "repeats": settings.speed.repeats,
+        "tree": settings.tree.name,
+        "arms": [_row(name, arm, timings) for name, arm in arms.items()],
+        "profiles": _profiles(ours, requests, params, settings.speed) if ours.speculation else [],
+    }
+    write_json(folder / "speed.json", result)
+    report = speed_report(result)
+    report.write(folder, page=False)
+    print(f"\n{report.text()}")
+
+
+def _best(tree: str, settings: SpeedSettings, requests: Sequence[Request], models: Models) -> Engine:
+    """A baseline at its fastest budget and block size: accept length by replay, over measured round time."""
+    assert models.drafter is not None
+    speeds = {}
+    for budget, block in BASELINES[tree]:
+        block = min(block, models.drafter.block_size)
+        at_this_block = settings.changed(drafter={"block_size": block})
+        traces = list(record(at_this_block, requests, RECORDED_WIDTH, lambda: models))
+        builder = TreeSpec(tree, budget).builder(models.drafter.depth(block))
+        emitted = [length for trace in traces for length in replay(trace, [builder])[0].emitted]
+        text = traces[0].tokens[:-1].tolist()
+        (seconds,) = round_seconds(
+            models.target, models.drafter, [builder], 1, len(text), block_size=block, texts=[text]
+        )
+        speeds[budget, block] = sum(emitted) / len(emitted) / statistics.median(seconds)
+    budget, block = max(speeds, key=speeds.__getitem__)
+    return models.engine(tree, budget=budget, block_size=block, width=None)
+
+
+def _peers(
+    settings: SpeedSettings, models: Models, requests: Sequence[Request], folder: Path, stack: ExitStack
+) -> dict[str, Peer]:
+    target = models.target
+    max_tokens = settings.sampling.max_tokens
+    peers = transformers_peers(settings.target.checkpoint, target, max_tokens)
+    program = shutil.which(settings.speed.llama_server)
+    if program and find_spec("gguf") and fits_gguf(settings.target.checkpoint, target):
+        file = folder / "model.gguf"
+        write_gguf(settings.target.checkpoint, target, file)
+        stack.callback(file.unlink)
+        context = max(len(request.ids) for request in requests) + max_tokens + 1
+        peers["llama.cpp"] = stack.enter_context(llama_cpp(program, file, context, max_tokens))
+    else:
+        print(
+            "llama.cpp is left out: it takes llama-server, gguf, and a plain Llama with BPE tokens on a CPU"
+        )
+    return peers
+
+
+def _row(name: str, arm: Peer, timings: dict[str, Timings]) -> dict[str, Any]:
+    """An arm in speed.json."""
+    own = timings[name]
+    row = {
+        "arm": name,
+        "tokens": own.tokens,
+        "seconds": own.median_seconds,
+        "equal to plain": own.equal_outputs(timings["plain"]),
+        "tokens/s": {source: spread(own.speeds(source)) for source in own.sources},
+        "over": {other: spread(own.speed_ups(theirs)) for other, theirs in timings.items()},
+    }
+    if not isinstance(arm, EngineArm):
+        return row
+    rounds = sum(arm.rounds[tuple(request.ids)] for request in own.requests)
+    speculation = arm.engine.speculation
+    return row | {
+        "nodes": arm.engine.budget,
+        "block": speculation.block_size if speculation else None,
+        "tokens/round": own.tokens / rounds,
+        "ms/round": 1000 * own.median_seconds / rounds,
+    }
+
+
+def _profiles(
+    engine: Engine, requests: Sequence[Request], params: SamplingParams, speed: SpeedSection
+) -> list[dict[str, Any]]:
+    filler = [token for request in requests for token in request.ids]
+    question = requests[0].ids
+    rows = []
+    for context, output in speed.profiles:
+        prompt = [*islice(cycle(filler), max(context - len(question), 0)), *question]
+        found = profile(engine, prompt, replace(params, max_tokens=output, ignore_eos=True))
+        rows.append({"prompt tokens": len(prompt), "output tokens": output, **found})
+    return rows

@@ -1,0 +1,193 @@
+"""The answers and recordings that adaptive heads are fitted on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from pydantic import Field, NonNegativeInt
+from torch import Tensor
+
+from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
+from ddtree.builders.adaptive.adapter import Adapter
+from ddtree.builders.adaptive.builder import LATTICE_WIDTH
+from ddtree.builders.adaptive.proposals import Sources
+from ddtree.builders.adaptive.table import FOLLOWERS, NGramTable
+from ddtree.errors import DDTreeError
+from ddtree.experiments.data import Request
+from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.settings import SamplingChanges, Settings
+from ddtree.experiments.harness.setup import revisions
+from ddtree.experiments.harness.store import RUN_FILE, open_run
+from ddtree.experiments.record.mix import PromptMix, mix_digest, mix_prompts
+from ddtree.experiments.record.models import Models, backend_of, vocab_size
+from ddtree.experiments.record.presets import check_models
+from ddtree.experiments.record.recordings import record
+from ddtree.experiments.record.vllm_backend import VllmBackend
+from ddtree.hub import fingerprint, locate
+from ddtree.recordings import Recording
+from ddtree.training.answers import Answer, collect_answers, in_shards, load_shard
+from ddtree.training.head.adapter import AdapterSection, fit_adapter, is_wanted, kept_if_better
+from ddtree.training.head.drafts import collect_drafts
+from ddtree.training.head.embeddings import read_embeddings
+from ddtree.training.head.scorer import fit_scorer
+
+TABLE_TEMPERATURE = 0.5  # It leaves a row fewer followers than 1 would, and the trees are as good.
+
+
+class HeldOut(Section):
+    prompts: NonNegativeInt
+    sampling: SamplingChanges
+
+
+class FitSection(PromptMix):
+    prompts: Count = 384
+    recording: str | None = None
+    answers: str | None = None
+    contexts: Count = 150_000
+    earlier_head: str | None = None
+    held_out: list[HeldOut] = Field(
+        default=[
+            HeldOut(prompts=64, sampling={"temperature": 0.0, "top_p": 1.0, "top_k": 0}),
+            HeldOut(prompts=32, sampling={"temperature": 1.0, "top_p": 1.0, "top_k": 0}),
+            HeldOut(prompts=32, sampling={"temperature": 0.6, "top_p": 0.95, "top_k": 20}),
+        ]
+    )
+    steps: Count = 2000
+    temperature: float = Field(default=0.0, ge=0)
+    adapter: AdapterSection = AdapterSection()
+    shortlist: Count | None = 64_000
+
+
+class FitSettings(Settings):
+    """These keys are the harness's, because both `fit` and `ablation` fit heads."""
+
+    fit: FitSection = FitSection()
+
+
+@dataclass(frozen=True)
+class Material:
+    """What heads are fitted on."""
+
+    settings: FitSettings
+    vocab_size: int
+    answers: list[Answer]
+    table: NGramTable  # counted on `answers`
+    adapter: Adapter | None  # fitted on them too
+    recordings: list[Recording]  # of other prompts
+
+    @classmethod
+    def gather(cls, settings: FitSettings, folder: Path, models: Callable[[], Models]) -> "Material":
+        fit = settings.fit
+        settings.needed_drafter()
+        if fit.recording is not None:
+            raise DDTreeError(f"{settings.study} takes no fit.recording; name its prompts in fit.sources")
+        if not (folder / RUN_FILE).exists():
+            check_models(settings)  # This takes a moment, and fetching data sets can take minutes.
+        requests = mix_prompts(fit, "fit", settings)
+        # A scorer that had seen the table's own texts would trust it too much.
+        start = len(requests) - sum(held_out.prompts for held_out in fit.held_out)
+        if start == len(requests):
+            raise DDTreeError("there is nothing to fit on; raise fit.held_out")
+        if start < 1:
+            raise DDTreeError(f"fit.held_out leaves none of the {len(requests)} prompts for the table")
+        earlier = earlier_table(fit, vocab_size(settings))
+        files = revisions(settings, with_head=False) | earlier_head_revision(fit)
+        open_run(folder, settings, files, prompts=mix_digest(requests))
+
+        answers = _answers(settings, models, requests[:start], folder)
+        recordings = []
+        for held_out in fit.held_out:
+            sampled = settings.changed(sampling=held_out.sampling | {"max_tokens": fit.max_tokens})
+            recordings.append(
+                record(sampled, requests[start : start + held_out.prompts], LATTICE_WIDTH, models)
+            )
+            start += held_out.prompts
+        table = count_table(list(map(_counted_text, answers)), earlier, vocab_size(settings), fit.contexts)
+        adapter = None
+        if is_wanted(fit.adapter, next(chain.from_iterable(recordings)).lattice):
+            adapter = _adapter(settings, models, answers, recordings[0].facts.block_size, folder)
+            adapter = kept_if_better(adapter, chain.from_iterable(recordings))
+        return cls(settings, vocab_size(settings), answers, table, adapter, recordings)
+
+    def fit(
+        self, table: bool = True, context: bool = True, noise: bool = True, adapter: bool = True
+    ) -> AdaptiveHead:
+        """A head with these ingredients."""
+        sources = Sources(
+            self.vocab_size, self.table if table else None, context, ENGINE_NOISE if noise else None
+        )
+        fit = self.settings.fit
+        own_adapter = self.adapter if adapter else None
+        scorer = fit_scorer(chain.from_iterable(self.recordings), sources, fit.steps, fit.seed, own_adapter)
+        return AdaptiveHead(sources, scorer, own_adapter)
+
+
+def _adapter(
+    settings: FitSettings, models: Callable[[], Models], answers: list[Answer], block_size: int, folder: Path
+) -> Adapter:
+    """It is kept in `folder`, so that a run that resumes doesn't fit it again."""
+    fit = settings.fit
+    file = folder / "heads" / "adapter.head"
+    if not file.exists():
+        backend = backend_of(settings, models)
+        drafts = collect_drafts(backend, block_size, answers, fit.adapter.stride, folder / "drafts")
+        embeddings = read_embeddings(locate(settings.target.checkpoint), vocab_size(settings))
+        fitted = fit_adapter(drafts, embeddings, vocab_size(settings), fit.adapter, fit.seed)
+        AdaptiveHead(Sources(vocab_size(settings)), adapter=fitted).save(file)
+    adapter = AdaptiveHead.load(file).adapter
+    assert adapter is not None
+    return adapter
+
+
+def earlier_table(fit: FitSection, vocab_size: int) -> NGramTable | None:
+    if fit.earlier_head is None:
+        return None
+    table = AdaptiveHead.load(Path(fit.earlier_head).expanduser(), vocab_size).sources.table
+    if table is None:
+        raise DDTreeError(f"fit.earlier_head names {fit.earlier_head}, which has no table")
+    return table
+
+
+def earlier_head_revision(fit: FitSection) -> dict[str, str]:
+    """For run.json, so that a run doesn't resume on another file of the same name."""
+    return {"earlier head": fingerprint(Path(fit.earlier_head).expanduser())} if fit.earlier_head else {}
+
+
+def count_table(
+    texts: Sequence[tuple[Tensor, Tensor, Tensor]], earlier: NGramTable | None, vocab_size: int, contexts: int
+) -> NGramTable:
+    """`texts` are as for `NGramTable.count`. Packing rounds, and a scorer must see what will be loaded."""
+    table = NGramTable.count(texts, vocab_size, contexts).rounded()
+    return table.pooled(earlier, vocab_size, contexts).rounded() if earlier else table
+
+
+def _counted_text(answer: Answer) -> tuple[Tensor, Tensor, Tensor]:
+    chances = (answer.top_logp[:, :FOLLOWERS].float() / TABLE_TEMPERATURE).softmax(-1)
+    return answer.tokens, answer.top_tokens[:, :FOLLOWERS], chances
+
+
+def _answers(
+    settings: FitSettings, models: Callable[[], Models], requests: list[Request], folder: Path
+) -> list[Answer]:
+    fit = settings.fit
+    if fit.answers is None and settings.target.backend == "vllm":
+        backend = VllmBackend(settings)
+        return in_shards(
+            lambda shard: backend.answers(shard, fit.max_tokens, fit.temperature),
+            requests,
+            folder / "answers",
+        )
+    if fit.answers is None:
+        batch_size = settings.recordings.batch_size
+        return collect_answers(
+            models().target, requests, fit.max_tokens, (), batch_size, folder / "answers", fit.temperature
+        )
+    shards = sorted(Path(fit.answers).expanduser().glob("*.safetensors"))
+    answers = [answer for shard in shards for answer in load_shard(shard)][: len(requests)]
+    prompts = [answer.tokens[: answer.first_anchor + 1].tolist() for answer in answers]
+    if prompts != [request.ids for request in requests]:
+        raise DDTreeError(
+            f"{fit.answers} does not hold answers to the first {len(requests)} of these prompts"
+        )
+    return answers

@@ -1,0 +1,75 @@
+"""The prompts that a drafter or an adaptive head learns from, mixed from several files."""
+
+import random
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from ddtree.errors import DDTreeError
+from ddtree.experiments.data import Request, load_examples
+from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.settings import Settings
+from ddtree.files import sha256_of
+
+from .turns import announce, make_encoder
+
+
+class Source(Section):
+    path: str
+    weight: float = Field(gt=0)
+
+
+class PromptMix(Section):
+    """The keys that `train` and `fit` share."""
+
+    sources: list[Source] = Field(default=[])
+    prompts: Count
+    max_prompt_tokens: Count = 192
+    max_tokens: Count = 256
+    seed: int = 0
+
+
+def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sources") -> list[Request]:
+    """Shuffle each source, and interleave them in proportion to their weights for as long as each lasts.
+
+    `group` is the key of `mix`, and `key` the one in it that named the sources, for messages.
+    """
+    if not mix.sources:
+        raise DDTreeError(f"name the prompts to learn from: '{group}.sources=[{{path:FILE,weight:1}}]'")
+    queue = []
+    for source in mix.sources:
+        examples = load_examples(settings.data.for_file(source.path))
+        random.Random(mix.seed).shuffle(examples)
+        queue += [((rank + 0.5) / source.weight, example) for rank, example in enumerate(examples)]
+    queue.sort(key=lambda entry: entry[0])
+
+    encoder = make_encoder(settings.target.checkpoint, settings.data)
+    requests: list[Request] = []
+    too_long = 0
+    for _, example in queue:
+        if request := encoder.request_within(example, mix.max_prompt_tokens):
+            requests.append(request)
+        else:
+            too_long += 1
+        if len(requests) == mix.prompts:
+            break
+    if not requests:
+        raise DDTreeError(f"{group}.{key} hold no prompt of at most {mix.max_prompt_tokens} tokens")
+
+    encoder.warn_of_rendered_text([example for _, example in queue[: len(requests) + too_long]])
+    announce(requests)
+    if too_long:
+        print(f"         {too_long:,} more are left out, being longer than {group}.max_prompt_tokens")
+    return requests
+
+
+def mix_digest(requests: Sequence[Request]) -> str:
+    """Stored runs hold this, so a request with no settings and no answer counts by its ids alone."""
+    return sha256_of(
+        [
+            [request.ids, dict(request.sampling), request.answer]
+            if request.sampling or request.answer
+            else request.ids
+            for request in requests
+        ]
+    )

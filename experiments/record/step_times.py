@@ -1,0 +1,107 @@
+"""What a step costs in vLLM, for predicting speeds from replayed rounds."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ddtree.analysis.speeds import PLAIN, Cost, Load, Setting
+from ddtree.analysis.statistics import Estimate
+from ddtree.analysis.sweep.prompt import Point
+from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.settings import Settings
+from ddtree.files import read_stored, write_stored
+from ddtree.recordings.stored import digest
+from ddtree.sampling import SamplingParams
+from ddtree.serving.offline.client import TimingEngine
+
+from .vllm_backend import absolute, checkpoint_arguments, engine_arguments
+
+COST_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Timings:
+    device: str | None
+    costs: list[Cost]
+
+
+def time_steps(
+    settings: Settings,
+    points: Sequence[Point],
+    loads: Sequence[Load],
+    params: SamplingParams,
+    repeats: int,
+    folder: Path,
+) -> Timings:
+    """The costs of plain decoding and of each point.
+
+    Each tree and block size takes an engine of its own, whose times are saved in `folder`. Rounds need no
+    plugin and times do, so a failure here costs the speeds and nothing else.
+    """
+    if not loads:
+        return Timings(None, [])
+    if settings.drafter.min_confidence:
+        warnings.warn("no speed is predicted: the vLLM plugin has no drafter.min_confidence", stacklevel=1)
+        return Timings(None, [])
+    groups: dict[tuple[str, int | None], list[Setting]] = {}
+    by_width = sorted(points, key=lambda point: point.builder.width)
+    for setting in (*(point.setting for point in by_width if point.builder.budget), PLAIN):
+        groups.setdefault((setting.tree, setting.block_size), []).append(setting)
+
+    parts = []
+    for group in groups.values():
+        shapes = sorted({setting.shape for setting in group})
+        file = folder / f"vllm-{digest([shapes, loads])}.json"
+        if not file.exists():
+            try:
+                write_stored(file, _time_group(settings, group, loads, params, repeats), COST_FORMAT)
+            except DDTreeError as error:
+                warnings.warn(f"no speed is predicted, and accept lengths stand: {error}", stacklevel=1)
+                return Timings(None, [])
+        parts.append(read_stored(file, Timings, COST_FORMAT))
+
+    fitting = set.intersection(*({cost.load for cost in part.costs} for part in parts))
+    for requests, context in sorted(set(loads) - fitting):
+        warnings.warn(
+            f"no speed is predicted for {requests} requests of {context} tokens, which don't fit in vLLM's "
+            "cache, its max_model_len or its max_num_batched_tokens",
+            stacklevel=1,
+        )
+    return Timings(parts[0].device, [cost for part in parts for cost in part.costs if cost.load in fitting])
+
+
+def _time_group(
+    settings: Settings, group: Sequence[Setting], loads: Sequence[Load], params: SamplingParams, repeats: int
+) -> Timings:
+    """The settings share a tree and a block size, and the widest comes last."""
+    widest = group[-1]
+    engine = TimingEngine(
+        engine_arguments(settings),
+        speculation=None if widest is PLAIN else _speculation(settings, widest),
+        sizes=sorted({setting.nodes for setting in group}),
+        most_requests=max(requests for requests, _ in loads),
+        purpose="time plain steps" if widest is PLAIN else f"time {widest.tree} at block {widest.block_size}",
+    )
+    costs = []
+    for requests, context in loads:
+        for nodes, seconds in (engine.step_seconds(requests, context, params, repeats) or {}).items():
+            ms = Estimate.spread([1000 * each for each in seconds])
+            costs.append(Cost(requests, context, widest.tree, nodes, widest.block_size, ms))
+    return Timings(engine.describe(), costs)
+
+
+def _speculation(settings: Settings, setting: Setting) -> dict[str, Any]:
+    drafter = settings.drafter
+    assert drafter.path is not None
+    options = {
+        "tree": setting.tree,
+        "width": setting.width,
+        "block_size": setting.block_size,
+        "shortlist": absolute(drafter.shortlist),
+        "kernels": settings.target.kernels,
+    }
+    if setting.tree == "adaptive":
+        options["head"] = drafter.head if drafter.head == "unfitted" else absolute(drafter.head)
+    return checkpoint_arguments(drafter.path, drafter.revision) | {"speculator_options": options}

@@ -1,0 +1,142 @@
+"""A run's requests. A later turn follows answers that are decoded once, so that all arms share them."""
+
+import json
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ddtree.errors import DDTreeError
+from ddtree.experiments.data import DataSettings, Encoder, Example, Request, load_examples
+from ddtree.experiments.harness.redact import redact
+from ddtree.files import read_stored, sha256_of, write_stored
+from ddtree.hub import CONFIG_FILES, locate, read_json
+from ddtree.prompts import load_tokenizer
+from ddtree.sampling import SamplingParams
+
+from .backend import Backend, with_seed
+
+ANSWER_FORMAT = 1
+SHOWN_PROMPTS = 3
+SHOWN_CHARS = 80
+# A warning names repeated prompts once they are this share of all, since they inflate every count.
+MANY_REPEATS = 0.1
+
+
+@dataclass(frozen=True)
+class SavedAnswer:
+    text: str
+
+
+def make_encoder(target: str, data: DataSettings) -> Encoder:
+    """It reads the checkpoint's config and tokenizer, and no weights."""
+    config = read_json(locate(target, CONFIG_FILES) / "config.json")
+    text_config = config.get("text_config") or config
+    if missing := {"vocab_size", "max_position_embeddings"} - text_config.keys():
+        raise DDTreeError(f"the config.json of {target} has no {min(missing)}")
+    return Encoder(
+        tokenizer=load_tokenizer(target),
+        template_kwargs=data.chat_template_kwargs,
+        vocab_size=text_config["vocab_size"],
+        max_length=text_config["max_position_embeddings"],
+    )
+
+
+@dataclass(frozen=True)
+class Workload:
+    examples: list[Example]
+    first: list[Request]  # each example's first turn
+    encoder: Encoder
+
+    @classmethod
+    def read(cls, target: str, data: DataSettings) -> "Workload":
+        """Read the prompts, check them against the checkpoint `target`, and print what was read."""
+        examples = load_examples(data)
+        encoder = make_encoder(target, data)
+        first = [encoder.request(example) for example in examples]
+        encoder.warn_of_rendered_text(examples)
+        announce(first, cut_turns=sum(example.cut_turns for example in examples))
+        return cls(examples, first, encoder)
+
+    @property
+    def digest(self) -> str:
+        """It changes with anything in the rows that changes the results."""
+        content = []
+        for example, request in zip(self.examples, self.first, strict=True):
+            # Stored runs hold this digest, so a request with no settings and no answer adds neither.
+            logged = [dict(request.sampling), request.answer] if request.sampling or request.answer else []
+            content.append([request.ids, example.later_turns, *logged])
+        return sha256_of(content)
+
+    def with_later_turns(
+        self, backend: Callable[[], Backend], params: SamplingParams, folder: Path
+    ) -> list[Request]:
+        """Each example's turns in order. The answers between them are kept in `folder`."""
+        examples = list(self.examples)
+        conversations = [[request] for request in self.first]
+        for turn in count(1):
+            going_on = [index for index, example in enumerate(examples) if example.later_turns]
+            if not going_on:
+                break
+            files = {index: folder / f"{index:06d}-{turn}.json" for index in going_on}
+            unanswered = {
+                file: conversations[index][-1] for index, file in files.items() if not file.exists()
+            }
+            if unanswered:
+                print(f"answering turn {turn} of {len(unanswered)} conversations by plain decoding")
+                _answer(unanswered, backend(), params)
+            for index, file in files.items():
+                answer = read_stored(file, SavedAnswer, ANSWER_FORMAT)
+                examples[index] = _after(examples[index], answer.text)
+                request = self.encoder.request(examples[index], turn + 1)
+                conversations[index].append(replace(request, key=f"{self.first[index].key}-{turn + 1}"))
+        return [request for conversation in conversations for request in conversation]
+
+
+def announce(requests: Sequence[Request], cut_turns: int = 0) -> None:
+    """Print how many prompts there are and how the first ones start, so that a misread file is seen."""
+    sources = Counter(request.source for request in requests)
+    names = [f"{name} ({number:,})" if len(sources) > 1 else name for name, number in sources.items()]
+    summary = f"prompts: {len(requests):,} from {', '.join(names)}"
+    if cut_turns:
+        summary += f"; data.turns leaves out {cut_turns:,} later turn{'s' * (cut_turns > 1)}"
+    starts = [f"         {_quoted(request.start)}" for request in requests[:SHOWN_PROMPTS]]
+    # A prompt may hold characters that the terminal's encoding lacks.
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join([redact(summary), *starts]).encode(encoding, "backslashreplace").decode(encoding))
+    _warn_of_repeats(requests)
+
+
+def _warn_of_repeats(requests: Sequence[Request]) -> None:
+    copies = Counter((tuple(request.ids), tuple(request.answer or ())) for request in requests)
+    repeats = len(requests) - len(copies)
+    if repeats >= max(2, MANY_REPEATS * len(requests)):
+        (ids, _), most = copies.most_common(1)[0]
+        start = next(request.start for request in requests if tuple(request.ids) == ids)
+        warnings.warn(
+            f"only {len(copies):,} of the {len(requests):,} prompts differ, and each copy is counted; "
+            f"{most:,} are identical and start {_quoted(start)}",
+            stacklevel=1,
+        )
+
+
+def _quoted(start: str) -> str:
+    return json.dumps(redact(start)[:SHOWN_CHARS], ensure_ascii=False)
+
+
+def _answer(requests: dict[Path, Request], backend: Backend, params: SamplingParams) -> None:
+    files = list(requests)
+    prompts = [request.ids for request in requests.values()]
+    each = [with_seed(request.params(params)) for request in requests.values()]
+    for index, output in backend.continuations(prompts, each):
+        write_stored(files[index], SavedAnswer(output.text), ANSWER_FORMAT)
+
+
+def _after(example: Example, answer: str) -> Example:
+    history: list[Any] = list(example.prompt)
+    history += [{"role": "assistant", "content": answer}, {"role": "user", "content": example.later_turns[0]}]
+    return replace(example, prompt=history, later_turns=example.later_turns[1:])

@@ -1,0 +1,169 @@
+"""`target.backend=vllm`: from a run's settings to vLLM's engine arguments, and to what recording needs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddtree.engine.preflight import check_for_vllm
+from ddtree.errors import DDTreeError
+from ddtree.experiments.data import Request
+from ddtree.experiments.harness.redact import redact
+from ddtree.experiments.harness.settings import Settings
+from ddtree.hub import locate, read_json, revision
+from ddtree.prompts import load_tokenizer
+from ddtree.recordings import DrafterFacts
+from ddtree.sampling import SamplingParams
+from ddtree.serving.offline import launch
+from ddtree.serving.offline.client import RecordingEngine
+from ddtree.serving.offline.messages import DrafterRequest
+from ddtree.target.config import max_length, stop_ids
+from ddtree.training.answers import TOP_TOKENS, Answer
+from ddtree.tree import Lattice
+
+from .backend import Continued
+
+LONGEST_THAT_FITS = -1  # as `max_model_len`
+# These decide where and how much an engine runs, and not what it computes, so recordings outlive a change.
+PLACEMENT = (
+    "cpu_offload_gb",
+    "distributed_executor_backend",
+    "download_dir",
+    "gpu_memory_utilization",
+    "hf_token",
+    "kv_cache_memory_bytes",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "num_gpu_blocks_override",
+)
+
+
+def checkpoint_arguments(path: str, pin: str | None) -> dict[str, Any]:
+    """vLLM's `model` and `revision`. Workers may start in another folder, or on another machine."""
+    if path.startswith("shipped:") or Path(path).expanduser().is_dir():
+        return {"model": str(locate(path).absolute())}
+    return {"model": path, "revision": pin}
+
+
+def absolute(file: str | None) -> str | None:
+    return file and str(Path(file).expanduser().absolute())
+
+
+def engine_arguments(settings: Settings) -> dict[str, Any]:
+    """What the engine that records and those that are timed have in common."""
+    target = settings.target
+    defaults = {
+        "dtype": target.dtype or "auto",
+        "enforce_eager": not target.cuda_graphs,
+        "max_model_len": LONGEST_THAT_FITS,
+        "max_num_seqs": settings.recordings.batch_size,
+    }
+    return defaults | target.vllm | checkpoint_arguments(target.path, target.revision)
+
+
+def vllm_identity(settings: Settings) -> dict[str, Any]:
+    """What tells this back end's recordings from our engine's, and from those of other kernels."""
+    arguments = {name: value for name, value in settings.target.vllm.items() if name not in PLACEMENT}
+    return {"backend": "vllm", "dtype": settings.target.dtype or "auto", "vllm": redact(arguments)}
+
+
+def check_vllm_models(settings: Settings) -> str:
+    """Refuse what can't run, before any weights or data sets are fetched. Returns a line on memory."""
+    arguments = settings.target.vllm
+    launch.check_names(arguments)
+    # Ray's GPUs may be on other machines, and offloaded weights on none.
+    is_local = arguments.get("distributed_executor_backend") != "ray" and not arguments.get("cpu_offload_gb")
+    is_as_stored = not arguments.get("quantization")
+    gpus = arguments.get("tensor_parallel_size", 1) if is_local and is_as_stored else None
+    return check_for_vllm(settings.target.checkpoint, settings.needed_drafter(), gpus)
+
+
+@dataclass(frozen=True)
+class VllmBackend:
+    """It holds no model. vLLM starts when one is first needed, and `run_job` stops it."""
+
+    settings: Settings
+
+    @cached_property
+    def _engine(self) -> RecordingEngine:
+        settings = self.settings
+        memory = check_vllm_models(settings)
+        target = locate(settings.target.checkpoint)  # A failed download is explained here, and not in a log.
+        wanted = settings.drafter
+        checkpoint = settings.needed_drafter()
+        folder = locate(checkpoint)
+        drafter = DrafterRequest(
+            checkpoint=str(folder.absolute()) if Path(checkpoint).expanduser().is_dir() else checkpoint,
+            revision=revision(checkpoint),
+            block_size=wanted.block_size,
+            min_confidence=wanted.min_confidence,
+            shortlist=absolute(wanted.shortlist),
+            kernels=settings.target.kernels,
+        )
+        config = read_json(target / "config.json")
+        limit = max_length(config.get("text_config") or config)
+        engine = RecordingEngine(engine_arguments(settings), drafter, limit, stop_ids(target, self.tokenizer))
+        if not engine.is_running:
+            print(f"memory:  {memory}")
+            print(f"drafter: {checkpoint}: {engine.drafter().description}")
+        return engine
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.settings.target.checkpoint)
+
+    def facts(self, block_size: int | None) -> DrafterFacts:
+        loaded = self._engine.drafter()
+        own = DrafterFacts(
+            description=loaded.description,
+            block_size=loaded.block_size,
+            trained_block_size=loaded.block_size,
+            depth=loaded.depth,
+            window=loaded.window,
+            replayable=True,
+        )
+        facts = own.at(block_size or own.block_size)
+        if facts.depth < 1:
+            raise DDTreeError(f"block_size {block_size} leaves this drafter no position to draft")
+        return facts
+
+    def takes_shortlist(self) -> bool:
+        return self._engine.drafter().takes_shortlist
+
+    def continuations(
+        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+    ) -> Iterator[tuple[int, Continued]]:
+        for index, found in self._engine.continuations(prompts, params):
+            text = found.text_before_stop
+            if text is None:
+                text = self.tokenizer.decode(found.token_ids, skip_special_tokens=True)
+            yield index, Continued(found.token_ids, text)
+
+    def candidates(
+        self, tokens: Tensor, first: int, widths: Mapping[int, int]
+    ) -> Iterator[tuple[int, Lattice]]:
+        self._engine.read(tokens.tolist())
+        for size, width in widths.items():
+            yield size, self._engine.candidates(first, size, width)
+
+    def answers(self, requests: Sequence[Request], max_tokens: int, temperature: float = 0.0) -> list[Answer]:
+        """Each request's logged answer or a new one, with the target's top predictions and no taps."""
+        outputs = {index: r.answer[:max_tokens] for index, r in enumerate(requests) if r.answer}
+        if unanswered := [index for index in range(len(requests)) if index not in outputs]:
+            prompts = [requests[index].ids for index in unanswered]
+            params = [SamplingParams(max_tokens, temperature=temperature, seed=sum(ids)) for ids in prompts]
+            for place, found in self._engine.continuations(prompts, params):
+                outputs[unanswered[place]] = found.token_ids
+        return [self._scored(request.ids, outputs[index]) for index, request in enumerate(requests)]
+
+    def _scored(self, prompt: list[int], output: list[int]) -> Answer:
+        tokens = prompt + output
+        self._engine.read(tokens[:-1])
+        top_tokens, top_logp = self._engine.predictions(len(prompt) - 1, TOP_TOKENS)
+        no_taps = torch.zeros(len(tokens) - 1, 0, dtype=torch.bfloat16)
+        return Answer(torch.tensor(tokens, dtype=torch.int32), no_taps, top_tokens.int(), top_logp.half())

@@ -1,0 +1,1 @@
+"""The adaptive tree's search, and its choice of earlier text to search."""

@@ -1,0 +1,79 @@
+"""Tree attention in plain torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..nodes import Nodes
+
+
+def tree_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    nodes: Nodes,
+    scale: float,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    kv_scales: tuple[Tensor, Tensor] | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """softmax(scale q·k) v over the context and the visible nodes, whose K and V are already cached.
+
+    q and the result are [B, N, H, D]. `out`, if given, is contiguous and receives the result.
+    With a `softcap` c, a score s becomes c tanh(s / c). `sinks` [H] are scores that join each softmax and
+    have no value. An FP8 cache holds K and V divided by `kv_scales`, each one number or [G].
+    """
+    k = _read(k_cache, nodes, q.dtype, kv_scales[0] if kv_scales else None)
+    v = _read(v_cache, nodes, q.dtype, kv_scales[1] if kv_scales else None)
+    result = attend(q, k, v, nodes.bias, scale, softcap, sinks)
+    return result if out is None else out.copy_(result)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    """Attention [B, N, H, D] over dense k and v [B, G, S, D], with `bias` [B, 1, N, S] on the scores."""
+    if softcap or sinks is not None:
+        return _attend_explicitly(q, k, v, bias, scale, softcap, sinks)
+    if bias is not None:
+        bias = bias.to(q.dtype)
+    if q.shape[1] == 1:  # A group's heads act as the rows of one head, which then reads its K and V once.
+        rows = q[:, 0].unflatten(1, (k.shape[1], -1))
+        return F.scaled_dot_product_attention(rows, k, v, bias, scale=scale).reshape(q.shape)
+    result = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, bias, scale=scale, enable_gqa=True)
+    return result.transpose(1, 2)
+
+
+def _attend_explicitly(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    grouped = q.float().unflatten(2, (k.shape[1], -1))
+    scores = scale * torch.einsum("bnghd,bgsd->bghns", grouped, k.float())
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias[:, None]
+    log_mass = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_mass = log_mass.logaddexp(sinks.float().view(k.shape[1], -1, 1, 1))
+    result = torch.einsum("bghns,bgsd->bnghd", (scores - log_mass).exp(), v.float())
+    return result.flatten(2, 3).to(q.dtype)
+
+
+def _read(cache: Tensor, nodes: Nodes, dtype: torch.dtype, factor: Tensor | None) -> Tensor:
+    """Each request's slots as [B, G, max_context + N, D]."""
+    batch, size = nodes.parent.shape
+    span = nodes.max_context + size
+    if nodes.table is None:
+        rows = cache[:batch, :, :span]
+    else:
+        # Pages past a request's end or before its window may hold anything, so a real slot is read instead.
+        slots = torch.arange(span, device=cache.device).minimum(nodes.slots[:, -1:])
+        if nodes.window:
+            slots = slots.maximum(nodes.context[:, None] - nodes.window + 1)
+        page, offset = nodes.locate(slots, cache.shape[2])
+        rows = cache[page, :, offset].transpose(1, 2)
+    if factor is not None:
+        rows = rows.float() * factor.view(-1, 1, 1)
+    return rows.to(dtype)

@@ -1,0 +1,1 @@
+"""Gated DeltaNet over a tree, and the commit of its accepted path."""

@@ -1,0 +1,1 @@
+"""From logits to tokens: the target's draw, its noise, and a drafter's likeliest candidates."""
