@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+DEFAULT_BUDGET = 63  # With the root, a request has 64 rows, which fill a tile of a matrix product.
 MAX_BUDGET = 1024
 
 

@@ -1,14 +1,13 @@
 """What to serve: the simplest setting that the fastest one doesn't clearly beat."""
 
 import json
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ddtree.hub import SHIPPED
+from ddtree.serving.flags import speculative_config, speculative_flag
 
 from .diagnosis import Verdict
 from .speeds import PLAIN, Cost, Load, PointResult, Prediction, Setting, loads, predict
@@ -22,32 +21,30 @@ ALWAYS_NOISE, NEVER_NOISE = 1.01, 1.10  # ratios of speed, whatever their interv
 class Deployment:
     """How a server in any folder finds what was measured."""
 
-    drafter: str  # a hub id, "shipped:NAME" or an absolute path
+    drafter: str  # a hub id, "shipped:NAME" or a folder
     revision: str | None = None
-    head: str | None = None  # an absolute path or "unfitted", if the sweep named one
-    shortlist: str | bool | None = None  # an absolute path if one was named, or False for none
+    head: str | None = None  # a file or "unfitted", if the sweep named one
+    shortlist: str | bool | None = None  # a file if one was named, or False for none
     python_paths: dict[str, str] = field(default_factory=dict)  # for users' trees that aren't installed
     obstacle: str | None = None  # why the vLLM plugin can't run this drafter as it was measured
 
     def speculative_config(self, setting: Setting) -> dict[str, Any] | None:
         if self.obstacle or not setting.nodes:
             return None
-        options = {
-            "tree": setting.tree,
-            "size": "fixed",
-            "width": setting.width,
-            "block_size": setting.block_size,
-            "shortlist": self.shortlist,
-        }
-        if setting.tree == "adaptive":
-            options["head"] = self.head
-        return {
-            "method": "ddtree",
-            "model": self.drafter,
-            **({"revision": self.revision} if self.revision else {}),
-            "num_speculative_tokens": setting.nodes,
-            "speculator_options": {name: value for name, value in options.items() if value is not None},
-        }
+        config = speculative_config(
+            self.drafter,
+            self.revision,
+            setting.nodes,
+            tree=setting.tree,
+            size="fixed",
+            width=setting.width,
+            block_size=setting.block_size,
+            shortlist=self.shortlist,
+            head=self.head,
+        )
+        if self.drafter.startswith("shipped:"):
+            config["model"] = self.drafter  # Results outlive this installation's path.
+        return config
 
 
 @dataclass(frozen=True)
@@ -80,9 +77,7 @@ class Recommendation(Prediction):
             keys = f"tree.name={self.tree} tree.budget={self.nodes} tree.width={width}"
             obstacle = self.obstacle or "the vLLM plugin takes block drafters only"
             return f"{obstacle}; in ddtree, use {keys} drafter.block_size={self.block_size}"
-        if config["model"].startswith("shipped:"):
-            config = config | {"model": str(SHIPPED / config["model"].removeprefix("shipped:"))}
-        return f"--speculative-config {shlex.quote(json.dumps(config))}"
+        return speculative_flag(config)
 
 
 class _Speeds:

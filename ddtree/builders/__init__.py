@@ -1,13 +1,12 @@
 """Builders: from a drafter's lattice to a tree of a fixed size, with no host sync."""
 
-from .base import DEFAULT_BUDGET, Builder
+from .base import Builder
 from .best_first import BestFirst
 from .fixed import Fixed
 from .spec import TREES, TreeSpec, make_builder
 from .user import raise_if_refused
 
 __all__ = [
-    "DEFAULT_BUDGET",
     "TREES",
     "BestFirst",
     "Builder",

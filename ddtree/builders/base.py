@@ -5,8 +5,6 @@ from typing import Protocol
 from ..kernels.backend import Kernels
 from ..tree import History, Lattice, Tree
 
-DEFAULT_BUDGET = 64
-
 
 class Builder(Protocol):
     """Makes each request's tree from its arguments alone, so that replay and CUDA graphs are exact."""

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from ..kernels.backend import Kernels
-from ..tree import History, Lattice, Tree
-from .base import DEFAULT_BUDGET
+from ..tree import DEFAULT_BUDGET, History, Lattice, Tree
 
 
 @dataclass(frozen=True)

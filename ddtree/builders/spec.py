@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from inspect import signature
 
 from ..errors import DDTreeError, whole_number
-from ..tree import MAX_BUDGET
+from ..tree import DEFAULT_BUDGET, MAX_BUDGET
 from .adaptive import Adaptive, AdaptiveHead
-from .base import DEFAULT_BUDGET, Builder
+from .base import Builder
 from .best_first import BestFirst
 from .chain import make_chain
 from .fixed import Fixed

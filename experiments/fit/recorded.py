@@ -1,8 +1,6 @@
 """`fit.recording=FOLDER`: fit the head on a server's own traffic, with no model."""
 
-import json
 import random
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -22,10 +20,12 @@ from ddtree.files import private_files
 from ddtree.recordings.served import ServedRecording
 from ddtree.recordings.served.folder import LoggedRequest
 from ddtree.recordings.served.format import Server
+from ddtree.serving.flags import speculative_config, speculative_flag
 from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
 from ddtree.training.head.drafts import Drafts, drafts_of_trace
 from ddtree.training.head.embeddings import folder_at_hand, read_embeddings
 from ddtree.training.head.scorer import NODES_PER_STEP, fit_scorer
+from ddtree.tree import DEFAULT_BUDGET
 
 from .material import FitSection, FitSettings, count_table, earlier_head_revision, earlier_table
 
@@ -42,7 +42,6 @@ MIN_PROMPTS = 5
 # The scorer sees a token no more often than about this, or it would learn a small recording by heart.
 PASSES = 16
 MIN_STEPS = 100
-USUAL_BUDGET = 63
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
     file = (folder / HEAD_FILE).absolute()
     with private_files():
         head.save(file)
-    _print_gains(parts.held_out, AdaptiveHead.load(file), settings.tree.budget or USUAL_BUDGET)
+    _print_gains(parts.held_out, AdaptiveHead.load(file), settings.tree.budget or DEFAULT_BUDGET)
     print(f"\nSaved {file}. It holds runs of people's text, so only its owner can read it. To serve it:")
     print(_flag(recording.server, file))
 
@@ -161,14 +160,14 @@ def _print_gains(held_out: ServedRecording, head: AdaptiveHead, budget: int) -> 
 def _flag(server: Server, head: Path) -> str:
     """The server's drafter with this head."""
     drafter = server.drafter
-    options: dict[str, object] = {"tree": "adaptive", "head": str(head)}
-    if drafter.block_size != drafter.trained_block_size:
-        options["block_size"] = drafter.block_size
-    if drafter.shortlist is not None:
-        options["shortlist"] = drafter.shortlist
-    config: dict[str, object] = {"method": "ddtree", "model": drafter.path}
-    if drafter.revision:
-        config["revision"] = drafter.revision
-    if server.tree != "chain" and server.budget != USUAL_BUDGET:  # It may have been lowered to save memory.
-        config["num_speculative_tokens"] = server.budget
-    return f"--speculative-config {shlex.quote(json.dumps(config | {'speculator_options': options}))}"
+    is_resized = server.tree != "chain" and server.budget != DEFAULT_BUDGET  # perhaps lowered to save memory
+    config = speculative_config(
+        drafter.path,
+        drafter.revision,
+        server.budget if is_resized else None,
+        tree="adaptive",
+        head=head,
+        block_size=drafter.block_size if drafter.block_size != drafter.trained_block_size else None,
+        shortlist=drafter.shortlist,
+    )
+    return speculative_flag(config)

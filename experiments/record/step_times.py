@@ -14,9 +14,10 @@ from ddtree.experiments.harness.settings import Settings
 from ddtree.files import read_stored, write_stored
 from ddtree.recordings.stored import digest
 from ddtree.sampling import SamplingParams
+from ddtree.serving.flags import speculative_config
 from ddtree.serving.offline.client import TimingEngine
 
-from .vllm_backend import absolute, checkpoint_arguments, engine_arguments
+from .vllm_backend import engine_arguments
 
 COST_FORMAT = 1
 
@@ -94,14 +95,14 @@ def _time_group(
 
 def _speculation(settings: Settings, setting: Setting) -> dict[str, Any]:
     drafter = settings.drafter
-    assert drafter.path is not None
-    options = {
-        "tree": setting.tree,
-        "width": setting.width,
-        "block_size": setting.block_size,
-        "shortlist": absolute(drafter.shortlist),
-        "kernels": settings.target.kernels,
-    }
-    if setting.tree == "adaptive":
-        options["head"] = drafter.head if drafter.head == "unfitted" else absolute(drafter.head)
-    return checkpoint_arguments(drafter.path, drafter.revision) | {"speculator_options": options}
+    return speculative_config(
+        drafter.path,
+        drafter.revision,
+        setting.nodes,
+        tree=setting.tree,
+        width=setting.width,
+        block_size=setting.block_size,
+        shortlist=drafter.shortlist,
+        kernels=settings.target.kernels,
+        head=drafter.head,
+    )

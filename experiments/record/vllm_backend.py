@@ -18,6 +18,7 @@ from ddtree.hub import locate, read_json, revision
 from ddtree.prompts import load_tokenizer
 from ddtree.recordings import DrafterFacts
 from ddtree.sampling import SamplingParams
+from ddtree.serving.flags import absolute, checkpoint_arguments
 from ddtree.serving.offline import launch
 from ddtree.serving.offline.client import RecordingEngine
 from ddtree.serving.offline.messages import DrafterRequest
@@ -41,17 +42,6 @@ PLACEMENT = (
     "max_num_seqs",
     "num_gpu_blocks_override",
 )
-
-
-def checkpoint_arguments(path: str, pin: str | None) -> dict[str, Any]:
-    """vLLM's `model` and `revision`. Workers may start in another folder, or on another machine."""
-    if path.startswith("shipped:") or Path(path).expanduser().is_dir():
-        return {"model": str(locate(path).absolute())}
-    return {"model": path, "revision": pin}
-
-
-def absolute(file: str | None) -> str | None:
-    return file and str(Path(file).expanduser().absolute())
 
 
 def engine_arguments(settings: Settings) -> dict[str, Any]:
@@ -98,11 +88,11 @@ class VllmBackend:
         checkpoint = settings.needed_drafter()
         folder = locate(checkpoint)
         drafter = DrafterRequest(
-            checkpoint=str(folder.absolute()) if Path(checkpoint).expanduser().is_dir() else checkpoint,
+            checkpoint=absolute(folder) if Path(checkpoint).expanduser().is_dir() else checkpoint,
             revision=revision(checkpoint),
             block_size=wanted.block_size,
             min_confidence=wanted.min_confidence,
-            shortlist=absolute(wanted.shortlist),
+            shortlist=wanted.shortlist and absolute(wanted.shortlist),
             kernels=settings.target.kernels,
         )
         config = read_json(target / "config.json")

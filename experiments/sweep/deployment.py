@@ -19,20 +19,15 @@ def deployment(settings: SweepSettings, facts: DrafterFacts) -> Deployment:
         obstacle = "the vLLM plugin takes block drafters only"
     elif drafter.min_confidence:
         obstacle = "the vLLM plugin has no drafter.min_confidence, so sweep without it to serve"
-    is_folder = Path(drafter.path).expanduser().is_dir()
     folders = {tree: _import_folder(tree) for tree in settings.sweep.trees if tree not in TREES}
     return Deployment(
-        drafter=_absolute(drafter.path) if is_folder else drafter.path,
+        drafter=drafter.path,
         revision=drafter.revision,
-        head=drafter.head if drafter.head in (None, "unfitted") else _absolute(drafter.head),
-        shortlist=drafter.shortlist and _absolute(drafter.shortlist),
+        head=drafter.head,
+        shortlist=drafter.shortlist,
         python_paths={tree: folder for tree, folder in folders.items() if folder},
         obstacle=obstacle,
     )
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().resolve())
 
 
 def _import_folder(tree: str) -> str | None:

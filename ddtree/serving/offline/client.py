@@ -11,7 +11,6 @@ from torch import Tensor
 from ...errors import DDTreeError
 from ...sampling import SamplingParams, continuation_settings
 from ...tree import Lattice
-from .. import METHOD
 from . import launch
 from .messages import DRAFTER_KEY, DRAW_KEY, HELD_BACK_KEY, READ_KEY, DrafterRequest, LoadedDrafter
 
@@ -145,7 +144,7 @@ class TimingEngine:
         most_requests: int,
         purpose: str,
     ) -> None:
-        """`speculation` has the keys of `--speculative-config` that name the drafter and the tree."""
+        """`speculation` is the tree's `--speculative-config`, whose sizes are replaced."""
         self.sizes = list(sizes)
         self.purpose = purpose
         # The plugin has graphs for a size up to the largest batch that takes it. So each size gets a batch
@@ -163,7 +162,6 @@ class TimingEngine:
         if speculation is not None:
             self.arguments["speculative_config"] = {
                 **speculation,
-                "method": METHOD,
                 "num_speculative_tokens": largest,
                 "num_speculative_tokens_per_batch_size": table,
             }

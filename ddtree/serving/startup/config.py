@@ -12,6 +12,7 @@ from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 from ddtree.builders import Builder, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead, head_file
 from ddtree.errors import DDTreeError
+from ddtree.tree import DEFAULT_BUDGET
 
 from .. import METHOD
 from ..scheduling.sizing import Ladder
@@ -21,7 +22,6 @@ from .draft_config import DRAFT_OPTIONS, BlockConfig, read_checkpoint
 
 logger = init_logger(f"vllm.{__name__}")
 
-DEFAULT_BUDGET = 63  # with the root, 64 rows a request
 LONGEST_USUAL_CHAIN = 16
 SIZES = ("auto", "fixed")
 TREE_OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto"}

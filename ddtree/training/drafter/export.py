@@ -1,7 +1,5 @@
 """The trained drafter as a folder that vLLM loads."""
 
-import json
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from ddtree.drafters.shortlist import SHORTLIST_FILE, read_shortlist, save_short
 from ddtree.experiments.train.settings import TrainSection
 from ddtree.files import atomic, write_json
 from ddtree.hub import CONFIG_FILES, locate, read_json
+from ddtree.serving.flags import speculative_config, speculative_flag
 from ddtree.target import Target
 
 from ..answers import Answer
@@ -74,9 +73,8 @@ def export_shortlist(train: TrainSection, mass: Tensor, answers: Sequence[Answer
 
 def serving_flags(config: DraftConfig, folder: Path) -> list[str]:
     """For the plugin and, if it is a DFlash drafter, for vLLM's own chain."""
-    model = str(folder.absolute())
-    choices: list[dict[str, object]] = [{"method": "ddtree", "model": model}]
+    choices = [speculative_config(str(folder))]
     if config.family == "DFlash":
         depth = config.block_size - (not config.anchor_first)
-        choices.append({"method": "dflash", "model": model, "num_speculative_tokens": depth})
-    return [f"--speculative-config {shlex.quote(json.dumps(choice))}" for choice in choices]
+        choices.append(speculative_config(str(folder), budget=depth, method="dflash"))
+    return [speculative_flag(choice) for choice in choices]

@@ -16,6 +16,7 @@ from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import read_stored, write_json, write_stored
 from ddtree.sampling import continuation_settings
+from ddtree.serving.flags import absolute, speculative_config
 
 from .arms import FORMAT, engine_flags, report, run_in_turn, split_arm
 from .server import first_error, started, vllm_version
@@ -81,12 +82,12 @@ def arm_flags(steps: StepsSection, arm: str, folder: Path) -> list[str]:
     if arm == "plain":
         return flags
     name, tokens = split_arm(arm, others="plain")
-    keys: dict[str, Any] = {"model": str(folder.resolve() / "drafter"), "num_speculative_tokens": tokens}
+    drafter = absolute(folder / "drafter")
     if name == "dflash":
-        keys["method"] = name
+        keys = speculative_config(drafter, budget=tokens, method=name)
     else:
         TreeSpec(name, tokens).factory()
-        keys |= {"method": "ddtree", "speculator_options": {"tree": name, "size": "fixed"}}
+        keys = speculative_config(drafter, budget=tokens, tree=name, size="fixed")
     return [*flags, "--speculative-config", json.dumps(keys | steps.speculation)]
 
 

@@ -17,6 +17,7 @@ from ddtree.experiments.record.turns import Workload
 from ddtree.files import check_format, damaged, write_json, write_text
 from ddtree.hub import locate, read_json
 from ddtree.sampling import continuation_settings
+from ddtree.serving.flags import speculative_config
 
 from .arms import FORMAT, engine_flags, report, run_in_turn, split_arm
 from .server import VLLM, first_error, server, vllm_version, watch_running
@@ -102,26 +103,23 @@ def _spread_if_known(values: Any) -> Any:
 
 def _speculation(settings: ServeBenchSettings, arm: str) -> dict[str, Any]:
     drafter, tree = settings.drafter, settings.tree
-    keys: dict[str, Any]
-    if arm == "ddtree":
-        options = {
-            "tree": tree.name,
-            "width": tree.width,
-            "head": drafter.head,
-            "block_size": drafter.block_size,
-            "shortlist": drafter.shortlist,
-        }
-        options = {key: value for key, value in options.items() if value is not None}
-        keys = {"method": arm, "num_speculative_tokens": tree.budget, "speculator_options": options}
-    else:
+    if arm != "ddtree":
         method, tokens = split_arm(arm, others="plain, ddtree")
-        keys = {"method": method, "num_speculative_tokens": tokens}
-    if keys["method"] not in WITHOUT_DRAFTER:
-        checkpoint = settings.needed_drafter()
-        keys["model"] = str(locate(checkpoint)) if checkpoint.startswith("shipped:") else drafter.path
-        if drafter.revision:
-            keys["revision"] = drafter.revision
-    return keys
+        if method in WITHOUT_DRAFTER:
+            return speculative_config(None, budget=tokens, method=method)
+        settings.needed_drafter()
+        return speculative_config(drafter.path, drafter.revision, tokens, method)
+    settings.needed_drafter()
+    return speculative_config(
+        drafter.path,
+        drafter.revision,
+        tree.budget,
+        tree=tree.name,
+        width=tree.width,
+        head=drafter.head,
+        block_size=drafter.block_size,
+        shortlist=drafter.shortlist,
+    )
 
 
 def _load_prompts(settings: ServeBenchSettings) -> tuple[list[str], int]:
