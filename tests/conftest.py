@@ -1,6 +1,5 @@
 import functools
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,12 +21,3 @@ def checkpoint(tmp_path_factory):
         return folder, save_target(folder, family, wrapped)
 
     return make
-
-
-@pytest.fixture
-def shared():
-    """The folder of real configs and public prompt sets, which is not part of the repository."""
-    folder = Path(__file__).parents[2] / "shared"
-    if not folder.is_dir():
-        pytest.skip("needs the real configs and prompt sets in ../shared")
-    return folder

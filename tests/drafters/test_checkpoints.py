@@ -16,6 +16,7 @@ from ddtree.drafters.keys import unknown_keys
 from ddtree.kernels.backend import TORCH
 from ddtree.target import Target, load_target
 from ddtree.target.config import check_architecture
+from tests import published
 from tests.drafters.common import (
     DFLASH2,
     dspark,
@@ -49,7 +50,7 @@ DRAFTERS = {
         False,
     ),
     "z-lab--Qwen3.8-27B-DFlash2": ("DFlash2", (5, 19, 33, 47, 61), 8, (2048,) * 5, TWO_WAY * 5, False),
-    "ninfer--Qwen3.6-35B-A3B-DFlash.checked-keys": (
+    "z-lab--Qwen3.6-35B-A3B-DFlash": (
         "DFlash",
         EIGHT,
         16,
@@ -80,7 +81,6 @@ TARGETS = {
     "Qwen--Qwen3.5-35B-A3B": (40, 2048, 34.7),
     "Qwen--Qwen3.6-35B-A3B": (40, 2048, 34.7),
 }
-HEADER = "z-lab--Muse-Glimmer-30B-DFlash2.header"
 
 
 @pytest.fixture(scope="module")
@@ -169,10 +169,6 @@ def test_a_mask_embedding_is_refused(tmp_path, target):
         load_drafter(tmp_path, target)
 
 
-def real(shared, name):
-    return json.loads(next((shared / "configs").rglob(f"{name}.json")).read_text())
-
-
 def meta_shapes(config):
     with torch.device("meta"):
         return {
@@ -209,13 +205,9 @@ def documented_shapes(raw, family, taps):
     return top | {f"layers.{i}.{name}": s for i in range(c["num_hidden_layers"]) for name, s in layer.items()}
 
 
-def test_every_real_config_is_covered(shared):
-    assert {file.stem for file in (shared / "configs").rglob("*.json")} == {*DRAFTERS, *TARGETS, HEADER}
-
-
-@pytest.mark.parametrize("name", DRAFTERS)
-def test_a_real_drafter_builds_at_full_size(shared, name):
-    raw = real(shared, name)
+@pytest.mark.parametrize("name", published.DRAFTERS)
+def test_a_real_drafter_builds_at_full_size(name):
+    raw = published.config(name)
     c = parse_config(raw, {}, 64)
     assert is_block_drafter(raw) and unknown_keys(raw) == []
     assert (c.family, c.taps, c.block_size, c.windows, c.causal, c.anchor_first) == DRAFTERS[name]
@@ -225,8 +217,8 @@ def test_a_real_drafter_builds_at_full_size(shared, name):
 
 
 @pytest.mark.parametrize("name", ["z-lab--Qwen3.8-27B-DFlash2", "specforge--qwen3.6-27b-dspark"])
-def test_a_real_drafter_drafts_at_full_size(shared, name):
-    config = parse_config(real(shared, name), {}, 64)
+def test_a_real_drafter_drafts_at_full_size(name):
+    config = parse_config(published.config(name), {}, 64)
     with torch.device("meta"), torch.no_grad():
         embed = torch.nn.Embedding(config.vocab_size, config.hidden_size)
         lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size)
@@ -235,17 +227,9 @@ def test_a_real_drafter_drafts_at_full_size(shared, name):
     assert lattice.tokens.shape == {"DFlash2": (1, 2, 16, 16), "DSpark": (1, 3, 17, 16)}[config.family]
 
 
-def test_dflash2_has_the_tensors_of_a_real_file(shared):
-    listed = {name: entry["shape"] for name, entry in real(shared, HEADER).items() if "shape" in entry}
-    raw = real(shared, "z-lab--Qwen3.8-27B-DFlash2") | dict(
-        hidden_size=6656, intermediate_size=19968, vocab_size=202048
-    )
-    assert meta_shapes(parse_config(raw, listed, 64)) == listed
-
-
-@pytest.mark.parametrize("name", TARGETS)
-def test_a_real_target_builds_at_full_size(shared, name):
-    raw = real(shared, name)
+@pytest.mark.parametrize("name", published.TARGETS)
+def test_a_real_target_builds_at_full_size(name):
+    raw = published.config(name)
     check_architecture(name, raw)
     assert not is_block_drafter(raw)
     with torch.device("meta"):
@@ -253,11 +237,4 @@ def test_a_real_target_builds_at_full_size(shared, name):
     shapes = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
     built = Target(model, TORCH)
     assert (len(built.layers), built.hidden_size, round(model.num_parameters() / 1e9, 1)) == TARGETS[name]
-    if name.endswith("27B"):
-        listing = (shared / "configs/related/Qwen--Qwen3.8-27B-FP8.tensors.tsv").read_text().splitlines()
-        listed = {}
-        for scope, key, _, shape in (line.split("\t") for line in listing[2:] if "_scale_inv" not in line):
-            layers = [i for i in range(64) if scope in ("all", "full" if i % 4 == 3 else "linear")]
-            names = [f"model.layers.{i}.{key}" for i in layers] or [key.replace("language_model.", "")]
-            listed |= dict.fromkeys(names, json.loads(f"[{shape}]"))
-        assert shapes == listed
+    assert not name.endswith("27B") or shapes == published.tensors_of_27b()

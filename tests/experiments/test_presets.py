@@ -11,6 +11,7 @@ from ddtree.experiments.harness import setup
 from ddtree.experiments.record import presets
 from ddtree.hub import read_json
 from ddtree.target.config import text_config
+from tests import published
 from tests.cli import read_jsonl, run, settings, write_jsonl
 from tests.drafters.common import DFLASH2, dspark, in_layout, random_tensors, save_random
 from tests.target.quantise import change_config, quantise
@@ -107,12 +108,12 @@ def test_presets_take_sampling_thinking_and_another_experiment():
 
 
 @pytest.fixture
-def real(shared, tmp_path):
+def real(tmp_path):
     """A folder that holds a real config and no weights."""
 
     def make(name):
         (folder := tmp_path / name).mkdir(exist_ok=True)
-        shutil.copy(next((shared / "configs").rglob(f"{name}.json")), folder / "config.json")
+        (folder / "config.json").write_text(json.dumps(published.config(name)))
         return folder
 
     return make
@@ -122,7 +123,7 @@ def real(shared, tmp_path):
     ("preset", "target", "drafter"),
     [
         ("qwen36_27b", "Qwen--Qwen3.6-27B", "specforge--qwen3.6-27b-dflash"),
-        ("qwen36_35b_a3b", "Qwen--Qwen3.6-35B-A3B", "ninfer--Qwen3.6-35B-A3B-DFlash.checked-keys"),
+        ("qwen36_35b_a3b", "Qwen--Qwen3.6-35B-A3B", "z-lab--Qwen3.6-35B-A3B-DFlash"),
         ("qwen3_8b", "Qwen--Qwen3-8B", "specforge--qwen3-8b-dflash"),
         ("qwen38_27b", "Qwen--Qwen3.6-27B", "z-lab--Qwen3.8-27B-DFlash2"),  # 3.8 has 3.6's shapes
     ],

@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
-# `make.sh CHECKOUT` writes v0.1.0/ with the code of a checkout of version 0.1.0 (commit a6b2549).
+# `make.sh CHECKOUT VERSION` writes vVERSION/ with the code of a checkout of that release: commit a6b2549 for
+# 0.1.0, and cd285a1 for 0.2.0. From 0.2.0 on, VLLM_PYTHON names a Python that has the release's vLLM.
 # The files stand for what users have stored, so they are never written again by later code.
 set -euo pipefail
 export PYTHONPATH=$(cd "$1" && pwd) PYTHONDONTWRITEBYTECODE=1
-out=$(cd "$(dirname "$0")" && pwd)/v0.1.0
+out=$(cd "$(dirname "$0")" && pwd)/v$2
 mkdir "$out"
 cd "$out"
 
-python - <<'PYTHON'
+python - "$2" <<'PYTHON'
 import json
+import sys
 from pathlib import Path
 
 from hydra import compose, initialize_config_module
@@ -44,6 +46,12 @@ commands = {
     "preset": ["+experiment=qwen36_27b", *pair, "data.limit=2", "baselines=plain"],
     "sweep": [*sweep, "cost.repeats=1"],
 }
+if sys.argv[1] != "0.1.0":
+    from ddtree.experiments.harness import adapter, material
+
+    # The usual adapter takes a megabyte, and one that is fitted on so little text would be left out.
+    adapter.WIDTH = adapter.INNER = 8
+    material.kept_if_better = lambda fitted, held_out: fitted
 for name, command in commands.items():
     command.append(f"hydra.run.dir={name}")
 commands["shards"] = ["-m", "+experiment=[qwen36_27b,sweep]", *sweep[1:], "data.limit=3"]
@@ -61,5 +69,45 @@ with initialize_config_module("ddtree.conf", version_base="1.3"):
 Path("presets.jsonl").write_text("".join(lines))
 PYTHON
 
-find . \( -name '*.png' -o -name '*.pdf' -o -name '*.html' -o -name '*.yaml' -o -name .lock \) -delete
+if [ "$2" != 0.1.0 ]; then
+"$VLLM_PYTHON" - <<'PYTHON'
+import json
+import tempfile
+from pathlib import Path
+
+from tests.serving import cpu
+
+metadata = tempfile.TemporaryDirectory()
+cpu.install(metadata.name)
+
+import vllm
+
+import ddtree
+from ddtree.serving import sizing
+from tests.analysis.test_served import drain
+from tests.serving.harness import SETTINGS
+
+sizing.TILE_SIZES = ()  # Each size takes seconds to time on a CPU.
+options = dict(record="traffic", tree="adaptive")
+speculation = dict(method="ddtree", model="train/drafter", num_speculative_tokens=7, speculator_options=options)
+llm = vllm.LLM(model="target", speculative_config=speculation, **SETTINGS | dict(max_num_seqs=2))
+prompts = [{"prompt_token_ids": [3 + number, 7, 8 + number]} for number in range(6)]
+params = [vllm.SamplingParams(temperature=n % 2, seed=n, max_tokens=16, ignore_eos=True) for n in range(6)]
+outputs = llm.generate(prompts, params)
+llm.llm_engine.step()  # The worker hears of a request's end with the next step.
+drain(llm.collective_rpc(lambda worker: worker.model_runner)[0].recorder.writer)
+llm.llm_engine.engine_core.shutdown()
+
+(server,) = Path("traffic").glob("*/server.json")
+server.write_text(server.read_text().replace(str(Path.cwd()), "/models"))
+served = {
+    "texts": [output.prompt_token_ids + list(output.outputs[0].token_ids) for output in outputs],
+    "rounds": ddtree.replay(ddtree.load_recording("traffic"), "served").rounds,
+}
+Path("served.json").write_text(json.dumps(served) + "\n")
+PYTHON
+python -m ddtree.run +experiment=diagnose recording=traffic diagnose.report=false hydra.run.dir=diagnose
+fi
+
+find . \( -name '*.png' -o -name '*.pdf' -o -name '*.html' -o -name '*.yaml' -o -name '.*lock' \) -delete
 rm -r {run,adaptive,preset}/tables

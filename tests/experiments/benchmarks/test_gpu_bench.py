@@ -11,6 +11,7 @@ from ddtree.experiments.benchmarks.gpu_bench.goals import against_goals
 from ddtree.experiments.benchmarks.gpu_bench.settings import BenchSection
 from ddtree.kernels.backend import TORCH
 from ddtree.run import CONF
+from tests import published
 from tests.cli import run
 
 pytest.importorskip("triton")
@@ -83,8 +84,8 @@ def test_flash_attention_3_is_timed_where_it_is_installed(monkeypatch):
     ("name", "file"),
     [("qwen36_27b", "Qwen3.6-27B"), ("qwen3_8b", "Qwen3-8B"), ("qwen36_35b_a3b", "Qwen3.6-35B-A3B")],
 )
-def test_the_models_have_the_real_shapes(shared, name, file):
-    raw = json.loads((shared / f"configs/Qwen--{file}.json").read_text())
+def test_the_models_have_the_real_shapes(name, file):
+    raw = published.config(f"Qwen--{file}")
     ours = OmegaConf.to_container(
         OmegaConf.load(CONF / "experiment/gpu_bench.yaml").bench.models[name].target
     )

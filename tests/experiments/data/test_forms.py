@@ -1,5 +1,4 @@
 import gzip
-import hashlib
 import json
 import warnings
 
@@ -152,8 +151,17 @@ def test_sources_and_the_limit_per_file(tmp_path):
     assert {example.source for example in load()} == {"builtin"}
 
 
-def test_the_shipped_drafters_training_prompts_stay_the_same(shared):
-    files = ["gsm8k/train.jsonl", "gpteacher/codegen-instruct.json", "gpteacher/roleplay-instruct.json"]
-    files.append("self_instruct/seed_tasks.jsonl")
-    found = prompts([shared / "prompts" / file for file in files])
-    assert hashlib.sha256(json.dumps(found).encode()).hexdigest()[:16] == "12c0b33503e49fd9"
+def test_the_files_that_the_shipped_drafter_learned_from_give_the_same_prompts(tmp_path):
+    """Rows of our own, with the fields of GSM8K, GPTeacher and Self-Instruct."""
+    math = write_jsonl(tmp_path / "train.jsonl", [{"question": "Ann\u2019s 3 pens?", "answer": "3\n#### 3"}])
+    teacher = tmp_path / "codegen-instruct.json"
+    tasks = [{"instruction": "Sort it.", "input": text, "response": "No."} for text in ("list: 2, 1", "")]
+    teacher.write_text(json.dumps(tasks, indent=4))
+    seeds = [
+        {"id": "seed_task_0", "name": "rhyme", "instruction": "Rhyme.", "is_classification": False}
+        | {"instances": [{"input": text, "output": "hat"}]}
+        for text in ("cat ", "")
+    ]
+    expected = ["Ann\u2019s 3 pens?", "Sort it.\n\nlist: 2, 1", "Sort it.", "Rhyme.\n\ncat ", "Rhyme."]
+    files = [math, teacher, write_jsonl(tmp_path / "seed_tasks.jsonl", seeds)]
+    assert prompts(files) == [[user(text)] for text in expected]
