@@ -98,16 +98,18 @@ llm.llm_engine.step()  # The worker hears of a request's end with the next step.
 drain(llm.collective_rpc(lambda worker: worker.model_runner)[0].recorder.writer)
 llm.llm_engine.engine_core.shutdown()
 
-(server,) = Path("traffic").glob("*/server.json")
-server.write_text(server.read_text().replace(str(Path.cwd()), "/models"))
+recording = ddtree.load_recording("traffic")
 served = {
     "texts": [output.prompt_token_ids + list(output.outputs[0].token_ids) for output in outputs],
-    "rounds": ddtree.replay(ddtree.load_recording("traffic"), "served").rounds,
+    "rounds": ddtree.replay(recording, "served").rounds,
+    "mean candidate": sum(float((each.lattice.tokens * each.lattice.logq.exp()).mean()) for each in recording),
 }
 Path("served.json").write_text(json.dumps(served) + "\n")
 PYTHON
 python -m ddtree.run +experiment=diagnose recording=traffic diagnose.report=false hydra.run.dir=diagnose
 fi
 
+# As if the files had been moved here from /models.
+find . -name '*.json' -exec sed -i "s|$out|/models|g" {} +
 find . \( -name '*.png' -o -name '*.pdf' -o -name '*.html' -o -name '*.yaml' -o -name '.*lock' \) -delete
 rm -r {run,adaptive,preset}/tables

@@ -1,4 +1,4 @@
-"""What version 0.1.0 wrote still resumes, replays and loads. make.sh made the files."""
+"""What each release wrote still resumes, replays and loads. make.sh made the files."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ddtree import DDTreeError, Engine, SamplingParams
+from ddtree import DDTreeError, Engine, SamplingParams, load_recording, replay
 from ddtree.builders.adaptive import AdaptiveHead, head_file
 from ddtree.experiments.harness.resume import resumed, with_earlier_defaults
 from ddtree.experiments.harness.store import RUN_FILE, open_run, read_record
@@ -19,7 +19,7 @@ from ddtree.hub import fingerprint
 from tests.cli import read_jsonl, run, settings
 
 STORED = Path(__file__).parent / "v0.1.0"
-COMMANDS = json.loads((STORED / "commands.json").read_text())
+SECOND = STORED.with_name("v0.2.0")
 PRESETS = {row["choice"]: row["settings"] for row in read_jsonl(STORED / "presets.jsonl")}
 NEVER_RESUMED = {f"+experiment={name}" for name in ("gpu_bench", "server_depth", "paper_figures")}
 ROW_KEYS = ("arm", "index", "turn", "prompt_token_ids", "token_ids", "accept_lengths")
@@ -27,11 +27,21 @@ FIRST_HEAD = {"head": "43784f814d325a58151bc113d2374db73a2c1dfc4dd3b8230db112bf6
 POINT_KEYS = ("tree", "nodes", "tokens", "rounds")
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """The working folder is a copy of the files."""
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+@pytest.fixture(params=[STORED, SECOND], ids=lambda folder: folder.name)
+def stored(request, tmp_path, monkeypatch):
+    """A release's files. The working folder is a copy of them."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: open(file, "w").close())
+    return request.param
+
+
+def only(release):
+    return pytest.mark.parametrize("stored", [release], ids=[release.name], indirect=True)
+
+
+def command(name):
+    """The one that wrote the folder `name`."""
+    return json.loads(Path("commands.json").read_text())[name]
 
 
 @pytest.fixture
@@ -64,16 +74,17 @@ def remove(*patterns):
 def test_a_run_resumes_to_the_rows_that_it_had(stored, name):
     remove(f"{name}/results/*/000001.json", f"{name}/summary.json", f"{name}/generations.jsonl")
     kept = {file: file.read_bytes() for file in Path(name).rglob("*.json")}
-    assert run(*COMMANDS[name]) == 0
-    rows, expected = (read_jsonl(folder / name / "generations.jsonl") for folder in (Path(), STORED))
+    assert run(*command(name)) == 0
+    rows, expected = (read_jsonl(folder / name / "generations.jsonl") for folder in (Path(), stored))
     assert pick(rows, ROW_KEYS) == pick(expected, ROW_KEYS)
     assert kept == {file: file.read_bytes() for file in kept}
 
 
+@only(STORED)
 def test_a_changed_default_is_kept_and_named_but_never_overrules_the_user(stored, capsys):
-    assert settings(*COMMANDS["preset"]).tree.budget == 63
-    assert "tree.budget was 64, is 63" in run(*COMMANDS["preset"], "tree.budget=63")
-    assert "sampling.min_tokens was 0, is 2" in run(*COMMANDS["preset"], "sampling.min_tokens=2")
+    assert settings(*command("preset")).tree.budget == 63
+    assert "tree.budget was 64, is 63" in run(*command("preset"), "tree.budget=63")
+    assert "sampling.min_tokens was 0, is 2" in run(*command("preset"), "sampling.min_tokens=2")
     assert "keeping the defaults that this run began with (" in capsys.readouterr().out
 
 
@@ -87,40 +98,70 @@ def test_every_preset_resumes_with_the_settings_that_it_had(choice, tmp_path):
 
 def test_a_sweep_resumes_from_its_recordings_with_no_model(stored, no_models):
     remove("sweep/prompts/00000[13].json", "sweep/sweep.json")
-    assert run(*COMMANDS["sweep"]) == 0
-    assert points("sweep") == points(STORED / "sweep")
+    assert run(*command("sweep")) == 0
+    assert points("sweep") == points(stored / "sweep")
 
 
 def test_a_new_sweep_reuses_the_recordings(stored, no_models):
-    assert run(*COMMANDS["sweep"], "cost.concurrency=[]", "hydra.run.dir=new") == 0
-    assert points("new") == points(STORED / "sweep")
+    assert run(*command("sweep"), "cost.concurrency=[]", "hydra.run.dir=new") == 0
+    assert points("new") == points(stored / "sweep")
 
 
 def test_a_shard_that_had_not_begun_joins_the_one_that_had_ended(stored, no_models):
     (merged,) = Path("shards").glob("merged-*")
     shutil.rmtree("shards/1")
     remove(f"{merged}/prompts/000001.json", f"{merged}/sweep.json", f"{merged}/run.json")
-    assert run(*COMMANDS["shards"]) == 0
+    assert run(*command("shards")) == 0
     assert list(Path("shards").glob("merged-*")) == [merged]
-    assert points(merged) == points(STORED / merged)
+    assert points(merged) == points(stored / merged)
 
 
 def test_training_resumes_to_the_drafter_that_it_had(stored):
     shutil.rmtree("train/drafter")
-    assert run(*COMMANDS["train"]) == 0
-    ours, theirs = (load_file(folder / "train/drafter/model.safetensors") for folder in (Path(), STORED))
+    assert run(*command("train")) == 0
+    ours, theirs = (load_file(folder / "train/drafter/model.safetensors") for folder in (Path(), stored))
     torch.testing.assert_close(ours, theirs)
 
 
 def test_fitting_resumes_from_its_answers(stored):
-    with mock.patch("ddtree.training.answers.decode", side_effect=AssertionError("generated")):
-        assert run(*COMMANDS["fit"]) == 0
-    assert Path("fit/adaptive.head").exists()
+    answers = Path("fit/answers/00000.safetensors")
+    written = answers.stat().st_mtime_ns
+    assert run(*command("fit")) == 0
+    assert Path("fit/adaptive.head").exists() and answers.stat().st_mtime_ns == written
 
 
-def test_the_drafter_and_its_head_give_the_rounds_that_they_gave():
-    rows = read_jsonl(STORED / "adaptive/generations.jsonl")
-    engine = Engine.from_pretrained(STORED / "target", STORED / "train/drafter", "adaptive", 7, device="cpu")
+def test_a_sweeps_recording_replays_to_the_rounds_that_it_gave(stored):
+    recording = load_recording("sweep")
+    for tree, nodes, _, rounds in points("sweep"):
+        head = "train/drafter/adaptive.head" if tree == "adaptive" else None
+        assert replay(recording, tree, nodes, head=head).rounds == rounds
+
+
+@only(SECOND)
+def test_a_servers_recording_gives_the_texts_and_rounds_that_were_served(stored):
+    served = json.loads(Path("served.json").read_text())
+    recording = load_recording("traffic")
+    assert sorted(trace.tokens.tolist() for trace in recording) == served["texts"]
+    assert replay(recording, "served").rounds == served["rounds"]
+    means = [float((trace.lattice.tokens * trace.lattice.logq.exp()).mean()) for trace in recording]
+    assert sum(means) == pytest.approx(served["mean candidate"])
+
+
+@only(SECOND)
+def test_a_diagnosis_is_made_again_in_its_folder(stored, no_models):
+    remove("diagnose/diagnosis.json")
+    again = ["+experiment=diagnose", "recording=traffic", "diagnose.report=false", "hydra.run.dir=diagnose"]
+    assert run(*again) == 0
+    ours, theirs = (
+        json.loads((folder / "diagnose/diagnosis.json").read_text()) for folder in (Path(), stored)
+    )
+    assert ours["diagnosis"]["rounds"] == theirs["diagnosis"]["rounds"]
+
+
+def test_the_drafter_and_its_head_give_the_rounds_that_they_gave(stored):
+    assert (AdaptiveHead.load(Path("train/drafter/adaptive.head")).adapter is None) == (stored == STORED)
+    rows = read_jsonl(stored / "adaptive/generations.jsonl")
+    engine = Engine.from_pretrained(stored / "target", stored / "train/drafter", "adaptive", 7, device="cpu")
     outputs = engine.generate([row["prompt_token_ids"] for row in rows], SamplingParams(12, temperature=0))
     assert [output.accept_lengths for output in outputs] == [row["accept_lengths"] for row in rows]
     assert max(length for output in outputs for length in output.accept_lengths) > 2
