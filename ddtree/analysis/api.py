@@ -9,7 +9,7 @@ from pathlib import Path
 from ddtree.builders import BestFirst, Builder, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.errors import DDTreeError
-from ddtree.recordings import DrafterFacts, Recording, Rounds, Trace
+from ddtree.recordings import DrafterFacts, LazyTraces, Recording, Rounds, Trace
 from ddtree.recordings.served import AS_SERVED, ServedRecording, ServedTrace, is_served, served_recording
 from ddtree.recordings.splits import Markers
 
@@ -23,7 +23,6 @@ from .sweep.result import SWEEP_FILE
 
 Width = int | Sequence[int] | None
 Head = AdaptiveHead | str | Path | None
-Stored = Recording | ServedRecording
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,8 @@ def diagnose(
 ) -> Findings:
     """Why this tree's acceptance falls with depth. `split_by` has, for each name, a label for every trace."""
     replayed = _replay_each(recording, tree, budget, width, head)
-    facts = recording.facts if isinstance(recording, Stored) else None
-    markers = recording.markers if isinstance(recording, Stored) else Markers()
+    facts = recording.facts if isinstance(recording, LazyTraces) else None
+    markers = recording.markers if isinstance(recording, LazyTraces) else Markers()
     window = facts.window if facts else 0
     tallies = [tally(trace, replayed.builder, rounds, window, markers) for trace, rounds in replayed.each]
     for name, labels in (split_by or {}).items():
@@ -123,7 +122,7 @@ def _replay_each(
         raise DDTreeError("the recording has no traces")
     _, depth, _, width = first.lattice.tokens.shape
     builder = spec.builder(depth, _adaptive_head(spec, head))
-    if isinstance(recording, Stored) and builder.width > recording.width == width:
+    if isinstance(recording, LazyTraces) and builder.width > recording.width == width:
         warnings.warn(
             f"tree {spec.name} takes {builder.width} candidates a position, and {width} were recorded, so "
             "its rounds differ from live ones. To record more, sweep with that tree and budget first",

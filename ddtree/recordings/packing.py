@@ -4,7 +4,6 @@ Nothing is rounded or left out: any builder may read any edge, and a changed las
 other way. Each column becomes small whole numbers, which zlib then codes.
 """
 
-import zlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,10 +12,12 @@ from torch import Tensor
 
 from ddtree.tree import Lattice
 
+from .codec import deflate, inflate
+
 # Logits in 16 bits are multiples of this, unless they are near 0, and so are the gaps between them.
 GRID = np.float32(2**-10)
 LARGEST_GAP = 2**24  # in steps of the grid; float32 holds it exactly
-WORD = np.dtype("<i4")
+WORD = "<i4"
 
 
 def pack(lattice: Lattice) -> dict[str, Tensor]:
@@ -92,13 +93,8 @@ def _signed(words: np.ndarray) -> np.ndarray:
 
 
 def _deflate(words: np.ndarray) -> Tensor:
-    """All lowest bytes come first, then all second ones, and so on, each with a code of their own."""
-    planes = words.astype(WORD).reshape(-1, 1).view(np.uint8).T
-    coder = zlib.compressobj(strategy=zlib.Z_RLE)  # Searching for longer repeats is slow, and gains 1%.
-    coded = b"".join(coder.compress(plane.tobytes()) + coder.flush(zlib.Z_BLOCK) for plane in planes)
-    return torch.frombuffer(bytearray(coded + coder.flush()), dtype=torch.uint8)
+    return torch.frombuffer(bytearray(deflate([words.astype(WORD)])), dtype=torch.uint8)
 
 
 def _inflate(coded: Tensor) -> np.ndarray:
-    planes = np.frombuffer(zlib.decompress(coded.numpy().data), np.uint8).reshape(WORD.itemsize, -1)
-    return np.stack(list(planes), axis=1).view(WORD)[:, 0]
+    return inflate(coded.numpy().tobytes(), [(WORD, [-1])])[0]

@@ -1,10 +1,11 @@
-"""The two files of a trace, and a recording that reads them. docs/formats.md describes the format."""
+"""A sweep's recording, which has two files for each trace. docs/formats.md describes the format."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -13,9 +14,9 @@ from ddtree.errors import DDTreeError
 from ddtree.files import check_format, damaged, read_checked_tensors, sha256_of, write_tensors
 from ddtree.tree import Lattice
 
-from .facts import DrafterFacts
+from .earlier import plain_lattice
+from .lazy import LazyTraces
 from .packing import pack, unpack
-from .splits import Markers
 from .trace import Trace
 
 TRACE_FORMAT = 1
@@ -49,7 +50,7 @@ class Text:
             stored, notes = read_checked_tensors(file, TRACE_FORMAT)
             tokens = stored["tokens"].long()
             text = cls(tokens, int(notes["prompt_length"]), int(notes["seed"]), float(notes["temperature"]))
-        # Files of version 0.1.0 have no checksum and no "text", but each is named after its prompt.
+        # The earliest files have no checksum and no "text", but each is named after its prompt.
         if "text" not in notes and digest(tokens[: text.prompt_length].tolist()) != file.stem:
             raise damaged(file, "its prompt is not the one that it is named after")
         return text
@@ -57,9 +58,14 @@ class Text:
 
 @dataclass(frozen=True)
 class TraceFiles:
+    """Where one trace is kept: TARGET/DRAFTER/block-N/NAME, and TARGET/texts/NAME."""
+
     source: str  # the data set's name
-    text: Path
     lattice: Path
+
+    @property
+    def text(self) -> Path:
+        return self.lattice.parents[2] / "texts" / self.lattice.name
 
     def recorded_width(self) -> int:
         """0 if the candidates are missing, or follow another continuation, which has since been replaced."""
@@ -82,40 +88,35 @@ class TraceFiles:
                 raise DDTreeError(
                     f"another run replaced {self.lattice} with fewer candidates; run this again"
                 )
-            lattice = _from_format_1(stored) if notes["format"] == "1" else unpack(stored)
+            lattice = plain_lattice(self.lattice, stored) if notes["format"] == "1" else unpack(stored)
         if not _follows(notes, text) or len(lattice.tokens) != len(text.tokens) - text.prompt_length:
             raise damaged(self.lattice, f"it follows another text than {self.text}")
-        if "text" not in notes and _is_zeroed(lattice):
-            raise damaged(self.lattice, "some of its candidates are zeros")
         narrowed = lattice.narrow(width)
         return Trace(self.source, text.tokens, text.prompt_length, text.seed, text.temperature, narrowed)
 
 
+class Recording(LazyTraces[TraceFiles, Trace]):
+    """Candidates at every position of some texts, which replay any tree exactly."""
+
+
 @dataclass(frozen=True)
-class Recording(Sequence[Trace]):
-    """One drafter at one block size, on some prompts. A trace is read from disk when it is asked for."""
+class RecordedAt:
+    """A sweep's note of a trace's files. The sweep may be moved with the recordings or without them."""
 
-    files: Sequence[TraceFiles] = field(repr=False)
-    width: int
-    facts: DrafterFacts
-    markers: Markers = field(default_factory=Markers)
+    source: str
+    name: str  # of its files
+    drafter_folders: list[str]  # relative to the sweep's folder, and absolute
 
-    def __len__(self) -> int:
-        return len(self.files)
+    @classmethod
+    def of(cls, files: TraceFiles, sweep: Path) -> "RecordedAt":
+        folder = files.lattice.parents[1].resolve()
+        return cls(files.source, files.lattice.name, [os.path.relpath(folder, sweep.resolve()), str(folder)])
 
-    @overload
-    def __getitem__(self, index: int) -> Trace: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "Recording": ...
-
-    def __getitem__(self, index: int | slice) -> "Trace | Recording":
-        if isinstance(index, slice):
-            return replace(self, files=self.files[index])
-        return self.files[index].read(self.width)
-
-    def __iter__(self) -> Iterator[Trace]:
-        return (files.read(self.width) for files in self.files)
+    def files(self, sweep: Path, block_size: int) -> TraceFiles:
+        """In the first folder that has them, or else the last."""
+        folders = [(sweep / folder).resolve() for folder in self.drafter_folders]
+        lattices = [folder / f"block-{block_size}" / self.name for folder in folders]
+        return TraceFiles(self.source, next(filter(Path.exists, lattices), lattices[-1]))
 
 
 @contextmanager
@@ -131,18 +132,6 @@ def _reading(file: Path) -> Iterator[None]:
         raise damaged(file, error) from None
 
 
-def _from_format_1(stored: Mapping[str, Tensor]) -> Lattice:
-    return Lattice(stored["tokens"].long(), stored["logq"], stored["next"].long(), stored.get("entropy"))
-
-
 def _follows(lattice_notes: Mapping[str, str], text: Text) -> bool:
-    """Files of version 0.1.0 don't say which text they follow."""
+    """Whether candidates were drafted along this text. Those of format 1 don't say."""
     return lattice_notes.get("text") in (None, text.identity)
-
-
-def _is_zeroed(lattice: Lattice) -> bool:
-    """A state's tokens differ, and it has at most one certain edge. Zeros break one rule or the other."""
-    if lattice.tokens.shape[-1] == 1:
-        return not (lattice.tokens.any() or lattice.logq.any())
-    repeated = (lattice.tokens[..., 0] == lattice.tokens[..., 1]) & lattice.logq[..., 1].isfinite()
-    return bool(repeated.any() or (lattice.logq[..., 1] == 0).any())

@@ -123,7 +123,7 @@ class _Arms:
 
     @property
     def sources(self) -> list[str]:
-        return [files.source for files in self.recording.files]
+        return [files.source for files in self.recording.requests]
 
     @cached_property
     def without_loops(self) -> set[int]:

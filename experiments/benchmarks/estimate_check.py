@@ -1,7 +1,5 @@
 """Estimates from the starts of a served tree's rounds, against exact replay of the same texts."""
 
-import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -10,7 +8,6 @@ from ddtree.analysis.estimate import estimate
 from ddtree.analysis.replay import replay
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.builders import Builder, TreeSpec
-from ddtree.builders.adaptive import ENGINE_NOISE
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.experiments.diagnose.report import ACCURACY_FILE, AccuracyResult, Errors, accuracy_report
 from ddtree.experiments.harness.schema import OneOrMore, Section
@@ -19,9 +16,7 @@ from ddtree.experiments.harness.setup import start_run
 from ddtree.experiments.record.models import lazy_models, load_head
 from ddtree.experiments.record.recordings import record
 from ddtree.files import write_stored
-from ddtree.recordings.served import served_recording
-
-from .imitation import imitated_server, write_as_served
+from ddtree.recordings.served import ServedTrace
 
 
 class CheckSection(Section):
@@ -55,15 +50,11 @@ def run(settings: CheckSettings, folder: Path) -> None:
     errors: dict[str, dict[str, float]] = {name: {} for name in builders}
     for tree in tqdm(check.served, "estimating"):
         served_name, served = named(TreeSpec(tree.name, tree.budget, tree.width))
-        server = imitated_server(tree.name, served, recording.facts, recording.width, head.sources.vocab_size)
         estimated = dict.fromkeys(builders, 0)
-        # Going through the files makes their rounding part of the error.
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            write_as_served(Path(scratch), server, ((own, replay(own, [served])[0]) for own in recording))
-            for logged in served_recording(Path(scratch)):
-                thinned = replace(logged, noise=ENGINE_NOISE)  # Our engine drew these texts, and not vLLM.
-                for name, builder in builders.items():
-                    estimated[name] += len(estimate(thinned, builder).emitted)
+        for trace in recording:
+            thinned = ServedTrace.thinned(trace, replay(trace, [served])[0], served.budget)
+            for name, builder in builders.items():
+                estimated[name] += len(estimate(thinned, builder).emitted)
         for name in builders:
             errors[name][served_name] = exact[name] / estimated[name] - 1
 

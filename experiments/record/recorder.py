@@ -1,48 +1,25 @@
 """Recording in two cached stages: the target's continuations, then a drafter's candidates along them."""
 
+import shutil
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from ddtree.errors import DDTreeError
+from ddtree.experiments.data import Request
 from ddtree.files import read_stored, write_json, write_stored
 from ddtree.recordings.facts import DrafterFacts
 from ddtree.recordings.stored import TRACE_FORMAT, Recording, Text, TraceFiles, digest
 from ddtree.sampling import SamplingParams, continuation_settings
 
 from .backend import Backend, with_seed
-from .forecast import Pace
-
-
-class Recordable(Protocol):
-    """A request, as far as recording goes."""
-
-    @property
-    def source(self) -> str: ...
-
-    @property
-    def ids(self) -> list[int]: ...
-
-    @property
-    def answer(self) -> list[int] | None:
-        """A logged answer, which takes the place of a continuation."""
-
-    def params(self, run: SamplingParams) -> SamplingParams: ...
-
-
-@dataclass(frozen=True)
-class _Missing:
-    """The candidates that one text lacks, by block size."""
-
-    request: Recordable
-    text: Path
-    files: dict[int, TraceFiles]
 
 
 @dataclass(frozen=True)
@@ -80,7 +57,7 @@ class Recorder:
             write_stored(file, _StoredFacts(self._drafter_identity, facts), TRACE_FORMAT)
         return read_stored(file, _StoredFacts, TRACE_FORMAT).facts
 
-    def continue_prompts(self, requests: Sequence[Recordable]) -> list[Path]:
+    def continue_prompts(self, requests: Sequence[Request]) -> list[Path]:
         """The file of each request's `Text`, which is decoded plainly if it isn't there yet."""
         files = [self._text_file(request) for request in requests]
         missing = {file: request for file, request in zip(files, requests, strict=True) if not file.exists()}
@@ -94,76 +71,90 @@ class Recorder:
             self._decode(list(unanswered), list(unanswered.values()))
         return files
 
-    def record(self, requests: Sequence[Recordable], widths: Mapping[int, int]) -> dict[int, Recording]:
+    def record(self, requests: Sequence[Request], widths: Mapping[int, int]) -> dict[int, Recording]:
         """A recording for each block size in `widths`, with that many candidates per state."""
         facts = {size: self.facts(size) for size in widths}
         if not all(each.replayable for each in facts.values()):
             raise DDTreeError(f"this drafter can't be replayed exactly: {self.facts().description}")
-        texts = [self._text_file(request) for request in requests]
+        texts = [(self._text_file(request), request) for request in requests]
         recordings = {}
-        missing: dict[Path, _Missing] = {}
         for size, width in widths.items():
-            files = [
-                TraceFiles(request.source, text, self.drafter_folder / f"block-{size}" / text.name)
-                for request, text in zip(requests, texts, strict=True)
-            ]
+            files = [self._files(text, size, request.source) for text, request in texts]
             recordings[size] = Recording(files, width, facts[size])
-            for request, own in zip(requests, files, strict=True):
-                if own.recorded_width() < width:
-                    missing.setdefault(own.text, _Missing(request, own.text, {})).files[size] = own
-        if missing:
-            self._fill(list(missing.values()), widths)
+        if missing := {text: request for text, request in texts if self._lacking(text, widths)}:
+            self._begin(missing, widths)
+            later = list(missing)[1:]
+            self.continue_prompts([missing[text] for text in later])
+            for text in tqdm(later, "candidates", disable=not later):
+                self._draft(text, widths)
         return recordings
 
-    def _fill(self, missing: Sequence[_Missing], widths: Mapping[int, int]) -> None:
-        """The first texts go ahead, to tell what the others will take."""
-        pace = self._fill_first(missing[: self.batch_size], widths)
-        if later := missing[1:]:
-            to_decode = sum(not own.text.exists() and own.request.answer is None for own in later)
-            pace.announce(to_decode, len(later), self.folder)
-        self.continue_prompts([own.request for own in later])
-        for own in tqdm(later, "candidates", disable=not later):
-            self._draft(own, widths)
-
-    def _fill_first(self, batch: Sequence[_Missing], widths: Mapping[int, int]) -> Pace:
-        """The texts of a batch, and the candidates of its first."""
+    def _begin(self, missing: Mapping[Path, Request], widths: Mapping[int, int]) -> None:
+        """Decode one batch and draft along its first text, and say from that what the rest will take."""
         self._load().facts(None)  # Loading the models is not part of the pace.
-        to_decode = sum(not own.text.exists() for own in batch)
+        batch = list(missing)[: self.batch_size]
+        undecoded = {text for text in missing if not text.exists() and missing[text].answer is None}
         start = time.perf_counter()
-        self.continue_prompts([own.request for own in batch])
+        self.continue_prompts([missing[text] for text in batch])
         decoded = time.perf_counter()
-        self._draft(batch[0], widths)
-        drafted = time.perf_counter()
-        tokens = [len(text.tokens) - text.prompt_length for text in (Text.read(own.text) for own in batch)]
-        return Pace(
-            tokens_per_text=mean(tokens),
-            decoding_seconds_per_text=(decoded - start) / max(to_decode, 1),
-            drafting_seconds_per_token=(drafted - decoded) / tokens[0],
-            bytes_per_token=sum(own.lattice.stat().st_size for own in batch[0].files.values()) / tokens[0],
-        )
+        written_bytes = self._draft(batch[0], widths)
+        drafting_seconds = time.perf_counter() - decoded
+        if len(missing) == 1:
+            return
 
-    def _text_file(self, request: Recordable) -> Path:
+        lengths = [len(text.tokens) - text.prompt_length for text in map(Text.read, batch)]
+        times_the_first = (len(missing) - 1) * mean(lengths) / lengths[0]
+        seconds_per_text = (decoded - start) / max(len(undecoded.intersection(batch)), 1)
+        seconds = len(undecoded.difference(batch)) * seconds_per_text + times_the_first * drafting_seconds
+        size = times_the_first * written_bytes
+        print(
+            f"record:  {len(missing) - 1:,} more texts will take about {_bytes(size)} and "
+            f"{tqdm.format_interval(seconds)}, at {_bytes(written_bytes / lengths[0])} a token",
+            flush=True,
+        )
+        if size > (free := shutil.disk_usage(self.folder).free):
+            warnings.warn(
+                f"the recordings may not fit in the {_bytes(free)} that are free; set recordings.folder to "
+                "another disk, or record fewer prompts, tokens or block sizes",
+                stacklevel=1,
+            )
+
+    def _files(self, text: Path, block_size: int, source: str = "") -> TraceFiles:
+        return TraceFiles(source, self.drafter_folder / f"block-{block_size}" / text.name)
+
+    def _lacking(self, text: Path, widths: Mapping[int, int]) -> dict[int, int]:
+        """Those of `widths` that aren't recorded along this text yet."""
+        return {
+            size: width for size, width in widths.items() if self._files(text, size).recorded_width() < width
+        }
+
+    def _text_file(self, request: Request) -> Path:
         return self.folder / "texts" / f"{self._name(request)}.safetensors"
 
-    def _name(self, request: Recordable) -> str:
+    def _name(self, request: Request) -> str:
         if request.answer is not None:
             return digest([request.ids, "logged", request.answer])
-        own = continuation_settings(request.params(self.params))
-        return digest(request.ids if own == self._settings["sampling"] else [request.ids, own])
+        sampling = continuation_settings(request.params(self.params))
+        return digest(request.ids if sampling == self._settings["sampling"] else [request.ids, sampling])
 
-    def _decode(self, files: Sequence[Path], requests: Sequence[Recordable]) -> None:
+    def _decode(self, files: Sequence[Path], requests: Sequence[Request]) -> None:
         params = [with_seed(request.params(self.params)) for request in requests]
         outputs = self._load().continuations([request.ids for request in requests], params)
         for index, output in tqdm(outputs, "continuations", len(requests)):
-            prompt, own = requests[index].ids, params[index]
-            assert own.seed is not None
-            temperature = 0.0 if own.greedy else float(own.temperature)
-            Text(torch.tensor(prompt + output.token_ids), len(prompt), own.seed, temperature).write(
-                files[index]
-            )
+            prompt, drawn = requests[index].ids, params[index]
+            assert drawn.seed is not None
+            temperature = 0.0 if drawn.greedy else float(drawn.temperature)
+            text = Text(torch.tensor(prompt + output.token_ids), len(prompt), drawn.seed, temperature)
+            text.write(files[index])
 
-    def _draft(self, missing: _Missing, widths: Mapping[int, int]) -> None:
-        text = Text.read(missing.text)
-        wanted = {size: widths[size] for size in missing.files}
-        for size, lattice in self._load().candidates(text.tokens[:-1], text.prompt_length - 1, wanted):
-            missing.files[size].write_lattice(lattice, widths[size], text)
+    def _draft(self, file: Path, widths: Mapping[int, int]) -> int:
+        """Record the candidates that the text in `file` lacks, and return their bytes."""
+        text = Text.read(file)
+        lacking = self._lacking(file, widths)
+        for size, lattice in self._load().candidates(text.tokens[:-1], text.prompt_length - 1, lacking):
+            self._files(file, size).write_lattice(lattice, widths[size], text)
+        return sum(self._files(file, size).lattice.stat().st_size for size in lacking)
+
+
+def _bytes(count: float) -> str:
+    return str(tqdm.format_sizeof(count, "B"))

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ddtree.engine.preflight import check_for_vllm
-from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.settings import Settings
@@ -108,22 +107,10 @@ class VllmBackend:
         return load_tokenizer(self.settings.target.checkpoint)
 
     def facts(self, block_size: int | None) -> DrafterFacts:
-        loaded = self._engine.drafter()
-        own = DrafterFacts(
-            description=loaded.description,
-            block_size=loaded.block_size,
-            trained_block_size=loaded.block_size,
-            depth=loaded.depth,
-            window=loaded.window,
-            replayable=True,
-        )
-        facts = own.at(block_size or own.block_size)
-        if facts.depth < 1:
-            raise DDTreeError(f"block_size {block_size} leaves this drafter no position to draft")
-        return facts
+        return self._engine.drafter().at(block_size)
 
     def takes_shortlist(self) -> bool:
-        return self._engine.drafter().takes_shortlist
+        return self._engine.takes_shortlist()
 
     def continuations(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]

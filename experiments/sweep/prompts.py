@@ -9,12 +9,13 @@ from tqdm import tqdm
 
 from ddtree.analysis.acceptance import histogram
 from ddtree.analysis.sweep.example import decode
-from ddtree.analysis.sweep.prompt import Point, PromptResult, RecordedAt, replay_prompt
+from ddtree.analysis.sweep.prompt import Point, PromptResult, replay_prompt
 from ddtree.engine import Output
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.experiments.record.models import Models
 from ddtree.experiments.record.recorder import Recorder
+from ddtree.recordings import RecordedAt
 from ddtree.recordings.splits import Markers
 
 from .points import live_engine, recorded_widths
@@ -30,7 +31,7 @@ def replay_prompts(
     for index, (file, request) in enumerate(tqdm(todo.items(), "replaying")):
         traces = {size: recording[index] for size, recording in recordings.items()}
         result = replay_prompt(traces, points, diagnosed, markers, tokenizer)
-        recorded_at = RecordedAt.of(recordings[diagnosed.facts.block_size].files[index], file.parents[1])
+        recorded_at = RecordedAt.of(recordings[diagnosed.facts.block_size].requests[index], file.parents[1])
         replace(result, recorded_at=recorded_at, key=request.key).write(file)
 
 

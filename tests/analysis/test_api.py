@@ -82,7 +82,7 @@ def test_what_cannot_be_replayed_is_refused(arguments, cause):
 
 def test_a_tree_wider_than_its_recording_is_warned_of(tmp_path, recwarn):
     trace = TRACES[0]
-    files = TraceFiles("a", tmp_path / "text", tmp_path / "lattice")
+    files = TraceFiles("a", tmp_path / "drafter" / "block-16" / "trace")
     text = Text(trace.tokens, trace.prompt_length, 0, 0.0)
     text.write(files.text)
     files.write_lattice(trace.lattice, 4, text)

@@ -11,7 +11,6 @@ from ddtree.builders import TREES, TreeSpec
 from ddtree.drafters import load_drafter
 from ddtree.experiments.data import Request
 from ddtree.experiments.record.backend import EngineBackend
-from ddtree.experiments.record.forecast import Pace
 from ddtree.experiments.record.recorder import Recorder
 from ddtree.files import write_tensors
 from ddtree.target import load_target
@@ -129,7 +128,7 @@ def test_recordings_are_reused_only_where_everything_matches(tmp_path, models):
     assert [trace.source for trace in again] == ["b", "a"]
     assert again[0].lattice.tokens.equal(first[1].lattice.tokens[..., :2])
     assert recorder(tmp_path, None, drafter="other").continue_prompts(REQUESTS) == [
-        own.text for own in first.files
+        own.text for own in first.requests
     ]
     for changes, prompts, widths in [
         ({"target": "other"}, PROMPTS, {5: 4}),
@@ -162,7 +161,7 @@ def test_candidates_are_recorded_again_when_their_text_was_replaced(tmp_path, mo
     unseeded = replace(SAMPLED, seed=None, ignore_eos=True)
     stale = recorder(tmp_path, models, unseeded).record(REQUESTS[:1], {3: 2})[3]
     before = stale[0]
-    stale.files[0].text.unlink()
+    stale.requests[0].text.unlink()
     recorder(tmp_path, models, unseeded).continue_prompts(REQUESTS[:1])
     with pytest.raises(DDTreeError, match="follows another text"):
         stale[0]
@@ -180,7 +179,7 @@ def zero_the_body(file):
 @pytest.mark.parametrize("has_checksum", [True, False])
 def test_a_zeroed_file_is_named(tmp_path, models, part, has_checksum):
     recording = recorder(tmp_path, models).record(REQUESTS[:1], {3: 2})[3]
-    file = getattr(recording.files[0], part)
+    file = getattr(recording.requests[0], part)
     if not has_checksum:
         before = recording[0]
         notes = {"format": "1", "width": "2", "prompt_length": "5", "seed": "0", "temperature": "0.0"}
@@ -196,7 +195,7 @@ def test_narrower_truncated_and_newer_files_are_refused(tmp_path, models):
     recording = recorder(tmp_path, models).record(REQUESTS, {3: 2})[3]
     with pytest.raises(DDTreeError, match="fewer candidates"):
         replace(recording, width=3)[0]
-    truncated, newer, emptied = recording.files
+    truncated, newer, emptied = recording.requests
     truncated.lattice.write_bytes(truncated.lattice.read_bytes()[:-9])
     write_tensors(newer.text, {"tokens": torch.zeros(1)}, 99)
     write_tensors(emptied.text, {"tokens": torch.zeros(1)}, 1)
@@ -206,18 +205,15 @@ def test_narrower_truncated_and_newer_files_are_refused(tmp_path, models):
 
 
 def test_the_size_is_foretold_before_most_is_recorded(tmp_path, models, monkeypatch, capsys):
-    def announce(pace, to_decode, to_draft, folder):
-        assert (to_decode, to_draft, len(list(folder.glob("*/block-3/*")))) == (2, 2, 1)
-        foretold.append(to_draft * pace.tokens_per_text * pace.bytes_per_token)
-        usual(pace, to_decode, to_draft, folder)
+    def disk_usage(folder):
+        assert len(list(folder.glob("*/block-3/*"))) == 1
+        return SimpleNamespace(free=100)
 
-    foretold = []
-    usual = Pace.announce
-    monkeypatch.setattr(Pace, "announce", announce)
-    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=100))
-    own = recorder(tmp_path, models, replace(GREEDY, ignore_eos=True))
-    own.batch_size = 1
+    monkeypatch.setattr("shutil.disk_usage", disk_usage)
+    one_at_a_time = recorder(tmp_path, models, replace(GREEDY, ignore_eos=True))
+    one_at_a_time.batch_size = 1
     with pytest.warns(UserWarning, match="may not fit in the 100B"):
-        recording = own.record(REQUESTS, {3: 8})[3]
-    size = sum(files.lattice.stat().st_size for files in recording.files[1:])
-    assert foretold == [pytest.approx(size, rel=0.1)] and "2 more texts" in capsys.readouterr().out
+        recording = one_at_a_time.record(REQUESTS, {3: 8})[3]
+    size = sum(files.lattice.stat().st_size for files in recording.requests[1:])
+    kilobytes = capsys.readouterr().out.split("2 more texts will take about ")[1].split("kB")[0]
+    assert 1000 * float(kilobytes) == pytest.approx(size, rel=0.1)

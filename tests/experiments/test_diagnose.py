@@ -12,10 +12,10 @@ import torch
 import ddtree
 from ddtree.analysis.replay import replay
 from ddtree.builders.adaptive import AdaptiveHead
-from ddtree.experiments.benchmarks.imitation import write_as_served
 from ddtree.experiments.harness.studies import reports
 from tests.analysis.constructed import PROMPT, constructed
 from tests.cli import run
+from tests.recordings.imitation import write_as_served
 from tests.recordings.test_served import builder, server
 
 pytestmark = pytest.mark.filterwarnings("ignore:tree .* candidates a position")

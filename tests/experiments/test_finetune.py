@@ -17,7 +17,6 @@ from ddtree.builders import TreeSpec
 from ddtree.drafters import load_drafter
 from ddtree.drafters.config import parse_config
 from ddtree.drafters.shortlist import read_shortlist, save_shortlist
-from ddtree.experiments.benchmarks.imitation import imitated_server, write_as_served
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.resume import with_earlier_defaults
 from ddtree.experiments.harness.store import RunRecord
@@ -34,6 +33,7 @@ from ddtree.training.drafter.loss import Distillation, effect_on_length
 from ddtree.training.drafter.schedule import Schedule
 from tests.cli import run, settings, write_jsonl
 from tests.drafters.common import in_layout, random_tensors, save_random
+from tests.recordings.imitation import imitated_server, write_as_served
 from tests.tiny import LAYERS, VOCAB, drafter_config, save_drafter
 
 HUB_KEYS = dict(

@@ -273,7 +273,7 @@ def test_a_sweep_is_replayed_and_diagnosed_from_python_wherever_it_is_moved(sing
         result = replay(recording, point["tree"], point["budget"], point["width"])
         assert (result.rounds, result.tokens) == (point["rounds"], 60)
         assert result.survival == pytest.approx(point["survival"], abs=1e-4)
-    assert all(moved in own.lattice.parents for own in recording.files)
+    assert all(moved in own.lattice.parents for own in recording.requests)
     assert [trace.tokens[: trace.prompt_length].tolist() for trace in recording[1:]] == PROMPTS[1:]
     diagnosed = diagnose(load_recording(moved), "ddtree", found["diagnosed"]["budget"])
     assert diagnosed.diagnosis.stops == found["diagnosis"]["stops"]

@@ -19,15 +19,16 @@ from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import VLLM_NOISE
 from ddtree.builders.adaptive.noise import COMPILED_NOISES
 from ddtree.builders.adaptive.noise_cpu import gumbel_noise
-from ddtree.experiments.benchmarks.imitation import imitated_server, write_as_served
 from ddtree.kernels.tree import build_ref
 from ddtree.kernels.tree.build_cpu import best_prefixes
 from ddtree.recordings import DrafterFacts
+from ddtree.recordings.served.format import Opening
 from ddtree.serving.traffic import writer as writer_module
 from ddtree.serving.traffic.log import Log, check_folder
 from ddtree.serving.traffic.options import RECORD_OPTIONS, RecordOptions
 from ddtree.serving.traffic.writer import FRAME_ROUNDS, Admitted, Stepped, Writer
 from tests.analysis.constructed import END_THINK, THINK, constructed
+from tests.recordings.imitation import imitated_server, write_as_served
 
 FACTS = DrafterFacts.assumed(15)
 PROMPT = [5, 6, 7]
@@ -87,9 +88,8 @@ class Feeder:
         self.writer = Writer(Log(RecordOptions(folder, 1, max_bytes), server(), None), self.warnings.append)
 
     def admit(self, name, tokens=PROMPT, max_length=1000):
-        self.writer.admit(
-            Admitted(name, tokens, 3, max_length, frozenset([STOP]), 7, 0.5, False, {"top_k": 2})
-        )
+        opening = Opening(len(tokens), 0, 7, 0.5, False, {"top_k": 2})
+        self.writer.admit(Admitted(name, tokens, opening, max_length, frozenset([STOP])))
 
     def step(self, name, tokens, nodes=15, drafts=True, wait=lambda: None):
         candidates = np.tile(np.arange(4) + (tokens or [0])[-1], (1, 15, 1, 1))

@@ -63,7 +63,7 @@ def one_engine(monkeypatch):
 def assert_same_sweeps(ours, theirs):
     for block_size in (3, None):
         recordings = [ddtree.load_recording(folder, block_size) for folder in (ours, theirs)]
-        assert recordings[0].files[0].text != recordings[1].files[0].text
+        assert recordings[0].requests[0].text != recordings[1].requests[0].text
         for own, other in zip(*recordings, strict=True):
             assert own.tokens.equal(other.tokens)
             assert (own.seed, own.temperature) == (other.seed, other.temperature)

@@ -1,20 +1,18 @@
 """The recording that a finished sweep was replayed from."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ddtree.builders import TreeSpec
 from ddtree.errors import DDTreeError
-from ddtree.files import read_stored
-from ddtree.recordings import Recording, TraceFiles
+from ddtree.recordings import RecordedAt, Recording, TraceFiles
+from ddtree.recordings.earlier import lattices_near
 from ddtree.recordings.splits import Markers
-from ddtree.recordings.stored import TRACE_FORMAT, Text
+from ddtree.recordings.stored import Text
 
 from ..diagnosis import Tally, tally
 from ..replay import replay
-from .prompt import PromptResult, RecordedAt, prompt_files
+from .prompt import PromptResult, prompt_files
 from .result import SweepResult
 
 RECORD_AGAIN = "run the sweep again with the same hydra.run.dir and an empty prompts/ folder"
@@ -30,65 +28,37 @@ def sweep_recording(folder: Path, block_size: int | None) -> Recording:
     if size not in sizes:
         raise DDTreeError(f"{folder} was recorded at block sizes {sizes}, not at {size!r}")
 
-    places = []
-    unplaced = {}
-    for index, file in enumerate(prompt_files(folder, result.prompts)):
-        prompt = PromptResult.read(file)
-        places.append(prompt.recorded_at)
-        if prompt.recorded_at is None:
-            unplaced[index] = prompt
-    found = _search(folder, result, unplaced) if unplaced else {}
-    files = [(place or found[index]).files(folder, size) for index, place in enumerate(places)]
-    widths = [own.recorded_width() for own in files]
+    prompts = [PromptResult.read(file) for file in prompt_files(folder, result.prompts)]
+    by_counts = _by_counts(folder, result, [prompt for prompt in prompts if prompt.recorded_at is None])
+    files = []
+    for index, prompt in enumerate(prompts):
+        recorded_at = prompt.recorded_at
+        if not recorded_at and prompt.tally and (lattice := by_counts.get(_key(prompt.length, prompt.tally))):
+            (source,) = prompt.tally.splits["data set"]
+            recorded_at = RecordedAt.of(TraceFiles(source, lattice), folder)
+        if not recorded_at:
+            raise DDTreeError(f"the recording of prompt {index} of {folder} can't be found; {RECORD_AGAIN}")
+        files.append(recorded_at.files(folder, size))
+    widths = [each.recorded_width() for each in files]
     if not all(widths):
         raise DDTreeError(f"{files[widths.index(0)].lattice} is missing or out of date; {RECORD_AGAIN}")
     return Recording(files, min(widths), result.drafter.at(size), result.markers)
 
 
-@dataclass(frozen=True)
-class _Run:
-    settings: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _Continuations:
-    sampling: dict[str, Any]
-
-
-def _search(folder: Path, result: SweepResult, prompts: Mapping[int, PromptResult]) -> dict[int, RecordedAt]:
-    """Version 0.1.0 didn't note where its traces are, so they are known by the counts that they gave."""
-    lengths = {prompt.length for prompt in prompts.values()}
+def _by_counts(folder: Path, result: SweepResult, prompts: Sequence[PromptResult]) -> dict[object, Path]:
+    """Files of candidates by the counts that they give, for prompts that don't note where theirs are."""
+    lengths = {prompt.length for prompt in prompts}
     chain = TreeSpec("chain").builder(result.drafter.depth)
-    by_counts = {}
-    for files in _candidates(folder, result):
+    lattices = {}
+    for lattice in lattices_near(folder, result.sampling, result.drafter.block_size) if prompts else ():
+        files = TraceFiles("", lattice)
         if files.recorded_width() and len(Text.read(files.text).tokens) in lengths:
             trace = files.read(width=1)
             counts = tally(trace, chain, replay(trace, [chain])[0], 0, Markers())
-            by_counts[_signature(len(trace.tokens), counts)] = files
-
-    found = {}
-    for index, prompt in prompts.items():
-        if prompt.tally is None or not (own := by_counts.get(_signature(prompt.length, prompt.tally))):
-            raise DDTreeError(f"the recording of prompt {index} of {folder} can't be found; {RECORD_AGAIN}")
-        (source,) = prompt.tally.splits["data set"]
-        found[index] = RecordedAt.of(TraceFiles(source, own.text, own.lattice), folder)
-    return found
+            lattices[_key(len(trace.tokens), counts)] = lattice
+    return lattices
 
 
-def _signature(length: int, counts: Tally) -> tuple[float, ...]:
-    """What depends on the text and the drafter, and not on the tree or the width."""
+def _key(length: int, counts: Tally) -> object:
+    """The counts that depend on the text and the drafter, and not on the tree or the width."""
     return length, counts.tokens, counts.stated[0], *counts.first_right
-
-
-def _candidates(folder: Path, result: SweepResult) -> Iterator[TraceFiles]:
-    """All traces with the sweep's sampling and block size, in the folders that its runs name."""
-    folder = folder.resolve()
-    runs = folder.parent.glob("*/run.json") if folder.name.startswith("merged-") else folder.glob("run.json")
-    named = [read_stored(run, _Run, 1).settings.get("recordings") for run in runs]
-    paths = {Path(recordings["folder"]).expanduser() for recordings in named if recordings}
-    # A relative path was relative to where the sweep was started, which is usually above its folder.
-    roots = {start / path for path in paths for start in (Path.cwd(), folder, *folder.parents)}
-    for settings in sorted(file for root in roots for file in root.glob("*/settings.json")):
-        if read_stored(settings, _Continuations, TRACE_FORMAT).sampling == result.sampling:
-            for lattice in sorted(settings.parent.glob(f"*/block-{result.drafter.block_size}/*.safetensors")):
-                yield TraceFiles("", settings.parent / "texts" / lattice.name, lattice)

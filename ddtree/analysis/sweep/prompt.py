@@ -1,6 +1,5 @@
 """What a sweep keeps of one prompt, in prompts/INDEX.json."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from ddtree.builders import Builder, TreeSpec
 from ddtree.files import read_stored, write_stored
-from ddtree.recordings import DrafterFacts, Rounds, Trace, TraceFiles
+from ddtree.recordings import DrafterFacts, RecordedAt, Rounds, Trace
 from ddtree.recordings.splits import Markers
 
 from ..acceptance import histogram
@@ -32,30 +31,6 @@ class Point:
     def setting(self) -> Setting:
         width = list(self.spec.width) if isinstance(self.spec.width, Sequence) else self.spec.width
         return Setting(self.spec.name, self.spec.budget, width, self.facts.block_size, self.builder.budget)
-
-
-@dataclass(frozen=True)
-class RecordedAt:
-    """Where a prompt's trace is kept. The sweep's folder may be moved with the recordings or without them."""
-
-    source: str
-    name: str  # of its files
-    drafter_folders: list[str]  # relative to the sweep's folder, and absolute
-
-    @classmethod
-    def of(cls, files: TraceFiles, sweep_folder: Path) -> "RecordedAt":
-        folder = files.lattice.parents[1].resolve()
-        relative = os.path.relpath(folder, sweep_folder.resolve())
-        return cls(files.source, files.text.name, [relative, str(folder)])
-
-    def files(self, sweep_folder: Path, block_size: int) -> TraceFiles:
-        """In the first place that has them, or else the last."""
-        for place in self.drafter_folders:
-            folder = (sweep_folder / place).resolve()
-            lattice = folder / f"block-{block_size}" / self.name
-            if lattice.exists():
-                break
-        return TraceFiles(self.source, folder.parent / "texts" / self.name, lattice)
 
 
 @dataclass(frozen=True)

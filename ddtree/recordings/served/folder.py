@@ -1,9 +1,8 @@
 """Reading a server's recording, which has a folder for each time that it was started."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import overload
 
 import numpy as np
 import torch
@@ -11,11 +10,21 @@ import torch
 from ddtree.builders.adaptive import HEAD_FILE, VLLM_NOISE
 from ddtree.errors import DDTreeError
 from ddtree.files import read_stored
-from ddtree.tree import Lattice
 
-from .. import DrafterFacts
+from ..lazy import LazyTraces
 from ..splits import Markers
-from .format import FORMAT, LEAVE_IT_OUT, LOG_FILE, SERVER_FILE, Columns, Frame, Opening, Server, read_frames
+from .format import (
+    FORMAT,
+    LEAVE_IT_OUT,
+    LOG_FILE,
+    SERVER_FILE,
+    Columns,
+    Frame,
+    Opening,
+    Server,
+    from_stored,
+    read_frames,
+)
 from .trace import ServedTrace
 
 SOURCE = "server"
@@ -45,16 +54,18 @@ class LoggedRequest:
         """[S]"""
         return torch.from_numpy(self.rounds()["text"]).long()
 
-    def read(self) -> ServedTrace:
+    def read(self, width: int) -> ServedTrace:
         opening = self.opening
         columns = self.rounds()
+        stored = _joined([frame.lattice() for frame in self.frames])
+        lattice = from_stored({name: torch.from_numpy(column) for name, column in stored.items()})
         return ServedTrace(
             source=SOURCE,
             tokens=torch.from_numpy(columns["text"]).long(),
             prompt_length=opening.prompt_length,
             seed=opening.seed,
             temperature=opening.temperature,
-            lattice=_lattice(_joined([frame.lattice() for frame in self.frames])),
+            lattice=lattice.narrow(width),
             starts=torch.from_numpy(columns["position"]).long() - (opening.prompt_length - 1),
             emitted=columns["emitted"].astype(int),
             nodes=columns["nodes"].astype(int),
@@ -70,19 +81,10 @@ def _joined(parts: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([part[name] for part in parts if name in part]) for name in parts[0]}
 
 
-def _lattice(columns: Columns) -> Lattice:
-    stored = {name: torch.from_numpy(column) for name, column in columns.items()}
-    tokens = stored["tokens"].long()
-    next_state = stored["next"].long() if "next" in stored else torch.zeros_like(tokens)
-    entropy = stored["entropy"].float() if "entropy" in stored else None
-    return Lattice(tokens, stored["logq"].float(), next_state, entropy)
+@dataclass(frozen=True, kw_only=True)
+class ServedRecording(LazyTraces[LoggedRequest, ServedTrace]):
+    """A server's requests, oldest start first."""
 
-
-@dataclass(frozen=True)
-class ServedRecording(Sequence[ServedTrace]):
-    """The requests, oldest start first. A trace is read from disk when it is asked for."""
-
-    requests: Sequence[LoggedRequest] = field(repr=False)
     servers: Sequence[Server] = field(repr=False)  # oldest first
     head: Path | None  # a copy of the one that the latest start had
 
@@ -92,27 +94,6 @@ class ServedRecording(Sequence[ServedTrace]):
         return self.servers[-1]
 
     @property
-    def facts(self) -> DrafterFacts:
-        drafter = self.server.drafter
-        return DrafterFacts(
-            description=drafter.description,
-            block_size=drafter.block_size,
-            trained_block_size=drafter.trained_block_size,
-            depth=drafter.depth,
-            window=drafter.window,
-            replayable=True,
-        )
-
-    @property
-    def markers(self) -> Markers:
-        return Markers.in_vocabulary(self.server.markers)
-
-    @property
-    def width(self) -> int:
-        """The candidates per state that every start drafted."""
-        return min(server.drafted_width for server in self.servers)
-
-    @property
     def max_depth(self) -> int:
         """Of the trees that were served."""
         return max(server.max_depth for server in self.servers)
@@ -120,25 +101,7 @@ class ServedRecording(Sequence[ServedTrace]):
     def rounds(self) -> Columns:
         """`emitted`, `nodes` and `load` of all rounds."""
         each = (request.rounds() for request in self.requests)
-        return _joined([{name: own[name] for name in ("emitted", "nodes", "load")} for own in each])
-
-    def __len__(self) -> int:
-        return len(self.requests)
-
-    @overload
-    def __getitem__(self, index: int) -> ServedTrace: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "ServedRecording": ...
-
-    def __getitem__(self, index: int | slice) -> "ServedTrace | ServedRecording":
-        if isinstance(index, slice):
-            return replace(self, requests=self.requests[index])
-        trace = self.requests[index].read()
-        return replace(trace, lattice=trace.lattice.narrow(self.width))
-
-    def __iter__(self) -> Iterator[ServedTrace]:
-        return (self[index] for index in range(len(self)))
+        return _joined([{name: part[name] for name in ("emitted", "nodes", "load")} for part in each])
 
 
 def is_served(folder: Path) -> bool:
@@ -166,7 +129,14 @@ def served_recording(folder: Path, block_size: int | None = None) -> ServedRecor
     if not requests:
         raise DDTreeError(f"{folder} holds no whole round yet; send the server some requests")
     head = latest / HEAD_FILE
-    return ServedRecording(requests, [servers[start] for start in starts], head if head.exists() else None)
+    return ServedRecording(
+        requests,
+        width=min(servers[start].drafted_width for start in starts),
+        facts=servers[latest].drafter,
+        markers=Markers.in_vocabulary(servers[latest].markers),
+        servers=[servers[start] for start in starts],
+        head=head if head.exists() else None,
+    )
 
 
 def _starts(folder: Path) -> list[Path]:

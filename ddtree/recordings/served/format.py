@@ -4,7 +4,6 @@ The log is only ever appended to, a frame at a time, so a kill can spoil no more
 A frame is a head, notes in JSON, the request's new tokens with its new rounds, and their candidates.
 """
 
-import math
 import struct
 import warnings
 import zlib
@@ -14,9 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from pydantic import TypeAdapter
+from torch import Tensor
 
 from ddtree.files import damaged
+from ddtree.tree import Lattice
+
+from ..codec import deflate, inflate
+from ..facts import DrafterFacts
 
 FORMAT = 1
 SERVER_FILE = "server.json"
@@ -43,16 +48,13 @@ LATTICE_TYPES = {
 Columns = Mapping[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class ServedDrafter:
+@dataclass(frozen=True, kw_only=True)
+class ServedDrafter(DrafterFacts):
+    """With what it takes to serve it again."""
+
     path: str  # a hub id or an absolute path
     revision: str | None
     shortlist: str | bool | None  # as in `speculator_options`
-    description: str
-    block_size: int
-    trained_block_size: int
-    depth: int
-    window: int  # its shortest attention window; 0 if it has none
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,22 @@ class Notes:
 NOTES = TypeAdapter(Notes)
 
 
+def to_stored(lattice: Lattice) -> dict[str, Tensor]:
+    """A copy of the lattice in LATTICE_TYPES, on its device."""
+    stored = {name: column for name, column in vars(lattice).items() if column is not None}
+    if lattice.next.shape[2] == 1:
+        del stored["next"]
+    types = {name: getattr(torch, np.dtype(kind).name) for name, kind in LATTICE_TYPES.items()}
+    return {name: column.to(types[name], copy=True) for name, column in stored.items()}
+
+
+def from_stored(stored: Mapping[str, Tensor]) -> Lattice:
+    tokens = stored["tokens"].long()
+    next_state = stored["next"].long() if "next" in stored else torch.zeros_like(tokens)
+    entropy = stored["entropy"].float() if "entropy" in stored else None
+    return Lattice(tokens, stored["logq"].float(), next_state, entropy)
+
+
 def prompt_key(prompt: list[int]) -> int:
     return zlib.crc32(np.array(prompt, ROUND_TYPES["text"]).tobytes())
 
@@ -129,32 +147,21 @@ class Frame:
     def lattice(self) -> Columns:
         return self._unpack(self.lattice_bytes, LATTICE_TYPES)
 
-    def _unpack(self, place: range, types: Mapping[str, str]) -> Columns:
+    def _unpack(self, span: range, types: Mapping[str, str]) -> Columns:
         with self.file.open("rb") as log:
-            log.seek(place.start)
-            packed = log.read(len(place))
+            log.seek(span.start)
+            packed = log.read(len(span))
+        shapes = self.notes.shapes
+        layout = {name: (kind, shapes[name]) for name, kind in types.items() if name in shapes}
         try:
-            content = np.frombuffer(zlib.decompress(packed), np.uint8)  # zlib checks its own checksum.
-        except zlib.error:
-            cause = f"the bytes from {place.start} don't match their checksum"
+            return dict(zip(layout, inflate(packed, layout.values()), strict=True))
+        except zlib.error:  # zlib checks its own checksum.
+            cause = f"the bytes from {span.start} don't match their checksum"
             raise damaged(self.file, cause, LEAVE_IT_OUT) from None
-        arrays = {}
-        for name, kind in types.items():
-            if shape := self.notes.shapes.get(name):
-                item_bytes = np.dtype(kind).itemsize
-                planes, content = np.split(content, [item_bytes * math.prod(shape)])
-                arrays[name] = np.stack(list(planes.reshape(item_bytes, -1)), 1).view(kind).reshape(shape)
-        return arrays
 
 
 def _pack(columns: Columns, types: Mapping[str, str]) -> bytes:
-    """The first bytes of an array's items come first, then their second ones, which are much alike."""
-    compressor = zlib.compressobj(level=1, strategy=zlib.Z_RLE)
-    packed = []
-    for array in (columns[name].astype(kind) for name, kind in types.items() if name in columns):
-        for plane in array.reshape(-1, 1).view(np.uint8).T:
-            packed += [compressor.compress(plane.tobytes()), compressor.flush(zlib.Z_BLOCK)]
-    return b"".join([*packed, compressor.flush()])
+    return deflate(columns[name].astype(kind) for name, kind in types.items() if name in columns)
 
 
 def read_frames(file: Path) -> Iterator[Frame]:

@@ -16,7 +16,8 @@ from torch import Tensor
 from ddtree.builders.adaptive import ENGINE_NOISE, Noise
 from ddtree.errors import DDTreeError
 
-from .. import Rounds, Trace
+from ..trace import Rounds, Trace
+from .format import from_stored, to_stored
 
 # These were chosen on training prompts.
 FRESH_REACH = 2 / 3  # A fresh draft sees further than the old one, by this share of what lies behind it.
@@ -40,6 +41,15 @@ class ServedTrace(Trace):
     noise: Noise = ENGINE_NOISE  # the sampler's
     has_grammar: bool = False
     sampling: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def thinned(cls, trace: Trace, rounds: Rounds, nodes: int) -> "ServedTrace":
+        """What a server that ran these rounds alone would have kept of a sweep's trace, with its rounding."""
+        starts = torch.from_numpy(rounds.anchors)
+        lattice = from_stored({name: column[starts] for name, column in to_stored(trace.lattice).items()})
+        ones = np.ones_like(rounds.emitted)
+        kept = vars(trace) | {"lattice": lattice}
+        return cls(**kept, starts=starts, emitted=rounds.emitted, nodes=nodes * ones, load=ones)
 
     @property
     def anchors(self) -> Tensor:
@@ -66,11 +76,11 @@ class ServedTrace(Trace):
     def _lenders(self) -> np.ndarray:
         """For each token of the rounds, the row that stands in for a draft there. All trees share them."""
         emitted = self.emitted
-        own = np.repeat(np.arange(len(emitted)), emitted)
-        behind = np.arange(len(own)) - (emitted.cumsum() - emitted)[own]
-        repeats = _repeats(self.tokens.numpy())[self.prompt_length + self.starts.numpy()[own] + behind]
+        round_of = np.repeat(np.arange(len(emitted)), emitted)
+        behind = np.arange(len(round_of)) - (emitted.cumsum() - emitted)[round_of]
+        repeats = _repeats(self.tokens.numpy())[self.prompt_length + self.starts.numpy()[round_of] + behind]
         # Text is easy for the drafter where a long round is left, and for the adaptive tree where it repeats.
-        length = emitted[own] - behind + FRESH_REACH * behind
+        length = emitted[round_of] - behind + FRESH_REACH * behind
         features = np.stack([np.log(length), REPEAT_WEIGHT * np.log1p(repeats)], 1)
         kinds, kind = np.unique(features, return_inverse=True, axis=0)
         kind = kind.ravel()  # NumPy 2.0 gives it a second axis.
@@ -79,14 +89,14 @@ class ServedTrace(Trace):
         likeness = np.exp(-np.square(kinds[:, None] - kinds[lending]).sum(2))  # [kinds, lending rounds]
         shares = (likeness / likeness.sum(1, keepdims=True)).cumsum(1)
         # With each kind's shares raised by its number, one search draws for all tokens.
-        drawn = kind + np.random.default_rng(emitted.tolist()).random(len(own))
+        drawn = kind + np.random.default_rng(emitted.tolist()).random(len(round_of))
         lender = (shares + np.arange(len(kinds))[:, None]).ravel().searchsorted(drawn) - kind * len(lending)
-        return np.where(behind == 0, own, lender.clip(0, len(lending) - 1))
+        return np.where(behind == 0, round_of, lender.clip(0, len(lending) - 1))
 
 
 def _repeats(tokens: np.ndarray) -> np.ndarray:
     """[S]: how many tokens in a row, from each one on, follow a token that they have followed before."""
-    places = np.arange(len(tokens))
+    positions = np.arange(len(tokens))
     _, first_seen = np.unique(tokens[:-1] << 32 | tokens[1:], return_index=True)
     new = np.sort([0, *(first_seen + 1), len(tokens)])
-    return np.minimum(new[new.searchsorted(places)] - places, LONGEST_REPEAT)
+    return np.minimum(new[new.searchsorted(positions)] - positions, LONGEST_REPEAT)

@@ -8,11 +8,13 @@ from typing import Any
 from safetensors.torch import load
 from torch import Tensor
 
+from ddtree.recordings import DrafterFacts
+
 from ...errors import DDTreeError
 from ...sampling import SamplingParams, continuation_settings
 from ...tree import Lattice
 from . import launch
-from .messages import DRAFTER_KEY, DRAW_KEY, HELD_BACK_KEY, READ_KEY, DrafterRequest, LoadedDrafter
+from .messages import DRAFTER_KEY, DRAW_KEY, HELD_BACK_KEY, READ_KEY, DrafterRequest
 
 RECORDING_WORKER = "ddtree.serving.offline.worker.RecordingWorker"
 STEP_TIMER = "ddtree.serving.offline.timer.StepTimer"
@@ -50,8 +52,11 @@ class RecordingEngine:
     def _llm(self) -> Any:
         return launch.engine(self.arguments, "record")
 
-    def drafter(self) -> LoadedDrafter:
-        return LoadedDrafter(**self._ask("loaded_drafter"))
+    def drafter(self) -> DrafterFacts:
+        return DrafterFacts(**self._ask("drafter_facts"))
+
+    def takes_shortlist(self) -> bool:
+        return bool(self._ask("takes_shortlist"))
 
     def continuations(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]

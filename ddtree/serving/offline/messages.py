@@ -16,12 +16,3 @@ class DrafterRequest:
     min_confidence: float
     shortlist: str | None
     kernels: str
-
-
-@dataclass(frozen=True)
-class LoadedDrafter:
-    description: str
-    block_size: int
-    depth: int  # at that block size
-    window: int  # its shortest attention window; 0 if it has none
-    takes_shortlist: bool

@@ -18,6 +18,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import get_target_lm_head
 from vllm.v1.worker.gpu_worker import Worker
 
+from ddtree.recordings import DrafterFacts
+
 from ...drafters.block import BlockDrafter
 from ...drafters.borrowed import Borrowed
 from ...drafters.load import load_block_drafter
@@ -26,7 +28,7 @@ from ...errors import DDTreeError
 from ...kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
 from ..drafting.draft import VocabProjection
 from .draws import Draws
-from .messages import DRAFTER_KEY, READ_KEY, DrafterRequest, LoadedDrafter
+from .messages import DRAFTER_KEY, READ_KEY, DrafterRequest
 
 SCORED_ROWS = 256  # The target's logits are made for this many positions at once.
 
@@ -122,12 +124,11 @@ class RecordingWorker(Worker):
     def _make_model_runner(self) -> RecordingRunner:
         return RecordingRunner(self.vllm_config, self.device)
 
-    def loaded_drafter(self) -> dict[str, Any]:
-        drafter = self.model_runner.drafter
-        window = min(filter(None, drafter.config.windows), default=0)
-        depth = drafter.depth(drafter.block_size)
-        loaded = LoadedDrafter(drafter.describe(), drafter.block_size, depth, window, drafter.takes_shortlist)
-        return asdict(loaded)
+    def drafter_facts(self) -> dict[str, Any]:
+        return asdict(DrafterFacts.of(self.model_runner.drafter))
+
+    def takes_shortlist(self) -> bool:
+        return bool(self.model_runner.drafter.takes_shortlist)
 
     @torch.inference_mode()
     def candidates(self, first: int, block_size: int, width: int) -> bytes | None:

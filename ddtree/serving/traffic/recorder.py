@@ -1,7 +1,6 @@
 """What the serving thread does for a recording: it queues copies to the host, and waits for none."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np, stream
 
-from ddtree.recordings.served.format import ServedDrafter, Server
+from ddtree.recordings.served.format import Opening, ServedDrafter, Server, prompt_key, to_stored
 from ddtree.recordings.splits import MARKERS
 
 from ..scheduling.sizing import StepCosts
@@ -36,7 +35,18 @@ SAMPLING_KEYS = (
     "frequency_penalty",
     "repetition_penalty",
 )
-STORED_TYPES = {"tokens": torch.int32, "logq": torch.float16, "next": torch.int16, "entropy": torch.float16}
+
+
+def _contained(method: Callable[..., None]) -> Callable[..., None]:
+    """Makes a fault, such as a lack of memory for a copy, end the recording and not the server."""
+
+    def guarded(recorder: "TrafficRecorder", *args: Any, **kwargs: Any) -> None:
+        try:
+            method(recorder, *args, **kwargs)
+        except Exception as error:
+            recorder.writer.stop(error)
+
+    return guarded
 
 
 class TrafficRecorder:
@@ -50,31 +60,15 @@ class TrafficRecorder:
         self.writer = Writer(log, logger.warning, lambda: current_platform.set_device(runner.device))
         logger.info("Recording %.4g%% of requests, prompts included, in %s", 100 * options.share, log.folder)
 
-    def admit(self, new_requests: list[Any]) -> None:
-        """After vLLM has given them slots, and seeds to those that have none."""
-        with self._contained():
-            self._admit(new_requests)
-
-    def step(self, batch: Any, output: Any, has_drafted: bool) -> None:
-        """After the draft is launched. `output` is vLLM's, whose tokens are on their way to the host."""
-        with self._contained():
-            self._step(batch, output, has_drafted)
-
     def leave(self, request_id: str) -> None:
         self.writer.leave(request_id)
 
     def close(self) -> None:
         self.writer.close()
 
-    @contextmanager
-    def _contained(self) -> Iterator[None]:
-        """A fault, such as a lack of memory for a copy, ends the recording and not the server."""
-        try:
-            yield
-        except Exception as error:
-            self.writer.stop(error)
-
-    def _admit(self, new_requests: list[Any]) -> None:
+    @_contained
+    def admit(self, new_requests: list[Any]) -> None:
+        """After vLLM has given them slots, and seeds to those that have none."""
         runner = self.runner
         for request in new_requests:
             params = request.sampling_params
@@ -82,20 +76,22 @@ class TrafficRecorder:
             if params is None or not has_tokens or not self.options.takes(request.req_id):
                 continue
             slot = runner.req_states.req_id_to_index[request.req_id]
-            admitted = Admitted(
-                request_id=request.req_id,
-                tokens=list(request.prefill_token_ids),  # In one process this is the scheduler's own list.
-                sent_length=request.prompt_len,
-                max_length=min(request.prompt_len + params.max_tokens, runner.max_model_len),
-                stop_ids=frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None}),
+            tokens = list(request.prefill_token_ids)  # In one process this is the scheduler's own list.
+            opening = Opening(
+                prompt_length=len(tokens),
+                prompt_key=prompt_key(request.prompt_token_ids),
                 seed=int(runner.sampler.sampling_states.seeds.np[slot]),
                 temperature=float(params.temperature),
                 has_grammar=params.structured_outputs is not None,
                 sampling={name: getattr(params, name) for name in SAMPLING_KEYS},
             )
-            self.writer.admit(admitted)
+            max_length = min(request.prompt_len + params.max_tokens, runner.max_model_len)
+            stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
+            self.writer.admit(Admitted(request.req_id, tokens, opening, max_length, stop_ids))
 
-    def _step(self, batch: Any, output: Any, has_drafted: bool) -> None:
+    @_contained
+    def step(self, batch: Any, output: Any, has_drafted: bool) -> None:
+        """After the draft is launched. `output` is vLLM's, whose tokens are on their way to the host."""
         writer = self.writer
         rows = {name: row for row, name in enumerate(batch.req_ids) if name in writer.recorded}
         if not rows:
@@ -130,14 +126,11 @@ class TrafficRecorder:
 
     def _copy_drafts(self, requests: int, rows: list[int]) -> dict[str, Tensor]:
         """On the device, because the next draft overwrites the speculator's buffers."""
-        lattice = self.runner.speculator.drafted(requests)
-        columns = {name: column for name, column in vars(lattice).items() if column is not None}
-        if lattice.next.shape[2] == 1:
-            del columns["next"]
-        if len(rows) < requests:
-            chosen = async_tensor_h2d(np.array(rows), device=self.runner.device)
-            columns = {name: column[chosen] for name, column in columns.items()}
-        return {name: column.to(STORED_TYPES[name], copy=True) for name, column in columns.items()}
+        columns = to_stored(self.runner.speculator.drafted(requests))
+        if len(rows) == requests:
+            return columns
+        chosen = async_tensor_h2d(np.array(rows), device=self.runner.device)
+        return {name: column[chosen] for name, column in columns.items()}
 
 
 def _describe(runner: Any, costs: StepCosts | None) -> Server:

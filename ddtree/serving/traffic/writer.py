@@ -4,11 +4,10 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from ddtree.recordings.served.format import Columns, Opening, encode_frame, prompt_key
+from ddtree.recordings.served.format import Columns, Opening, encode_frame
 
 from .log import LimitReached, Log
 
@@ -23,13 +22,9 @@ CLOSING_SECONDS = 5
 class Admitted:
     request_id: str
     tokens: list[int]  # the prompt, and after a preemption the output so far
-    sent_length: int  # of the prompt that the client sent
+    opening: Opening
     max_length: int
     stop_ids: frozenset[int]
-    seed: int
-    temperature: float
-    has_grammar: bool
-    sampling: dict[str, Any]
 
     @property
     def size(self) -> int:
@@ -40,7 +35,7 @@ class Admitted:
 class Stepped:
     """One step of B requests, of which n are recorded. The arrays are valid once `wait` returns."""
 
-    rows: Mapping[str, int]  # the n requests' places among the B
+    rows: Mapping[str, int]  # the n requests' rows among the B
     nodes: np.ndarray  # [B]: how many each verified
     sampled: np.ndarray  # [B, most]
     counts: np.ndarray  # [B]: of `sampled`; 0 in the middle of a prompt
@@ -69,24 +64,13 @@ class _Request:
     rounds: list[Columns] = field(default_factory=list)  # those that are unwritten
     is_in_log: bool = False
 
-    def opening(self) -> Opening:
-        admitted = self.admitted
-        return Opening(
-            prompt_length=len(admitted.tokens),
-            prompt_key=prompt_key(admitted.tokens[: admitted.sent_length]),
-            seed=admitted.seed,
-            temperature=admitted.temperature,
-            has_grammar=admitted.has_grammar,
-            sampling=admitted.sampling,
-        )
-
     def take(self, tokens: list[int], nodes: int, load: int) -> bool:
         """Add a step's tokens, and say whether the request has ended.
 
         The worker may sample past the end, since only the scheduler looks for it, and a step late.
         """
         tokens = tokens[: self.admitted.max_length - self.length]
-        stop = next((place for place, token in enumerate(tokens) if token in self.admitted.stop_ids), None)
+        stop = next((index for index, token in enumerate(tokens) if token in self.admitted.stop_ids), None)
         if stop is not None:
             tokens = tokens[: stop + 1]
         if self.draft and nodes and tokens:
@@ -188,14 +172,14 @@ class Writer:
 
     def _take_step(self, step: Stepped) -> None:
         step.wait()
-        for place, (request_id, row) in enumerate(step.rows.items()):
+        for index, (request_id, row) in enumerate(step.rows.items()):
             request = self._requests.get(request_id)
             if request is None or not step.counts[row]:
                 continue
             tokens = step.sampled[row, : step.counts[row]].tolist()
             has_ended = request.take(tokens, int(step.nodes[row]), load=len(step.counts))
             # A copy lets go of the step's pinned memory.
-            request.draft = {name: column[place].copy() for name, column in step.drafts.items()}
+            request.draft = {name: column[index].copy() for name, column in step.drafts.items()}
             if has_ended:
                 self._finish(request_id)
             elif len(request.rounds) == FRAME_ROUNDS and not self._write(request):
@@ -209,7 +193,7 @@ class Writer:
     def _write(self, request: _Request) -> bool:
         if self._is_stopped:
             return False
-        opening = None if request.is_in_log else request.opening()
+        opening = None if request.is_in_log else request.admitted.opening
         columns = {"text": np.array(request.unwritten), **_stacked(request.rounds)}
         try:
             self.log.append(encode_frame(request.number, opening, columns))
