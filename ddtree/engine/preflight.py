@@ -1,12 +1,10 @@
 """What the configs alone can tell, before any weights are fetched: does the pair match, and will it fit?"""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import psutil
 import torch
 
 from ..drafters.backbone import Backbone
@@ -16,30 +14,18 @@ from ..drafters.load import NGRAM, check_fit, check_vocabulary
 from ..errors import DDTreeError, Misfit
 from ..hub import CONFIG_FILES, WEIGHTS_INDEX, locate, read_json
 from ..kernels.backend import TORCH
+from ..space import Footprint, disk_shortage, file_bytes, memory, size_text, weight_bytes
 from ..target import Target
 from ..target.config import check_architecture, max_length, read_config, text_config
 from ..target.load import resolve_device, resolve_dtype
 from ..target.quantised import KEEP_FP8, has_fp8_units, quantisation, stays_fp8
 from .room import Extent
 
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 LEAST_LOADED_SHARE = 0.9  # of a checkpoint's bytes, which may include a vision tower or an MTP layer
 
 
 class TooLarge(Misfit):
     """The pair suits each other, and not the memory."""
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes. Activations and prompts come on top, so this is a lower bound."""
-
-    weights: int = 0
-    per_token: int = 0
-    per_request: int = 0
-
-    def caches(self, requests: int, tokens: int) -> int:
-        return requests * (self.per_request + tokens * self.per_token)
 
 
 @dataclass(frozen=True)
@@ -53,8 +39,8 @@ class Preflight:
     quantisation: str | None = None  # what becomes of quantised weights
 
     def __str__(self) -> str:
-        needs = f"weights {_size(self.weights)} and caches {_size(self.caches)}"
-        line = f"{needs}, of {_size(self.available)} on {self.device}"
+        needs = f"weights {size_text(self.weights)} and caches {size_text(self.caches)}"
+        line = f"{needs}, of {size_text(self.available)} on {self.device}"
         return f"{line}; {self.quantisation}" if self.quantisation else line
 
 
@@ -88,17 +74,17 @@ def check_pair(
     # The cache grows with the output, so only its first reservation is certain to be needed.
     limit = min(tokens, max_length(config.to_dict()))
     reserved = Extent(prompt=0, limit=limit, current=0).reservation(device)
-    found = Preflight(
+    preflight = Preflight(
         weights=sum(footprint.weights for footprint in footprints),
         caches=sum(footprint.caches(requests, reserved) for footprint in footprints),
         available=memory(device),
         device=device,
         quantisation=_describe_quantisation(raw, device, dtype),
     )
-    if found.weights + found.caches > found.available:
-        raise TooLarge(f"{target} won't fit: {found}{_advice(found, raw, dtype, requests)}")
+    if preflight.weights + preflight.caches > preflight.available:
+        raise TooLarge(f"{target} won't fit: {preflight}{_advice(preflight, raw, dtype, requests)}")
     _check_disk(folder)
-    return found
+    return preflight
 
 
 def check_for_vllm(target: str, drafter: str, gpus: int | None) -> str:
@@ -119,13 +105,13 @@ def check_for_vllm(target: str, drafter: str, gpus: int | None) -> str:
     _check_disk(folder)
 
     target_bytes = _stored_bytes(folder)
-    line = f"weights {_size(target_bytes)} as stored, and the drafter's {_size(drafter_bytes)} a GPU"
+    line = f"weights {size_text(target_bytes)} as stored, and the drafter's {size_text(drafter_bytes)} a GPU"
     if gpus is None or not torch.cuda.is_available():
         return line
     if gpus > (present := torch.cuda.device_count()):
         raise DDTreeError(f"target.vllm.tensor_parallel_size is {gpus}, and torch sees {present} GPUs")
     available = memory(torch.device("cuda"))
-    line += f", on {gpus} x {_size(available)}"
+    line += f", on {gpus} x {size_text(available)}"
     if target_bytes * LEAST_LOADED_SHARE / gpus + drafter_bytes > available:
         advice = "raise target.vllm.tensor_parallel_size" if gpus < present else "use more GPUs"
         raise TooLarge(f"{target} won't fit: {line}; {advice}, or use a smaller or quantised checkpoint")
@@ -136,7 +122,7 @@ def _stored_bytes(folder: Path) -> int:
     """A sharded checkpoint's index states its size, before the shards are fetched."""
     index = folder / WEIGHTS_INDEX
     stated = read_json(index).get("metadata", {}).get("total_size", 0) if index.exists() else 0
-    return int(stated) or sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return int(stated) or file_bytes(folder, "*.safetensors")
 
 
 def _describe_quantisation(raw: dict[str, Any], device: torch.device, dtype: torch.dtype) -> str | None:
@@ -146,27 +132,15 @@ def _describe_quantisation(raw: dict[str, Any], device: torch.device, dtype: tor
     return f"the {settings['quant_method']} weights {fate}"
 
 
-def _size(count: int) -> str:
-    return f"{count / (1 << 30):.1f} GiB"
-
-
-def _advice(found: Preflight, raw: dict[str, Any], dtype: torch.dtype, requests: int) -> str:
-    if found.weights < found.available and requests > 1:
+def _advice(preflight: Preflight, raw: dict[str, Any], dtype: torch.dtype, requests: int) -> str:
+    if preflight.weights < preflight.available and requests > 1:
         return f"; lower the batch size, which is batch_size={requests}"
     is_fp8 = quantisation(raw).get("quant_method") == "fp8"
-    if is_fp8 and has_fp8_units(found.device) and not stays_fp8(raw, found.device):
+    if is_fp8 and has_fp8_units(preflight.device) and not stays_fp8(raw, preflight.device):
         return f"; {KEEP_FP8}=1 keeps them in FP8, with a kernel that transformers downloads and runs"
-    if dtype == torch.float32 and found.weights / 2 < found.available:
+    if dtype == torch.float32 and preflight.weights / 2 < preflight.available:
         return "; dtype bfloat16 halves that"
     return ""
-
-
-def memory(device: torch.device) -> int:
-    """All of it, not what is free now: a refusal must be certain."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    limits = [file.read_text().strip() for file in map(Path, CGROUP_LIMITS) if file.is_file()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def model_footprint(config: Any, dtype: torch.dtype, fp8: bool = False) -> Footprint:
@@ -198,9 +172,9 @@ def _drafter_footprint(
     config = parse_config(raw, {}, target.num_hidden_layers)
     check_fit(config, target.hidden_size, target.vocab_size, target.num_hidden_layers)
     with torch.device("meta"):
-        count = sum(p.numel() for part in (Backbone(config), DraftHeads(config)) for p in part.parameters())
+        weights = weight_bytes(dtype, Backbone(config), DraftHeads(config))
     per_token = len(config.windows) * 2 * config.kv_heads * config.head_dim
-    return Footprint(count * dtype.itemsize, per_token * dtype.itemsize)
+    return Footprint(weights, per_token * dtype.itemsize)
 
 
 def _check_tokenizers(*folders: Path) -> None:
@@ -215,15 +189,9 @@ def _check_tokenizers(*folders: Path) -> None:
 
 
 def _check_disk(folder: Path) -> None:
-    """A sharded checkpoint's index states its size."""
-    index = folder / "model.safetensors.index.json"
-    if folder.parent.name != "snapshots" or not index.exists():
+    """Refuse a download that won't fit in the hub's cache."""
+    if folder.parent.name != "snapshots":
         return
-    present = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    present += sum(file.stat().st_size for file in folder.parents[1].glob("blobs/*.incomplete"))
-    missing = read_json(index).get("metadata", {}).get("total_size", 0) - present
-    if missing > (free := shutil.disk_usage(folder).free):
-        raise DDTreeError(
-            f"the download needs {_size(missing)}, and the hub cache's disk has {_size(free)} free; "
-            "set HF_HOME to a folder on another disk"
-        )
+    present = file_bytes(folder, "*.safetensors") + file_bytes(folder.parents[1], "blobs/*.incomplete")
+    if shortage := disk_shortage(folder, _stored_bytes(folder) - present):
+        raise DDTreeError(f"the download needs {shortage}; set HF_HOME to a folder on another disk")

@@ -19,20 +19,25 @@ from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import SamplingChanges, Settings
 from ddtree.experiments.harness.setup import revisions
 from ddtree.experiments.harness.store import RUN_FILE, open_run
+from ddtree.experiments.record.answers import answer_requests, collect_answers, collect_drafts
 from ddtree.experiments.record.mix import PromptMix, mix_digest, mix_prompts
 from ddtree.experiments.record.models import Models, backend_of, vocab_size
 from ddtree.experiments.record.presets import check_models
 from ddtree.experiments.record.recordings import record
-from ddtree.experiments.record.vllm_backend import VllmBackend
 from ddtree.hub import fingerprint, locate
 from ddtree.recordings import Recording
-from ddtree.training.answers import Answer, collect_answers, in_shards, load_shard
-from ddtree.training.head.adapter import AdapterSection, fit_adapter, is_wanted, kept_if_better
-from ddtree.training.head.drafts import collect_drafts
+from ddtree.training.answers import Answer, load_shard
+from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
 from ddtree.training.head.embeddings import read_embeddings
 from ddtree.training.head.scorer import fit_scorer
 
 TABLE_TEMPERATURE = 0.5  # It leaves a row fewer followers than 1 would, and the trees are as good.
+
+
+class AdapterSection(Section):
+    passes: NonNegativeInt = 0
+    stride: Count = 3
+    tokens: Count = 32768
 
 
 class HeldOut(Section):
@@ -105,7 +110,7 @@ class Material:
             start += held_out.prompts
         table = count_table(list(map(_counted_text, answers)), earlier, vocab_size(settings), fit.contexts)
         adapter = None
-        if is_wanted(fit.adapter, next(chain.from_iterable(recordings)).lattice):
+        if is_wanted(fit.adapter.passes, next(chain.from_iterable(recordings)).lattice):
             adapter = _adapter(settings, models, answers, recordings[0].facts.block_size, folder)
             adapter = kept_if_better(adapter, chain.from_iterable(recordings))
         return cls(settings, vocab_size(settings), answers, table, adapter, recordings)
@@ -133,7 +138,9 @@ def _adapter(
         backend = backend_of(settings, models)
         drafts = collect_drafts(backend, block_size, answers, fit.adapter.stride, folder / "drafts")
         embeddings = read_embeddings(locate(settings.target.checkpoint), vocab_size(settings))
-        fitted = fit_adapter(drafts, embeddings, vocab_size(settings), fit.adapter, fit.seed)
+        fitted = fit_adapter(
+            drafts, embeddings, vocab_size(settings), fit.adapter.passes, fit.adapter.tokens, fit.seed
+        )
         AdaptiveHead(Sources(vocab_size(settings)), adapter=fitted).save(file)
     adapter = AdaptiveHead.load(file).adapter
     assert adapter is not None
@@ -171,17 +178,13 @@ def _answers(
     settings: FitSettings, models: Callable[[], Models], requests: list[Request], folder: Path
 ) -> list[Answer]:
     fit = settings.fit
-    if fit.answers is None and settings.target.backend == "vllm":
-        backend = VllmBackend(settings)
-        return in_shards(
-            lambda shard: backend.answers(shard, fit.max_tokens, fit.temperature),
+    if fit.answers is None:
+        return collect_answers(
+            lambda shard: answer_requests(
+                backend_of(settings, models), shard, fit.max_tokens, fit.temperature
+            ),
             requests,
             folder / "answers",
-        )
-    if fit.answers is None:
-        batch_size = settings.recordings.batch_size
-        return collect_answers(
-            models().target, requests, fit.max_tokens, (), batch_size, folder / "answers", fit.temperature
         )
     shards = sorted(Path(fit.answers).expanduser().glob("*.safetensors"))
     answers = [answer for shard in shards for answer in load_shard(shard)][: len(requests)]

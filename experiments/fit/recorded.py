@@ -123,7 +123,7 @@ def _fit(parts: _Parts, fit: FitSection, earlier: NGramTable | None) -> Adaptive
 
 
 def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:
-    if not is_wanted(fit.adapter, parts.table[0].lattice):
+    if not is_wanted(fit.adapter.passes, parts.table[0].lattice):
         return None
     drafts = []
     count = 0
@@ -135,7 +135,9 @@ def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:
     server = parts.table.server
     folder = folder_at_hand(server.target)
     embeddings = read_embeddings(folder, server.vocab_size) if folder else None
-    adapter = fit_adapter(Drafts.joined(drafts), embeddings, server.vocab_size, fit.adapter, fit.seed)
+    adapter = fit_adapter(
+        Drafts.joined(drafts), embeddings, server.vocab_size, fit.adapter.passes, fit.adapter.tokens, fit.seed
+    )
     # Packing rounds it, and the scorer must see what will be loaded.
     return kept_if_better(adapter.rounded(), parts.scorer)
 

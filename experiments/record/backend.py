@@ -15,6 +15,7 @@ from ddtree.engine import Engine
 from ddtree.recordings.facts import DrafterFacts
 from ddtree.sampling import SamplingParams
 from ddtree.target import Target
+from ddtree.training.answers import Answer, score
 from ddtree.tree import Lattice
 
 CHUNK = 256  # tokens in one pass of the target
@@ -46,6 +47,9 @@ class Backend(Protocol):
     ) -> Iterator[tuple[int, Lattice]]:
         """For each block size, the lattices at the positions of tokens [S] from `first`, on the host."""
 
+    def score(self, prompt: list[int], output: list[int]) -> Answer:
+        """The text, with the target's top predictions along its output."""
+
 
 @dataclass(frozen=True)
 class EngineBackend:
@@ -54,6 +58,7 @@ class EngineBackend:
     tokenizer: Any = None
     batch_size: int = 32
     cuda_graphs: bool = True
+    scored_taps: tuple[int, ...] = ()  # the layers whose output `score` keeps
 
     def facts(self, block_size: int | None) -> DrafterFacts:
         assert self.drafter is not None
@@ -82,6 +87,9 @@ class EngineBackend:
         for size, width in widths.items():
             taps = kept if is_short else self._taps(tokens, drafter.taps)
             yield size, joined_on_cpu(candidates_along(drafter, tokens, taps, first, size, width))
+
+    def score(self, prompt: list[int], output: list[int]) -> Answer:
+        return score(self.target, prompt, output, self.scored_taps)
 
     def _taps(self, tokens: Tensor, layers: tuple[int, ...]) -> Iterator[Tensor]:
         """The output of the target's `layers` along tokens [S], in chunks [n, width] made on demand."""

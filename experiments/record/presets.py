@@ -4,9 +4,10 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from ddtree.engine.preflight import TooLarge, check_pair, memory
+from ddtree.engine.preflight import TooLarge, check_pair
 from ddtree.errors import Misfit
 from ddtree.experiments.harness.settings import Settings
+from ddtree.space import memory
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from .vllm_backend import check_vllm_models

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ddtree.engine.preflight import check_for_vllm
-from ddtree.experiments.data import Request
 from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.settings import Settings
 from ddtree.hub import locate, read_json, revision
@@ -128,17 +127,7 @@ class VllmBackend:
         for size, width in widths.items():
             yield size, self._engine.candidates(first, size, width)
 
-    def answers(self, requests: Sequence[Request], max_tokens: int, temperature: float = 0.0) -> list[Answer]:
-        """Each request's logged answer or a new one, with the target's top predictions and no taps."""
-        outputs = {index: r.answer[:max_tokens] for index, r in enumerate(requests) if r.answer}
-        if unanswered := [index for index in range(len(requests)) if index not in outputs]:
-            prompts = [requests[index].ids for index in unanswered]
-            params = [SamplingParams(max_tokens, temperature=temperature, seed=sum(ids)) for ids in prompts]
-            for place, found in self._engine.continuations(prompts, params):
-                outputs[unanswered[place]] = found.token_ids
-        return [self._scored(request.ids, outputs[index]) for index, request in enumerate(requests)]
-
-    def _scored(self, prompt: list[int], output: list[int]) -> Answer:
+    def score(self, prompt: list[int], output: list[int]) -> Answer:
         tokens = prompt + output
         self._engine.read(tokens[:-1])
         top_tokens, top_logp = self._engine.predictions(len(prompt) - 1, TOP_TOKENS)

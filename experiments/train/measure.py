@@ -28,13 +28,13 @@ def chain_histograms(
     histograms: list[list[Histogram]] = [[] for _ in drafters]
     for group in tqdm(conversations(requests), desc="measuring", unit="prompt"):
         emitted: list[list[np.ndarray]] = [[] for _ in drafters]
-        for place in group:
-            prompt = requests[place].ids
-            tokens, taps = _whole_text(target, prompt, answers[place], drafters[0].taps)
-            for own, drafter in zip(emitted, drafters, strict=True):
-                own.append(chain_rounds(drafter, tokens, taps, len(prompt)).emitted)
-        for own_histograms, own in zip(histograms, emitted, strict=True):
-            own_histograms.append(histogram(np.concatenate(own)))
+        for index in group:
+            prompt = requests[index].ids
+            tokens, taps = _whole_text(target, prompt, answers[index], drafters[0].taps)
+            for rounds, drafter in zip(emitted, drafters, strict=True):
+                rounds.append(chain_rounds(drafter, tokens, taps, len(prompt)).emitted)
+        for by_conversation, rounds in zip(histograms, emitted, strict=True):
+            by_conversation.append(histogram(np.concatenate(rounds)))
     return histograms
 
 

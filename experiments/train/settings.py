@@ -1,17 +1,20 @@
 """The keys of training. The defaults made the shipped drafter."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
-from ddtree.drafters.config import MARKOV_KINDS
+from ddtree.drafters.config import MARKOV_KINDS, DraftConfig
 from ddtree.experiments.harness.schema import Count, OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.record.mix import PromptMix
+from ddtree.target import Target
+from ddtree.training.drafter.loop import Schedule
+from ddtree.training.drafter.loss import Weighting
 
 Auto = Literal["auto"]
-Weighting = Literal["decay", "reach"]
 
 # What `auto` stands for. Where it stays, the value follows from the drafter and the texts once they are read.
 LONG_PROMPTS = {"max_prompt_tokens": 32768, "context_tokens": 4096}
@@ -25,6 +28,10 @@ FINE_TUNING = LONG_PROMPTS | {
     "shortlist": "auto",
 }
 AUTO_KEYS = {*GIVEN_ANSWERS, *FINE_TUNING}
+SHORT_BLOCKS = (4, 6, 4, 8, 4, 6, 3)  # rows
+PASSES = 12  # With `steps: auto`, training has this many rows for each token of the answers.
+FEWEST_STEPS = 50
+MOST_STEPS = 4000
 
 
 class ModelSection(Section):
@@ -38,6 +45,23 @@ class ModelSection(Section):
     rope_theta: float = Field(default=10000.0, gt=0)
     taps: list[int] = Field(default=[1, 9, 17, 23, 28], min_length=1)
     mask_token_id: NonNegativeInt = 16
+
+    def config_for(self, target: Target) -> DraftConfig:
+        return DraftConfig(
+            hidden_size=target.hidden_size,
+            mlp_size=self.mlp_size,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            vocab_size=target.vocab_size,
+            taps=tuple(self.taps),
+            mask_id=self.mask_token_id,
+            block_size=self.block_size,
+            windows=(self.window or 0,) * self.layers,
+            causal=(bool(self.window),) * self.layers,
+            rope_theta=self.rope_theta,
+            embedding_scale=float(getattr(target.embed, "embed_scale", 1)),
+        )
 
 
 class TrainSection(PromptMix):
@@ -80,6 +104,19 @@ class TrainSection(PromptMix):
         if self.recording is not None and self.sources:
             raise ValueError("train.recording takes the place of train.sources; give one or the other")
         return self
+
+    def schedule(self, config: DraftConfig, answer_tokens: int) -> Schedule:
+        """For this drafter and this many tokens to learn from, which settle the last `auto`s."""
+        mix, steps = self.block_mix, self.steps
+        if mix == "auto":  # A short block is the start of a whole one only if no layer looks ahead.
+            mix = [*SHORT_BLOCKS, config.block_size] if all(config.causal) else [config.block_size]
+        if steps == "auto":
+            steps = math.ceil(PASSES * answer_tokens / (self.answers_per_step * self.rows_per_answer))
+            steps = min(max(steps, FEWEST_STEPS), MOST_STEPS)
+        all_rows = [min(rows, config.block_size) for rows in mix]
+        shapes = [(max(self.rows_per_answer // rows, 1), rows) for rows in all_rows]
+        same = {"weight_decay", "answers_per_step", "rows_per_answer", "weighting", "save_every", "seed"}
+        return Schedule(steps, shapes, self.learning_rate, **self.model_dump(include=same))
 
 
 class TrainSettings(Settings):

@@ -13,7 +13,7 @@ from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.vectors import FINE_ROWS, pack_vectors, unpack_vectors
 from ddtree.recordings import Trace
 from ddtree.training.answers import Answer
-from ddtree.training.head.adapter import AdapterSection, fit_adapter, kept_if_better
+from ddtree.training.head.adapter import fit_adapter, kept_if_better
 from ddtree.training.head.drafts import drafts_of_answer, drafts_of_trace
 from ddtree.training.head.embeddings import folder_at_hand, read_embeddings
 from ddtree.tree import Lattice
@@ -85,7 +85,7 @@ def test_fitting_learns_which_child_follows_which_parent(has_embeddings):
     torch.manual_seed(0)
     embeddings = torch.randn(VOCAB, 64) if has_embeddings else None
     drafts = drafts_of_trace(linked_pairs(512, seed=0))
-    adapter = fit_adapter(drafts, embeddings, VOCAB, AdapterSection(passes=20), seed=0)
+    adapter = fit_adapter(drafts, embeddings, VOCAB, passes=20, most_tokens=VOCAB, seed=0)
     held_out = linked_pairs(60, seed=1)
     lattice, history = held_out.at(torch.arange(1, 50, 2))  # The next token is a free choice.
     adapted = adapter.adapt(lattice, history.anchor)
@@ -101,7 +101,7 @@ def test_the_shared_state_learns_nothing_of_the_parent_that_has_its_number():
     torch.manual_seed(0)
     lattice = Lattice.from_logits(torch.randn(200, DEPTH, VOCAB), 64)
     drafts = drafts_of_trace(Trace("test", torch.randint(VOCAB, (201,)), 1, 0, 0.0, lattice))
-    adapter = fit_adapter(drafts, None, VOCAB, AdapterSection(passes=2), seed=0)
+    adapter = fit_adapter(drafts, None, VOCAB, passes=2, most_tokens=VOCAB, seed=0)
     assert not adapter.parent_gain[-1].any()
     assert (adapter.parent_gain[:-1] != 1).any(1).all()
 

@@ -20,6 +20,8 @@ from ddtree.drafters.shortlist import read_shortlist, save_shortlist
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.resume import with_earlier_defaults
 from ddtree.experiments.harness.store import RunRecord
+from ddtree.experiments.record.answers import answer_requests
+from ddtree.experiments.record.backend import EngineBackend
 from ddtree.experiments.train import shards, study
 from ddtree.experiments.train.gains import HELD_OUT, Gain, report_gains
 from ddtree.experiments.train.measure import chain_histograms
@@ -30,7 +32,6 @@ from ddtree.recordings import DrafterFacts, Rounds
 from ddtree.target import load_target
 from ddtree.training import answers
 from ddtree.training.drafter.loss import Distillation, effect_on_length
-from ddtree.training.drafter.schedule import Schedule
 from tests.cli import run, settings, write_jsonl
 from tests.drafters.common import in_layout, random_tensors, save_random
 from tests.recordings.imitation import imitated_server, write_as_served
@@ -170,21 +171,21 @@ def test_long_prompts_are_read_whole_in_small_batches_and_kept_by_their_ends(
 ):
     hybrid = load_target(checkpoint("qwen3_5")[0], "cpu")
     prompts = [list(range(3, 3 + length)) for length in (30, 4, 25, 5, 6)]
-    whole = answers.decode(hybrid, prompts, 4, (0, 2))
+    backend = EngineBackend(hybrid, None, scored_taps=(0, 2))
+    whole = list(answer_requests(backend, [Request("", ids) for ids in prompts], 4))
     given = [text.tokens[text.first_anchor + 1 :].tolist() if is_logged else None for text in whole]
     requests = [Request("", ids, answer=answer) for ids, answer in zip(prompts, given, strict=True)]
     batches = []
 
-    def answer_shard(target, batch, *args, **kwargs):
-        batches.append([len(request.ids) for request in batch])
-        return answers.answer_shard(target, batch, *args, **kwargs)
+    def answer(backend, shard, max_tokens):
+        batches.append((backend.batch_size, [len(request.ids) for request in shard]))
+        return answer_requests(backend, shard, max_tokens)
 
-    monkeypatch.setattr(shards, "answer_shard", answer_shard)
+    monkeypatch.setattr(shards, "answer_requests", answer)
     monkeypatch.setattr(shards, "HELD_TOKENS", 40)
-    monkeypatch.setattr(answers, "PREFILL_TOKENS", 7)
     train = TrainSection(context_tokens=8, max_tokens=4)
-    kept = shards.collect(hybrid, requests, train, (0, 2), tmp_path / "answers")
-    assert batches == [[4], [25], [30], [5, 6]] and len(list(tmp_path.glob("answers/*"))) == 2
+    kept = shards.collect(backend, requests, train, tmp_path / "answers")
+    assert batches == [(1, [30, 4, 25]), (4, [5, 6])] and len(list(tmp_path.glob("answers/*"))) == 2
     for ids, text, end in zip(prompts, whole, kept, strict=True):
         start = max(len(ids) - 8, 0)
         assert end.tokens.tolist() == text.tokens[start:].tolist()
@@ -198,7 +199,7 @@ def test_the_effect_on_length_is_the_slope_of_the_expected_accept_length():
 
 
 def test_reach_weighs_the_first_miss_most_and_the_anchors_row_not_at_all(init, target, monkeypatch):
-    (answer,) = answers.decode(target, [[5, 6]], 12, (0, 1))
+    answer = answers.score(target, [5, 6], list(range(20, 32)), (0, 1))
     backbone = load_drafter(init, target).backbone
     loss = Distillation(backbone, target.embed.weight, target.lm_head.matrix, [answer])
     losses = torch.ones(12, 5, requires_grad=True)
@@ -256,13 +257,12 @@ def test_auto_follows_the_start_and_the_texts_but_never_overrules_the_user():
     tuned = settings("+experiment=train", "train.init=hub/drafter").train
     assert tuned.learning_rate < logged.learning_rate and tuned.max_tokens < logged.max_tokens
 
-    texts = [SimpleNamespace(top_tokens=range(100))] * 256
     hub = parse_config(drafter_config(**HUB_KEYS, block_size=16), {}, LAYERS)
-    schedule = Schedule.of(tuned, hub, texts)
-    assert schedule.shapes == [(16, 16)] and Schedule.of(tuned, hub, texts * 2).steps == 2 * schedule.steps
-    assert {(64, 4), (16, 16)} <= set(Schedule.of(tuned, replace(hub, causal=(True, True)), texts).shapes)
+    schedule = tuned.schedule(hub, 25_600)
+    assert schedule.shapes == [(16, 16)] and tuned.schedule(hub, 51_200).steps == 2 * schedule.steps
+    assert {(64, 4), (16, 16)} <= set(tuned.schedule(replace(hub, causal=(True, True)), 25_600).shapes)
     given = settings("+experiment=train", "train.init=hub/drafter", "train.block_mix=[4]", "train.steps=7")
-    assert Schedule.of(given.train, hub, texts) == Schedule(7, [(64, 4)], tuned.learning_rate)
+    assert given.train.schedule(hub, 25_600) == replace(schedule, steps=7, shapes=[(64, 4)])
 
 
 def test_a_warm_start_of_version_0_1_resumes_with_the_settings_that_it_had():

@@ -10,9 +10,13 @@ from ddtree import Engine, SamplingParams
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.config import parse_config
-from ddtree.experiments.train import study as loop
+from ddtree.experiments.data import Request
+from ddtree.experiments.record.answers import answer_requests
+from ddtree.experiments.record.backend import EngineBackend
+from ddtree.experiments.train import study
 from ddtree.target import load_target
 from ddtree.training import answers
+from ddtree.training.drafter import loop
 from ddtree.training.drafter.dspark import DSparkDistillation
 from tests.cli import run, write_jsonl
 from tests.drafters.common import dspark, random_tensors, save_random
@@ -50,11 +54,11 @@ def train(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="module")
 def overfitted(train, tmp_path_factory):
     """For each family: the run's folder, and the loss with the weights that training ended on."""
-    runs, export = {}, loop.export
+    runs, export = {}, study.export
     for family, options in FAMILIES.items():
         folder, seen = tmp_path_factory.mktemp(family), []
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loop, "export", lambda *args, seen=seen: (seen.append(args[0]), export(*args)))
+            patch.setattr(study, "export", lambda *args, seen=seen: (seen.append(args[0]), export(*args)))
             assert train(folder, *options, *OVERFIT) == 0
         runs[family] = folder, seen[0]
     return runs
@@ -100,7 +104,9 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, monkeypatch, fami
 
     monkeypatch.setattr(loop, "save_checkpoint", interrupt)
     assert train(tmp_path / "resumed", *FAMILIES[family]) == 130
-    monkeypatch.setattr(answers, "decode", lambda *args: pytest.fail("the answers were decoded again"))
+    monkeypatch.setattr(
+        EngineBackend, "continuations", lambda *args: pytest.fail("the answers were decoded again")
+    )
     assert train(tmp_path / "resumed", *FAMILIES[family]) == 0
     assert steps == [2, 4, 4, 6]
     for file in ("checkpoint.safetensors", "drafter/model.safetensors"):
@@ -146,7 +152,8 @@ def test_a_warm_start_begins_where_the_dflash_drafter_was(train, overfitted, tar
 def test_the_dspark_loss_is_the_published_mix(target, monkeypatch):
     monkeypatch.setattr(answers, "TOP_TOKENS", VOCAB)
     monkeypatch.setattr(target, "stop_ids", ())
-    (answer,), raw = answers.decode(target, [[5, 6]], 4, (0, 1)), drafter_config(**dspark())
+    (answer,) = answer_requests(EngineBackend(target, None, scored_taps=(0, 1)), [Request("", [5, 6])], 4)
+    raw = drafter_config(**dspark())
     loss = DSparkDistillation(
         Backbone(parse_config(raw, {}, LAYERS)), target.embed.weight, target.lm_head.matrix, [answer]
     )
@@ -176,23 +183,20 @@ def test_bad_settings_are_refused(train, tmp_path):
     )
 
 
-def test_answers_equal_the_engines_and_keep_their_taps(checkpoint, monkeypatch):
+@pytest.mark.parametrize("temperature", [0.0, 0.6])
+def test_answers_are_the_engines_in_any_batch_and_keep_their_taps(checkpoint, monkeypatch, temperature):
     hybrid, prompts = load_target(checkpoint("qwen3_5")[0], "cpu"), [[5, 6, 7], [9], [4, 8], [3, 3, 3, 3]]
-    params = SamplingParams(max_tokens=8, temperature=0)
-    monkeypatch.setattr(hybrid, "stop_ids", (Engine(hybrid).generate(prompts, params)[0].token_ids[2],))
-    outputs = Engine(hybrid).generate(prompts, params)
-    assert len(outputs[0].token_ids) < len(outputs[-1].token_ids)  # so the last slot moves
-    for answer, output in zip(answers.decode(hybrid, prompts, 8, (0, 2)), outputs, strict=True):
+    params = [SamplingParams(8, temperature, top_k=32, seed=sum(ids)) for ids in prompts]
+    outputs = Engine(hybrid, batch_size=1).generate(prompts, params)
+    monkeypatch.setattr(answers, "SCORED_ROWS", 3)
+    requests = [Request("", ids) for ids in prompts]
+    requests[1] = Request("", prompts[1], answer=[*outputs[1].token_ids, 5, 5])  # logged, and too long
+    backend = EngineBackend(hybrid, None, scored_taps=(0, 2))
+    for answer, output in zip(answer_requests(backend, requests, 8, temperature), outputs, strict=True):
         assert answer.tokens.tolist() == output.prompt_token_ids + output.token_ids
         torch.testing.assert_close(answer.taps, hybrid.read(answer.tokens[:-1].long(), (0, 2))[1].bfloat16())
-        assert answer.top_logp[:, 0].tolist() == pytest.approx(output.logprobs, abs=0.01)
-
-
-def test_a_logged_answer_is_scored_as_if_it_had_been_decoded(target, monkeypatch):
-    monkeypatch.setattr(answers, "SCORED_ROWS", 2)
-    (decoded,) = answers.decode(target, [[5, 6, 7]], 5, (0, 2))
-    scored = answers.score(target, [5, 6, 7], decoded.tokens[3:].tolist(), (0, 2))
-    torch.testing.assert_close(vars(scored), vars(decoded))
+        is_written = answer.top_tokens == torch.tensor(output.token_ids)[:, None]
+        assert answer.top_logp[is_written].tolist() == pytest.approx(output.logprobs, abs=0.01)
 
 
 def test_training_learns_from_a_logs_own_answers_and_says_what_it_read(train, tmp_path, capsys):

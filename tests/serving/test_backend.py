@@ -117,7 +117,7 @@ def test_a_dense_target_with_dspark_is_swept_fitted_and_ablated_as_in_our_engine
 
     write_jsonl(Path("fit.jsonl"), [{"prompt": f"t{i} t9"} for i in range(3, 7)])
     fit = ["fit.sources=[{path:fit.jsonl,weight:1}]", "fit.prompts=4", "fit.max_tokens=6", "fit.steps=5"]
-    fit += ["fit.held_out=[{prompts:1,sampling:{temperature:1.0}}]", "fit.temperature=0"]
+    fit += ["fit.held_out=[{prompts:1,sampling:{temperature:1.0}}]", "fit.temperature=0.6"]
     assert job("fit-theirs", "+experiment=fit", *fit, *vllm) == job("fit-ours", "+experiment=fit", *fit) == 0
     shards = [load_shard(Path(f"fit-{name}/answers/00000.safetensors")) for name in ("ours", "theirs")]
     for own, other in zip(*shards, strict=True):

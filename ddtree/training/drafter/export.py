@@ -11,7 +11,6 @@ from torch import Tensor
 from ddtree.drafters.config import DRAFTER_FORMAT, DraftConfig, to_zlab
 from ddtree.drafters.keys import Keys
 from ddtree.drafters.shortlist import SHORTLIST_FILE, read_shortlist, save_shortlist
-from ddtree.experiments.train.settings import TrainSection
 from ddtree.files import atomic, write_json
 from ddtree.hub import CONFIG_FILES, locate, read_json
 from ddtree.serving.flags import speculative_config, speculative_flag
@@ -54,13 +53,9 @@ def _config(config: DraftConfig, target: Target, initial: Mapping[str, Any]) -> 
     return ours | {"max_position_embeddings": length}
 
 
-def export_shortlist(train: TrainSection, mass: Tensor, answers: Sequence[Answer], folder: Path) -> None:
-    """`mass` [vocab] is how many times the target expects each token in `answers`."""
-    if train.shortlist != "auto":
-        if train.shortlist and train.shortlist < len(mass):
-            save_shortlist(folder / SHORTLIST_FILE, mass.topk(train.shortlist).indices)
-        return
-    file = locate(str(train.init), CONFIG_FILES) / SHORTLIST_FILE
+def extend_shortlist(init: str, mass: Tensor, answers: Sequence[Answer], folder: Path) -> None:
+    """Save the shortlist of `init` with the tokens of `answers`, which `mass` [vocab] counts as expected."""
+    file = locate(init, CONFIG_FILES) / SHORTLIST_FILE
     if not file.exists():
         return  # It drafted every token, and still does.
     old = read_shortlist(file, len(mass))

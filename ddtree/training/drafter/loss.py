@@ -1,16 +1,17 @@
 """The distillation loss for some blocks of one answer."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ddtree.drafters.backbone import Backbone
-from ddtree.experiments.train.settings import Weighting
 
 from ..answers import Answer, token_mass
+
+Weighting = Literal["decay", "reach"]  # of a block's rows
 
 TEACHER_TOKENS = 8
 DEPTH_DECAY = 5.0  # a deep position counts only when all before it were right, so it weighs less

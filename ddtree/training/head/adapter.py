@@ -4,14 +4,12 @@ from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeInt
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from tqdm import trange
 
 from ddtree.analysis.replay import ABSENT, follow
 from ddtree.builders.adaptive.adapter import STATES, Adapter
-from ddtree.experiments.harness.schema import Count, Section
 from ddtree.kernels.tree.build_ref import best_prefixes
 from ddtree.recordings import Trace
 from ddtree.tree import Lattice, Tree
@@ -42,32 +40,29 @@ CHECKED_BUDGET = 16
 CHECKED_ANCHORS = 32  # of each text
 
 
-class AdapterSection(Section):
-    passes: NonNegativeInt = 0
-    stride: Count = 3
-    tokens: Count = 32768
-
-
-def is_wanted(section: AdapterSection, lattice: Lattice) -> bool:
-    """`lattice` is any of the drafter's."""
+def is_wanted(passes: int, lattice: Lattice) -> bool:
+    """Whether to fit an adapter. `lattice` is any of the drafter's."""
     has_states = lattice.tokens.shape[2] > 1
-    if section.passes and has_states:
+    if passes and has_states:
         print("adapter: none is fitted, since this drafter's candidates already depend on their parents")
-    return section.passes > 0 and not has_states
+    return passes > 0 and not has_states
 
 
 def fit_adapter(
-    drafts: Drafts, embeddings: Tensor | None, vocab_size: int, section: AdapterSection, seed: int
+    drafts: Drafts, embeddings: Tensor | None, vocab_size: int, passes: int, most_tokens: int, seed: int
 ) -> Adapter:
-    """The tokens' vectors start from the target's `embeddings` [vocabulary, hidden], or else at random."""
+    """An adapter after `passes` over the drafts, with vectors for `most_tokens` tokens.
+
+    They start from the target's `embeddings` [vocabulary, hidden], or else at random.
+    """
     if embeddings is None:
         print(
             "adapter: the target's embeddings aren't here, so it starts without them, which takes more text"
         )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        adapter = _new_adapter(drafts, embeddings, vocab_size, section.tokens)
-        order = torch.cat([torch.randperm(len(drafts.anchor)) for _ in range(section.passes)])
+        adapter = _new_adapter(drafts, embeddings, vocab_size, most_tokens)
+        order = torch.cat([torch.randperm(len(drafts.anchor)) for _ in range(passes)])
     batch_size = min(max(len(order) // WANTED_STEPS, SMALLEST_BATCH), LARGEST_BATCH)
     batches = order.split(batch_size)
     rates = _optimisers(adapter)

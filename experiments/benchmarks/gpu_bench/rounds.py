@@ -20,6 +20,7 @@ from ddtree.experiments.benchmarks.random_models import (
 )
 from ddtree.kernels.backend import load_kernels
 from ddtree.sampling import SamplingParams
+from ddtree.space import size_text, weight_bytes
 from ddtree.target import Target
 
 from .settings import BenchSection
@@ -32,9 +33,9 @@ PREFILL_REPEATS = 3
 def rounds(name: str, bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Iterator[Row]:
     shapes = bench.models[name] or {}
     model, backbone = random_modules(shapes, torch.device("meta"), dtype)
-    needed = sum(weight.nbytes for part in (model, backbone) for weight in part.parameters()) + SPARE_BYTES
+    needed = weight_bytes(dtype, model, backbone) + SPARE_BYTES
     if device.type == "cuda" and needed > (free := torch.cuda.mem_get_info(device)[0]):
-        yield {"skipped": f"needs {needed >> 30} GiB, and {free >> 30} are free"}
+        yield {"skipped": f"needs {size_text(needed)}, and {size_text(free)} are free"}
         return
     target, drafter = random_pair(shapes, load_kernels(bench.kernels, device, dtype), device, dtype)
 
