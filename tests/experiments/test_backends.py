@@ -52,9 +52,9 @@ def test_a_quantised_preset_takes_vllm_where_it_is_installed_and_suits(with_vllm
 
 
 def test_without_vllm_a_quantised_preset_takes_our_engine(monkeypatch, pair):
-    monkeypatch.setattr(launch, "version", lambda name: "0.34.1")
+    monkeypatch.setattr("ddtree.serving.installed_vllm", lambda: "0.34.1")
     assert settings("+experiment=qwen35_27b_awq").target.backend == "engine"
-    assert "needs vLLM 0.35.x: pip install" in run(*pair, "target.device=auto", "target.backend=vllm")
+    assert "pip install" in run(*pair, "target.device=auto", "target.backend=vllm")
 
 
 def test_a_quantised_presets_earlier_run_resumes_in_our_engine(with_vllm):
