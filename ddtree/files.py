@@ -59,9 +59,14 @@ def write_json(file: Path, content: Any) -> None:
     write_text(file, json.dumps(content, indent=2) + "\n")
 
 
-def write_stored(file: Path, content: Any, file_format: int) -> None:
+def stored_json(content: Any, file_format: int) -> str:
     """A dataclass or a pydantic model as JSON, after its format number."""
-    write_json(file, {"format": file_format, **_adapter(type(content)).dump_python(content, mode="json")})
+    values = _adapter(type(content)).dump_python(content, mode="json")
+    return json.dumps({"format": file_format, **values}, indent=2) + "\n"
+
+
+def write_stored(file: Path, content: Any, file_format: int) -> None:
+    write_text(file, stored_json(content, file_format))
 
 
 def read_stored(file: Path, kind: type[Stored], newest_format: int, advice: str = DELETE_IT) -> Stored:
@@ -119,11 +124,15 @@ def damaged(file: Path, cause: object, advice: str = DELETE_IT) -> DDTreeError:
     return DDTreeError(f"{file} is damaged ({cause}); {advice}")
 
 
+class NewerFormat(DDTreeError):
+    """A later ddtree wrote the file, so it is not to be passed over as damage."""
+
+
 def check_format(file: Path, found: Any, newest: int) -> None:
     if not str(found).isdecimal() or int(found) < 1:
         raise DDTreeError(f"{file} is damaged, or not one of ddtree's files: it has no format number")
     if int(found) > newest:
-        raise DDTreeError(f"{file} has format {found}, and this ddtree reads up to {newest}; upgrade it")
+        raise NewerFormat(f"{file} has format {found}, and this ddtree reads up to {newest}; upgrade it")
 
 
 def sha256_of(content: Any) -> str:

@@ -121,6 +121,28 @@ def identity(name: str | Path) -> dict[str, str]:
     return _fingerprints(folder, {file for file in files if file.is_file()})
 
 
+def weights_digest(name: str, pin: str | None = None) -> str | None:
+    """A digest of samples of a checkpoint's weights, or None if they aren't on this machine.
+
+    It is quick at any size, fetches nothing, and unlike `identity` stays the same for a fresh copy.
+    """
+    folder = folder_at_hand(name, pin)
+    files = sorted(folder.glob("*.safetensors")) if folder else []
+    samples = "".join(_sample_digest(file, file.stat().st_size) for file in files)
+    return hashlib.sha256(samples.encode()).hexdigest()[:32] if files else None
+
+
+def folder_at_hand(name: str, pin: str | None = None) -> Path | None:
+    """A folder, or a hub id's folder in the cache. Nothing is fetched."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=pin)
+    except ValueError:  # It is no hub id.
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def _fingerprints(folder: Path, files: set[Path]) -> dict[str, str]:
     return {Path(os.path.relpath(file, folder)).as_posix(): fingerprint(file) for file in sorted(files)}
 

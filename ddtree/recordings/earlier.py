@@ -1,10 +1,12 @@
 """Readers of what earlier releases wrote. Nothing writes these formats any more."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ddtree.files import damaged, read_stored
@@ -47,3 +49,18 @@ def lattices_near(sweep: Path, sampling: Mapping[str, Any], block_size: int) -> 
     for settings in sorted(file for root in roots for file in root.glob("*/settings.json")):
         if read_stored(settings, _Settings, 1).sampling == sampling:
             yield from sorted(settings.parent.glob(f"*/block-{block_size}/*.safetensors"))
+
+
+def is_whole_stream(coded: bytes) -> bool:
+    """Whether a part of a server's frame is sound. In format 1 it has only zlib's own checksum."""
+    decoder = zlib.decompressobj()
+    try:
+        decoder.decompress(coded)
+    except zlib.error:
+        return False
+    return decoder.eof and not decoder.unused_data
+
+
+def goes_on_from(rounds: Mapping[str, np.ndarray], length: int) -> bool:
+    """Whether a server's frame surely follows `length` tokens. In format 1 only its first anchor tells."""
+    return "position" in rounds and bool(rounds["position"][0] == length - 1)

@@ -17,8 +17,7 @@ from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import write_stored
 from ddtree.recordings import Recording
-from ddtree.recordings.served import AS_SERVED, ServedRecording
-from ddtree.recordings.served.folder import LoggedRequest
+from ddtree.recordings.served import AS_SERVED, LoggedRequest, ServedRecording
 from ddtree.recordings.served.format import Server
 
 from .points import Family, Point, estimate_points, price, sample

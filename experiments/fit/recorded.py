@@ -17,13 +17,13 @@ from ddtree.builders.adaptive.table import NGramTable
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import private_files
-from ddtree.recordings.served import ServedRecording
-from ddtree.recordings.served.folder import LoggedRequest
+from ddtree.hub import folder_at_hand
+from ddtree.recordings.served import LoggedRequest, ServedRecording
 from ddtree.recordings.served.format import Server
 from ddtree.serving.flags import speculative_config, speculative_flag
 from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
 from ddtree.training.head.drafts import Drafts, drafts_of_trace
-from ddtree.training.head.embeddings import folder_at_hand, read_embeddings
+from ddtree.training.head.embeddings import read_embeddings
 from ddtree.training.head.scorer import NODES_PER_STEP, fit_scorer
 from ddtree.tree import DEFAULT_BUDGET
 
@@ -82,17 +82,15 @@ def _tokens(requests: Sequence[LoggedRequest]) -> int:
 
 
 def _split(recording: ServedRecording, seed: int) -> _Parts:
-    """At random, and by prompt, so that a prompt that was sent twice can't flatter the gain."""
-    by_prompt: dict[int, list[LoggedRequest]] = {}
-    for request in recording.requests:
-        by_prompt.setdefault(request.opening.prompt_key, []).append(request)
-    groups = list(by_prompt.values())
-    if len(groups) < MIN_PROMPTS:
-        raise DDTreeError(f"the recording has {len(groups)} different prompts, and a fit needs {MIN_PROMPTS}")
+    """At random, and by conversation, since retries and later turns would flatter the gain."""
+    groups = recording.conversations()
+    everything = len(groups)
+    if everything < MIN_PROMPTS:
+        raise DDTreeError(f"the recording has {everything} conversations, and a fit needs {MIN_PROMPTS}")
     random.Random(seed).shuffle(groups)
 
     def take(share: float, most_tokens: int) -> ServedRecording:
-        wanted = groups[: round(share * len(by_prompt))]
+        wanted = groups[: round(share * everything)]
         count = 1 + sum(total < most_tokens for total in accumulate(map(_tokens, wanted[:-1])))
         requests = [request for group in groups[:count] for request in group]
         del groups[:count]

@@ -8,8 +8,7 @@ from ddtree.analysis.api import load_recording
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.experiments.record.models import vocab_size
-from ddtree.recordings.served import ServedRecording
-from ddtree.recordings.served.folder import LoggedRequest
+from ddtree.recordings.served import LoggedRequest, ServedRecording
 from ddtree.recordings.served.format import Server
 
 from .settings import TrainSettings

@@ -4,12 +4,10 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 
-import numpy as np
-
 from ddtree.builders import Builder
 from ddtree.recordings import DrafterFacts, Rounds, Trace
-from ddtree.recordings.served.format import Opening, ServedDrafter, Server, encode_frame, prompt_key
-from ddtree.serving.traffic.log import Log
+from ddtree.recordings.served.format import Opening, ServedDrafter, Server, to_stored
+from ddtree.serving.traffic.log import Entry, Log
 from ddtree.serving.traffic.options import RecordOptions
 from ddtree.serving.traffic.writer import FRAME_ROUNDS
 
@@ -61,24 +59,18 @@ def write_as_served(
 ) -> None:
     log = Log(RecordOptions(folder, share=1, max_bytes=NO_LIMIT), server, head)
     for number, (trace, rounds) in enumerate(requests):
-        text = trace.tokens.numpy()
-        key = prompt_key(text[: trace.prompt_length].tolist())
-        opening = Opening(trace.prompt_length, key, trace.seed, trace.temperature, False, {})
-        lattice = {name: column.numpy() for name, column in vars(trace.lattice).items() if column is not None}
-        if trace.lattice.next.shape[2] == 1:
-            del lattice["next"]
-        written = 0
-        for first in range(0, len(rounds.emitted), FRAME_ROUNDS):
-            anchors = rounds.anchors[first : first + FRAME_ROUNDS]
-            emitted = rounds.emitted[first : first + FRAME_ROUNDS]
-            end = trace.prompt_length + anchors[-1] + emitted[-1]
-            columns = {
-                "text": text[written:end],
-                "position": anchors + trace.prompt_length - 1,
-                "emitted": emitted,
-                "nodes": np.full_like(emitted, server.budget),
-                "load": np.ones_like(emitted),
-                **{name: column[anchors] for name, column in lattice.items()},
-            }
-            log.append(encode_frame(number, None if written else opening, columns))
-            written = end
+        for entry in growing(number, trace, rounds, server.budget):
+            log.append(entry)
+
+
+def growing(number, trace, rounds, nodes):
+    """A request's entry, each time that it has a frame's worth of rounds."""
+    entry = Entry(number, Opening(trace.prompt_length, trace.seed, trace.temperature, False, {}), [])
+    lattice = {name: column.numpy() for name, column in to_stored(trace.lattice).items()}
+    for anchor, emitted in zip(rounds.anchors, rounds.emitted, strict=True):
+        position = anchor + trace.prompt_length - 1
+        facts = {"position": position, "emitted": emitted, "nodes": nodes, "load": 1}
+        entry.rounds.append(facts | {name: column[anchor] for name, column in lattice.items()})
+        if len(entry.rounds) == FRAME_ROUNDS or anchor == rounds.anchors[-1]:
+            entry.tokens = trace.tokens[: position + 1 + emitted].tolist()
+            yield entry

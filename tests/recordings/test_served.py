@@ -83,12 +83,12 @@ def drain(writer):
 class Feeder:
     """Plays the serving thread. A draft's first candidate is the token before it, so it shows its place."""
 
-    def __init__(self, folder, max_bytes=10**9):
+    def __init__(self, folder, max_bytes=10**9, head=None):
         self.warnings = []
-        self.writer = Writer(Log(RecordOptions(folder, 1, max_bytes), server(), None), self.warnings.append)
+        self.writer = Writer(Log(RecordOptions(folder, 1, max_bytes), server(), head), self.warnings.append)
 
     def admit(self, name, tokens=PROMPT, max_length=1000):
-        opening = Opening(len(tokens), 0, 7, 0.5, False, {"top_k": 2})
+        opening = Opening(len(tokens), 7, 0.5, False, {"top_k": 2})
         self.writer.admit(Admitted(name, tokens, opening, max_length, frozenset([STOP])))
 
     def step(self, name, tokens, nodes=15, drafts=True, wait=lambda: None):
@@ -99,8 +99,8 @@ class Feeder:
             Stepped({name: 1}, np.array([0, nodes]), sampled, np.array([0, len(tokens)]), columns, wait)
         )
 
-    def answer(self, name, rounds=3):
-        self.admit(name)
+    def answer(self, name, rounds=3, tokens=PROMPT):
+        self.admit(name, tokens)
         for token in range(10, 11 + rounds):
             self.step(name, [token])
         self.writer.leave(name)
@@ -139,37 +139,14 @@ def test_steps_become_rounds_with_the_candidates_of_their_anchors(tmp_path):
 def test_the_files_are_private_and_an_idle_server_leaves_none(tmp_path):
     folder = tmp_path / "traffic"
     check_folder(folder)
-    feeder = Feeder(folder)
-    assert not list(folder.iterdir())
     (head := tmp_path / "head").write_text("any")
-    feeder.writer.log.head = head
+    feeder = Feeder(folder, head=head)
+    assert not list(folder.iterdir())
     feeder.answer("a")
     modes = sorted(stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")])
-    assert modes == [0o600] * 3 + [0o700] * 2
+    assert modes == [0o600] * 4 + [0o700] * 2
     with pytest.raises(DDTreeError, match="can't be made"):
         check_folder(head)
-
-
-def test_a_log_cut_anywhere_opens_with_its_whole_frames(tmp_path):
-    feeder = Feeder(tmp_path)
-    feeder.answer("a", 2 * FRAME_ROUNDS + 5)
-    (log,) = tmp_path.glob("*/requests.log")
-    content = log.read_bytes()
-    first_end = ddtree.load_recording(tmp_path).requests[0].frames[0].lattice_bytes.stop
-    seen = set()
-    for size in [*range(first_end, len(content), 97), first_end + 3, len(content)]:
-        log.write_bytes(content[:size])
-        (trace,) = ddtree.load_recording(tmp_path)
-        assert trace.output.tolist() == list(range(10, 11 + len(trace.emitted)))
-        seen.add(len(trace.emitted))
-    assert seen == {FRAME_ROUNDS, 2 * FRAME_ROUNDS, 2 * FRAME_ROUNDS + 5}
-
-    log.write_bytes(content + bytes(100))
-    with pytest.warns(UserWarning, match="the rest is left out"):
-        assert len(ddtree.load_recording(tmp_path)) == 1
-    log.write_bytes(content[: first_end - 20] + bytes(10) + content[first_end - 10 :])
-    with pytest.raises(DDTreeError, match=r"requests\.log is damaged"):
-        ddtree.load_recording(tmp_path)[0]
 
 
 def test_a_full_disk_drops_requests_says_so_once_and_recovers(tmp_path):
@@ -190,14 +167,14 @@ def test_a_full_disk_drops_requests_says_so_once_and_recovers(tmp_path):
 
 
 def test_the_limit_covers_earlier_starts_too(tmp_path):
-    first = Feeder(tmp_path, max_bytes=4000)
+    first = Feeder(tmp_path, max_bytes=6000)
     for number in range(20):
         first.answer(str(number))
     kept = len(ddtree.load_recording(tmp_path))
-    second = Feeder(tmp_path, max_bytes=4000)
+    second = Feeder(tmp_path, max_bytes=6000)
     second.answer("more")
     assert 1 < kept == len(ddtree.load_recording(tmp_path)) < 20
-    assert sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 4000
+    assert sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 6000
     assert ["record_max_gb" in text for text in first.warnings + second.warnings] == [True, True]
 
 
@@ -226,6 +203,7 @@ def test_a_stalled_writer_refuses_more_and_never_blocks(tmp_path, monkeypatch):
         {"record": ""},
         {"record_share": 0.5},
         {"record": "a", "record_share": 0},
+        {"record": "a", "record_salted": "false"},
         {"record": "a", "record_share": "1"},
         {"record": "a", "record_max_gb": float("nan")},
     ],
@@ -237,7 +215,13 @@ def test_bad_options_are_refused(options):
 
 def test_a_share_of_the_requests_is_taken():
     options = RecordOptions.read(RECORD_OPTIONS | {"record": "a", "record_share": 0.1})
-    assert 150 < sum(options.takes(f"chatcmpl-{number}") for number in range(2000)) < 250
+    assert 150 < sum(options.takes(f"chatcmpl-{number}", False) for number in range(2000)) < 250
+
+
+@pytest.mark.parametrize("asked", [{}, {"record_salted": True}])
+def test_a_salted_request_is_taken_only_if_the_operator_asks(asked):
+    options = RecordOptions.read(RECORD_OPTIONS | {"record": "a"} | asked)
+    assert options.takes("a", is_salted=False) and options.takes("a", is_salted=True) == bool(asked)
 
 
 @pytest.fixture(scope="module")

@@ -88,7 +88,7 @@ def recorded(served: Served, since=0):
     served.llm.llm_engine.step()  # The worker hears of a request's end with the next step.
     writer = served.runner.recorder.writer
     drain(writer)
-    return ddtree.load_recording(writer.log.folder)[since:] if writer.log.is_made else []
+    return ddtree.load_recording(writer.log.folder)[since:] if writer.log.folder else []
 
 
 def test_a_killed_servers_recording_has_its_answers_and_every_sizes_cost(loop):
@@ -188,11 +188,21 @@ def test_a_full_disk_stops_no_request_and_is_said_once(served, monkeypatch):
 def test_a_share_of_a_batch_gets_its_own_candidates(served, monkeypatch):
     since = len(recorded(served))
     taken = iter([False, True])
-    monkeypatch.setattr(served.runner.recorder, "options", SimpleNamespace(takes=lambda _: next(taken)))
+    monkeypatch.setattr(served.runner.recorder, "options", SimpleNamespace(takes=lambda *_: next(taken)))
     served.check_greedy([prompt(3), prompt(4)], 8)
     (trace,) = recorded(served, since)
     offered = trace.lattice.tokens[:, 0, 0, :2]
     assert trace.prompt_length == 4 and (offered == trace.future(trace.anchors, 1)).any(1).all()
+
+
+def test_a_request_with_a_cache_salt_is_served_and_not_recorded(served):
+    since = len(recorded(served))
+    prompts = [{"prompt_token_ids": prompt(3), "cache_salt": "a tenant's"}, {"prompt_token_ids": prompt(4)}]
+    outputs = served.llm.generate(prompts, greedy(4), use_tqdm=False)
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [4, 4]
+    recording = recorded(served, since)
+    assert [trace.prompt_length for trace in recording] == [4]
+    assert set(recording.server.weights) == {"target", "drafter"}
 
 
 @pytest.mark.parametrize("fp64", [False, True])

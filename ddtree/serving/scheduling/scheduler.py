@@ -54,6 +54,9 @@ class TreeScheduler(GrammarMasks, Scheduler):
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         """The drafter builds whole trees, unless the next step would verify none."""
+        for request in scheduler_output.scheduled_new_reqs:
+            # The worker's recording must know this, and vLLM doesn't send it the salt.
+            request.is_salted = bool(self.requests[request.req_id].cache_salt)
         request_ids = list(scheduler_output.num_scheduled_tokens)
         if request_ids:
             self.sizer.fade()

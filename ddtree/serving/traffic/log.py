@@ -4,18 +4,38 @@ import errno
 import os
 import secrets
 import shutil
+import time
+import zlib
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
 
 from ddtree.builders.adaptive import HEAD_FILE
 from ddtree.errors import DDTreeError
-from ddtree.files import atomic, write_stored
-from ddtree.recordings.served.format import FORMAT, LOG_FILE, SERVER_FILE, Server
+from ddtree.files import stored_json
+from ddtree.recordings.served.format import (
+    FORMAT,
+    LOG_FILE,
+    SERVER_FILE,
+    SPARE_FILE,
+    Columns,
+    Notes,
+    Opening,
+    Server,
+)
+from ddtree.recordings.served.frames import encode_frame
 
 from .options import RecordOptions
+from .pieces import Pieces, Prefix
 
 PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
+# Other servers may write to the folder too, so it is measured this often, and before each write once it is
+# closer to its limit than they could come meanwhile.
+MEASURING_SECONDS = 1
+NEAR_BYTES = 2**28
 
 
 class LimitReached(Exception):
@@ -34,59 +54,132 @@ def check_folder(folder: Path) -> None:
         raise DDTreeError(f'"record": this user can\'t write in {folder}')
 
 
+@dataclass
+class Entry:
+    """A running request, with what of it the log has."""
+
+    number: int
+    opening: Opening
+    tokens: list[int]  # all of them
+    rounds: list[Columns] = field(default_factory=list)  # those that aren't written yet
+    written: int = 0  # tokens
+    folder: Path | None = None  # of the start that they are in
+
+
 class Log:
-    """A new folder in the recording. It is made with the first frame, so an idle server leaves nothing."""
+    """A start's folder in the recording.
 
-    def __init__(self, options: RecordOptions, server: Server, head: Path | None, writers: int = 1) -> None:
-        """`writers` servers, such as data-parallel ranks, share what is left of the limit."""
-        self.server = server
-        self.head = head
-        stamp = server.started[:19].replace(":", "-")
-        self.folder = options.folder / f"{stamp}-{secrets.token_hex(3)}"
-        self.room = (options.max_bytes - _bytes_in(options.folder)) // writers
-        self.length = 0  # of the whole frames
-        self.is_made = False
+    It is made with the first frame, so an idle server leaves nothing. If it is moved or deleted, or a log in
+    it is truncated, the next frame begins another.
+    """
 
-    def append(self, frame: bytes) -> None:
-        """If this raises, the log is as it was."""
-        if not self.is_made:
-            self._make(len(frame))
-        if self.length + len(frame) > self.room:
+    def __init__(self, options: RecordOptions, server: Server, head: Path | None) -> None:
+        self.options = options
+        self.folder: Path | None = None
+        # The head is read now, since its file may be replaced while the server runs.
+        self._first_files = {HEAD_FILE: head.read_bytes()} if head else {}
+        if head:
+            server = replace(server, head_checksum=zlib.crc32(self._first_files[HEAD_FILE]))
+        description = encode_frame(Notes(server=server), {})
+        self._first_files[SERVER_FILE] = stored_json(server, FORMAT).encode()
+        self._first_files |= {SPARE_FILE: description, LOG_FILE: description}
+        self._lengths: dict[Path, int] = {}  # of the two logs' whole frames
+        self._pieces = Pieces()
+        self._room = 0
+        self._measured_at = 0.0
+        self._refused_bytes = 0
+
+    def append(self, entry: Entry) -> None:
+        """Write what is new in `entry`. If this raises, the log has none of that."""
+        if not self._is_intact():
+            self.folder = None
+            self._pieces = Pieces()
+        if self.folder and entry.folder == self.folder:
+            notes = Notes(request=entry.number, start=entry.written)
+            self._add(entry, notes, None)
+        elif entry.rounds:
+            # What an earlier start has of the request is its prompt in this one, as after a preemption.
+            opening = replace(entry.opening, prompt_length=entry.written or entry.opening.prompt_length)
+            prefix = self._pieces.prefix_of(np.array(entry.tokens[: opening.prompt_length], np.int32))
+            notes = Notes(request=entry.number, opening=opening, start=prefix.length, after=prefix.last_piece)
+            self._add(entry, notes, prefix)
+
+    def has_room_again(self) -> bool:
+        """For the write that reached the limit."""
+        return self._has_room(self._refused_bytes)
+
+    def _add(self, entry: Entry, notes: Notes, prefix: Prefix | None) -> None:
+        names = entry.rounds[0] if entry.rounds else ()
+        rounds = {name: np.stack([each[name] for each in entry.rounds]) for name in names}
+        frame = encode_frame(notes, {"text": np.array(entry.tokens[notes.start :]), **rounds})
+        piece = prefix.frame if prefix else b""
+        size = len(frame) + 2 * len(piece)
+        if not self.folder:
+            size += sum(map(len, self._first_files.values()))
+        if not self._has_room(size):
+            self._refused_bytes = size
             raise LimitReached
+        self._room -= size
+
+        folder = self.folder or self._begin()
+        if piece:
+            self._write(folder / SPARE_FILE, piece)
+        self._write(folder / LOG_FILE, piece + frame)
+        if prefix:
+            self._pieces.add(prefix)
+        entry.rounds = []
+        entry.written = len(entry.tokens)
+        entry.folder = folder
+
+    def _is_intact(self) -> bool:
+        try:
+            return all(file.stat().st_size == length for file, length in self._lengths.items())
+        except FileNotFoundError:
+            return False
+
+    def _has_room(self, size: int) -> bool:
+        if self._room < size + NEAR_BYTES or time.monotonic() > self._measured_at + MEASURING_SECONDS:
+            self._room = self.options.max_bytes - _bytes_in(self.options.folder)
+            self._measured_at = time.monotonic()
+        return size <= self._room
+
+    def _begin(self) -> Path:
+        stamp = time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime())
+        folder = self.options.folder / f"{stamp}-{secrets.token_hex(3)}"
+        folder.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        # It gets its name only when it is whole, so that a reader doesn't take it for a damaged one.
+        partial = folder.with_name(f".{folder.name}")
+        partial.mkdir(PRIVATE_FOLDER)
+        try:
+            for name, content in self._first_files.items():
+                (partial / name).touch(PRIVATE_FILE)
+                (partial / name).write_bytes(content)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        self._lengths = {folder / name: len(self._first_files[name]) for name in (LOG_FILE, SPARE_FILE)}
+        self.folder = folder
+        return folder
+
+    def _write(self, file: Path, content: bytes) -> None:
         # It is opened each time, so that deleting the folder frees the disk while the server runs.
-        with (self.folder / LOG_FILE).open("r+b", buffering=0) as log:
+        with file.open("r+b", buffering=0) as log:
             try:
-                log.seek(self.length)
-                unwritten = memoryview(frame)
+                log.seek(self._lengths[file])
+                unwritten = memoryview(content)
                 while unwritten:
                     unwritten = unwritten[log.write(unwritten) :]
             except OSError:
-                log.truncate(self.length)
+                log.truncate(self._lengths[file])
                 raise
-        self.length += len(frame)
-
-    def _make(self, frame_bytes: int) -> None:
-        if frame_bytes + (self.head.stat().st_size if self.head else 0) > self.room:
-            raise LimitReached
-        self.folder.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        self.folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        (self.folder / LOG_FILE).touch(PRIVATE_FILE)
-        if self.head:
-            with atomic(self.folder / HEAD_FILE) as partial:
-                partial.touch(PRIVATE_FILE)
-                shutil.copyfile(self.head, partial)
-        # This comes last, since readers know a folder by it.
-        write_stored(self.folder / SERVER_FILE, self.server, FORMAT)
-        (self.folder / SERVER_FILE).chmod(PRIVATE_FILE)
-        self.room -= _bytes_in(self.folder)
-        self.is_made = True
+        self._lengths[file] += len(content)
 
 
-def _bytes_in(folder: Path) -> int:
-    """Of the servers' files alone, in a recording or in one of its folders."""
+def _bytes_in(recording: Path) -> int:
+    """Of the servers' files alone."""
     total = 0
-    for name in (LOG_FILE, HEAD_FILE, SERVER_FILE):
-        for file in (*folder.glob(name), *folder.glob(f"*/{name}")):
+    for file in recording.glob("*/*"):
+        if file.name in (LOG_FILE, SPARE_FILE, HEAD_FILE, SERVER_FILE):
             with suppress(FileNotFoundError):
                 total += file.stat().st_size
     return total

@@ -9,7 +9,12 @@ from typing import Any
 
 from ddtree.errors import DDTreeError
 
-RECORD_OPTIONS: dict[str, Any] = {"record": None, "record_share": 1.0, "record_max_gb": 10.0}
+RECORD_OPTIONS: dict[str, Any] = {
+    "record": None,
+    "record_share": 1.0,
+    "record_max_gb": 10.0,
+    "record_salted": False,
+}
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,7 @@ class RecordOptions:
     folder: Path
     share: float  # of the requests
     max_bytes: int  # of the whole folder
+    salted: bool = False  # whether requests with a `cache_salt` are recorded too
 
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> "RecordOptions | None":
@@ -35,8 +41,15 @@ class RecordOptions:
         gigabytes = options["record_max_gb"]
         if type(gigabytes) not in (int, float) or not 0 < gigabytes < math.inf:
             raise DDTreeError(f'"record_max_gb" must be a number above 0, not {gigabytes!r}')
-        return cls(Path(folder).expanduser().absolute(), share, round(gigabytes * 1e9))
+        salted = options["record_salted"]
+        if not isinstance(salted, bool):
+            raise DDTreeError(f'"record_salted" must be true or false, not {salted!r}')
+        return cls(Path(folder).expanduser().absolute(), share, round(gigabytes * 1e9), salted)
 
-    def takes(self, request_id: str) -> bool:
-        """By a hash, so that a request that resumes after a preemption gets the same answer."""
-        return zlib.crc32(request_id.encode(errors="replace")) < self.share * 2**32
+    def takes(self, request_id: str, is_salted: bool) -> bool:
+        """Whether to record a request. One with a `cache_salt` has asked to share nothing with others.
+
+        The share goes by a hash, so that a request that resumes after a preemption gets the same answer.
+        """
+        is_in_share = zlib.crc32(request_id.encode(errors="replace")) < self.share * 2**32
+        return is_in_share and (self.salted or not is_salted)

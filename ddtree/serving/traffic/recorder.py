@@ -14,7 +14,8 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np, stream
 
-from ddtree.recordings.served.format import Opening, ServedDrafter, Server, prompt_key, to_stored
+from ddtree.hub import weights_digest
+from ddtree.recordings.served.format import Opening, ServedDrafter, Server, to_stored
 from ddtree.recordings.splits import MARKERS
 
 from ..scheduling.sizing import StepCosts
@@ -56,9 +57,11 @@ class TrafficRecorder:
         self.runner = runner
         self.options = options
         head = runner.speculator.config.head_file()
-        log = Log(options, _describe(runner, costs), head, runner.parallel_config.data_parallel_size)
+        log = Log(options, _describe(runner, costs), head)
         self.writer = Writer(log, logger.warning, lambda: current_platform.set_device(runner.device))
-        logger.info("Recording %.4g%% of requests, prompts included, in %s", 100 * options.share, log.folder)
+        logger.info(
+            "Recording %.4g%% of requests, prompts included, in %s", 100 * options.share, options.folder
+        )
 
     def leave(self, request_id: str) -> None:
         self.writer.leave(request_id)
@@ -73,13 +76,13 @@ class TrafficRecorder:
         for request in new_requests:
             params = request.sampling_params
             has_tokens = request.prompt_token_ids is not None and request.prompt_embeds is None
-            if params is None or not has_tokens or not self.options.takes(request.req_id):
+            is_salted = getattr(request, "is_salted", True)  # Only our scheduler can tell that it is not.
+            if params is None or not has_tokens or not self.options.takes(request.req_id, is_salted):
                 continue
             slot = runner.req_states.req_id_to_index[request.req_id]
             tokens = list(request.prefill_token_ids)  # In one process this is the scheduler's own list.
             opening = Opening(
                 prompt_length=len(tokens),
-                prompt_key=prompt_key(request.prompt_token_ids),
                 seed=int(runner.sampler.sampling_states.seeds.np[slot]),
                 temperature=float(params.temperature),
                 has_grammar=params.structured_outputs is not None,
@@ -143,6 +146,10 @@ def _describe(runner: Any, costs: StepCosts | None) -> Server:
     vocabulary = tokenizer.get_vocab() if tokenizer else {}
     ranks = runner.parallel_config.tensor_parallel_size
     device = current_platform.get_device_name(runner.device.index or 0)
+    weights = {
+        "target": weights_digest(runner.model_config.model, runner.model_config.revision),
+        "drafter": weights_digest(spec.model, spec.revision),
+    }
     return Server(
         started=datetime.now(timezone.utc).isoformat(),
         target=_findable(runner.model_config.model),
@@ -170,6 +177,7 @@ def _describe(runner: Any, costs: StepCosts | None) -> Server:
         device=f"{ranks} x {device}" if ranks > 1 else device,
         step_seconds={size: dict(row) for size, row in costs.seconds.items()} if costs else {},
         step_context=PROMPT_TOKENS,
+        weights={role: digest for role, digest in weights.items() if digest},
     )
 
 

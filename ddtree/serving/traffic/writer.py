@@ -2,14 +2,14 @@
 
 import queue
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ddtree.recordings.served.format import Columns, Opening, encode_frame
+from ddtree.recordings.served.format import Columns, Opening
 
-from .log import LimitReached, Log
+from .log import Entry, LimitReached, Log
 
 FRAME_ROUNDS = 32  # A kill loses at most this many of each running request.
 MAX_BACKLOG_BYTES = 2**27
@@ -56,29 +56,25 @@ class Left:
 
 @dataclass
 class _Request:
-    number: int
     admitted: Admitted
-    unwritten: list[int]  # tokens
-    length: int
+    entry: Entry
     draft: Columns = field(default_factory=dict)  # the lattice at the last token
-    rounds: list[Columns] = field(default_factory=list)  # those that are unwritten
-    is_in_log: bool = False
 
     def take(self, tokens: list[int], nodes: int, load: int) -> bool:
         """Add a step's tokens, and say whether the request has ended.
 
         The worker may sample past the end, since only the scheduler looks for it, and a step late.
         """
-        tokens = tokens[: self.admitted.max_length - self.length]
+        text = self.entry.tokens
+        tokens = tokens[: self.admitted.max_length - len(text)]
         stop = next((index for index, token in enumerate(tokens) if token in self.admitted.stop_ids), None)
         if stop is not None:
             tokens = tokens[: stop + 1]
         if self.draft and nodes and tokens:
-            facts = {"position": self.length - 1, "emitted": len(tokens), "nodes": nodes, "load": load}
-            self.rounds.append({**self.draft, **{name: np.array(fact) for name, fact in facts.items()}})
-        self.unwritten += tokens
-        self.length += len(tokens)
-        return stop is not None or self.length >= self.admitted.max_length
+            facts = {"position": len(text) - 1, "emitted": len(tokens), "nodes": nodes, "load": load}
+            self.entry.rounds.append({**self.draft, **{name: np.array(fact) for name, fact in facts.items()}})
+        text += tokens
+        return stop is not None or len(text) >= self.admitted.max_length
 
 
 class Writer:
@@ -92,9 +88,11 @@ class Writer:
     ) -> None:
         self.log = log
         self.recorded: set[str] = set()  # the serving thread's view
+        self._folder = log.options.folder
         self._warn = warn
         self._said: set[str] = set()
         self._is_stopped = False
+        self._is_full = False  # The writing thread looks again with each new request.
         self._messages: queue.SimpleQueue[Admitted | Stepped | Left | None] = queue.SimpleQueue()
         # Each of these counters has one thread that writes it, so neither needs a lock.
         self._queued_bytes = 0
@@ -106,7 +104,7 @@ class Writer:
 
     def admit(self, request: Admitted) -> None:
         self.leave(request.request_id)
-        if self.has_room():
+        if self._keeps_up():
             self.recorded.add(request.request_id)
             self._send(request)
 
@@ -120,11 +118,14 @@ class Writer:
             self._send(Left(request_id))
 
     def has_room(self) -> bool:
+        return not self._is_full and self._keeps_up()
+
+    def _keeps_up(self) -> bool:
         if self._is_stopped:
             return False
         if self._queued_bytes - self._handled_bytes < MAX_BACKLOG_BYTES:
             return True
-        self._say_once("slow", f"Writing to {self.log.folder} is too slow, so some requests aren't recorded.")
+        self._say_once("slow", f"Writing to {self._folder} is too slow, so some requests aren't recorded.")
         return False
 
     def close(self) -> None:
@@ -164,10 +165,9 @@ class Writer:
         elif isinstance(message, Left):
             self._finish(message.request_id)
         elif not self._is_stopped:
-            tokens = message.tokens
-            self._requests[message.request_id] = _Request(
-                self._admitted_count, message, [*tokens], len(tokens)
-            )
+            self._is_full = self._is_full and not self.log.has_room_again()
+            entry = Entry(self._admitted_count, message.opening, [*message.tokens])
+            self._requests[message.request_id] = _Request(message, entry)
             self._admitted_count += 1
 
     def _take_step(self, step: Stepped) -> None:
@@ -182,34 +182,26 @@ class Writer:
             request.draft = {name: column[index].copy() for name, column in step.drafts.items()}
             if has_ended:
                 self._finish(request_id)
-            elif len(request.rounds) == FRAME_ROUNDS and not self._write(request):
+            elif len(request.entry.rounds) == FRAME_ROUNDS and not self._write(request.entry):
                 del self._requests[request_id]
 
     def _finish(self, request_id: str) -> None:
         request = self._requests.pop(request_id, None)
-        if request and request.unwritten and (request.rounds or request.is_in_log):
-            self._write(request)
+        if request and request.entry.written < len(request.entry.tokens):
+            self._write(request.entry)
 
-    def _write(self, request: _Request) -> bool:
-        if self._is_stopped:
+    def _write(self, entry: Entry) -> bool:
+        if self._is_stopped or self._is_full:
             return False
-        opening = None if request.is_in_log else request.admitted.opening
-        columns = {"text": np.array(request.unwritten), **_stacked(request.rounds)}
         try:
-            self.log.append(encode_frame(request.number, opening, columns))
+            self.log.append(entry)
         except LimitReached:
-            self._is_stopped = True
-            self._say_once("limit", f'Recording has stopped: {self.log.folder.parent} is at "record_max_gb".')
+            self._is_full = True
+            cause = f'{self._folder} is at "record_max_gb"'
+            self._say_once("limit", f"{cause}, so nothing is recorded until some of it is moved out.")
             return False
         except OSError as error:
-            cause = f"{self.log.folder} can't be written ({error.strerror})"
+            cause = f"{self._folder} can't be written ({error.strerror})"
             self._say_once("disk", f"{cause}, so requests aren't recorded while that lasts.")
             return False
-        request.is_in_log = True
-        request.unwritten = []
-        request.rounds = []
         return True
-
-
-def _stacked(rounds: Sequence[Columns]) -> Columns:
-    return {name: np.stack([each[name] for each in rounds]) for name in rounds[0]} if rounds else {}

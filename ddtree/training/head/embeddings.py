@@ -3,24 +3,12 @@
 from pathlib import Path
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 from torch import Tensor
 
 from ddtree.hub import weight_files
 
 EMBEDDING_NAME = "embed_tokens.weight"
-
-
-def folder_at_hand(checkpoint: str) -> Path | None:
-    """A folder, or a hub id's folder in the cache. Nothing is fetched."""
-    if Path(checkpoint).is_dir():
-        return Path(checkpoint)
-    try:
-        config = try_to_load_from_cache(checkpoint, "config.json")
-    except ValueError:  # It is no hub id.
-        return None
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def read_embeddings(folder: Path, vocab_size: int) -> Tensor | None:
