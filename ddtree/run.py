@@ -20,6 +20,7 @@ from ddtree.experiments.harness.config import run_job
 from ddtree.experiments.harness.faults import explain
 from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.store import RUN_FILE
+from ddtree.experiments.harness.studies import BENCHMARKS, study_folders
 
 CONF = Path(__file__).parent / "conf"
 # The libraries read these when they are imported, which is after `main` starts.
@@ -108,15 +109,31 @@ def _files(group: str) -> dict[str, Path]:
     return {file.stem: file for file in sorted((CONF / group).glob("*.yaml"))}
 
 
-def _presets() -> str:
-    """Each preset's name, beside the first sentence of its first comment."""
+def _presets(kind: str) -> str:
+    """The lines of `--help` for one kind of preset: "studies", "models" or "benchmarks"."""
+    folders = study_folders()
+    without_preset = set(folders) - {OmegaConf.load(CONF / "config.yaml").study}
     lines = []
     for name, file in _files("experiment").items():
-        comments = [line[1:].strip() for line in file.read_text("utf-8").splitlines() if line.startswith("#")]
-        about = " ".join(comment for comment in comments if not comment.startswith("@"))
-        first_sentence = about.partition(". ")[0].removesuffix(".")
-        lines.append(f"  {name:<21} {first_sentence}".replace("$", "$$"))  # Hydra would fill in $NAMES.
-    return "\n".join(lines)
+        study = OmegaConf.select(OmegaConf.load(file), "study")
+        without_preset.discard(study)
+        if _kind(folders.get(study)) == kind:
+            lines.append(f"  {name:<18} {_first_sentence(file)}")
+    lines += [f"  study={name}" for name in sorted(without_preset) if _kind(folders[name]) == kind]
+    return "\n".join(lines).replace("$", "$$")  # Hydra would fill in $NAMES.
+
+
+def _kind(study_folder: Path | None) -> str:
+    if study_folder is None:
+        return "models"
+    return "benchmarks" if study_folder.parent.name == BENCHMARKS else "studies"
+
+
+def _first_sentence(preset: Path) -> str:
+    """The first sentence of a preset's comments."""
+    comments = [line[1:].strip() for line in preset.read_text("utf-8").splitlines() if line.startswith("#")]
+    about = " ".join(comment for comment in comments if not comment.startswith("@"))
+    return about.partition(". ")[0].removesuffix(".")
 
 
 def _keys() -> Iterator[str]:

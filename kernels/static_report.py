@@ -15,11 +15,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, fields, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -56,6 +56,17 @@ def measure(*options: str) -> list[Launch]:
     if done.returncode:
         raise KernelError(f"The kernels did not compile:\n{done.stderr}")
     return [Launch(**row) for row in json.loads(done.stdout)]
+
+
+@contextmanager
+def swapped(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+    """Replace an attribute for a while, so that launches can be compiled or counted without running."""
+    original = getattr(owner, name)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def _launchers() -> dict[str, tuple[Callable[..., Any], list[Case]]]:
@@ -98,8 +109,8 @@ def _compile(
     for name in names:
         launched.clear()
         with (
-            patch.object(triton.JITFunction, "run", compile_only),
-            patch.object(launching, "H100_SHARED_MEMORY", SHARED_LIMIT[arch]),  # what meta tensors plan for
+            swapped(triton.JITFunction, "run", compile_only),
+            swapped(launching, "H100_SHARED_MEMORY", SHARED_LIMIT[arch]),  # what meta tensors plan for
         ):
             launcher, cases = _launchers()[name]
             for case in cases if every_case else cases[:1]:

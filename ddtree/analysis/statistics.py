@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
@@ -112,3 +113,14 @@ def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 def spread(runs: Sequence[float]) -> dict[str, float]:
     """`Estimate.spread`, as it is stored."""
     return asdict(Estimate.spread(runs))
+
+
+@cache
+def t_quantile(level: float, freedom: int) -> float:
+    """The quantile of Student's t distribution with `freedom` degrees, to about five digits."""
+    # With t = sqrt(freedom) tan(angle), the density is cos(angle) ** (freedom - 1), on a finite range.
+    reach = min(math.pi / 2, 10 / math.sqrt(freedom))  # Beyond this it is below exp(-48).
+    edges = np.linspace(-reach, reach, 20_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
+    angle = np.interp(level, np.append(0, mass / mass[-1]), edges)
+    return math.sqrt(freedom) * math.tan(angle)

@@ -3,7 +3,7 @@
 from .base import Builder
 from .best_first import BestFirst
 from .fixed import Fixed
-from .spec import TREES, TreeSpec, make_builder
+from .spec import TREES, TreeSpec
 from .user import raise_if_refused
 
 __all__ = [
@@ -12,6 +12,5 @@ __all__ = [
     "Builder",
     "Fixed",
     "TreeSpec",
-    "make_builder",
     "raise_if_refused",
 ]

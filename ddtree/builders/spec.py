@@ -128,14 +128,3 @@ class TreeSpec:
         if not self.width:
             raise DDTreeError("width must list at least one depth")
         return tuple(whole_number("width", width) for width in self.width)
-
-
-def make_builder(
-    name: str,
-    depth: int,
-    budget: int | None,
-    width: int | Sequence[int] | None,
-    head: AdaptiveHead | None = None,
-) -> Builder:
-    """The docs of version 0.1.0 name this function, so programs may call it."""
-    return TreeSpec(name, budget, width).builder(depth, head)

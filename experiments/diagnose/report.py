@@ -3,14 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.report import Report, Section, from_stored
 from ddtree.analysis.report.sweep import conclusion, sweep_report
 from ddtree.analysis.sweep.result import SweepResult
 
 DIAGNOSIS_FILE = "diagnosis.json"
-ACCURACY_FILE = "estimate_check.json"
-BENCHMARK_FILE = "diagnose_benchmark.json"
-GOAL = 0.05  # for the error of an estimate
 
 
 @dataclass(frozen=True)
@@ -76,69 +73,4 @@ def _about(traffic: Traffic, requests: int) -> Iterator[str]:
     )
 
 
-@dataclass(frozen=True)
-class Errors:
-    setting: str
-    exact: float  # the accept length by exact replay
-    by_served: dict[str, float]  # the estimate over that, less 1
-
-
-@dataclass(frozen=True)
-class AccuracyResult:
-    title: str
-    prompts: int
-    tokens: int
-    rows: list[Errors]
-
-
-def accuracy_report(result: AccuracyResult) -> Report:
-    errors = [
-        abs(error) for row in result.rows for name, error in row.by_served.items() if name != row.setting
-    ]
-    text = [
-        f"{result.prompts} prompts, {result.tokens:,} tokens. A column is the tree that was served, and a "
-        "cell is the error of the accept length that is estimated from the starts of its rounds."
-    ]
-    if errors:
-        text.append(
-            f"{sum(error <= GOAL for error in errors)} of {len(errors)} estimates of another tree are within "
-            f"{GOAL:.0%}. The mean error is {sum(errors) / len(errors):.1%}, and the "
-            f"largest {max(errors):.1%}."
-        )
-    rows = [
-        {"tree": row.setting, "exact": row.exact}
-        | {name: f"{error:+.1%}" for name, error in row.by_served.items()}
-        for row in result.rows
-    ]
-    return Report(
-        result.title, [Section("estimate_check", "Estimates against replay", text, table=Table(rows))]
-    )
-
-
-@dataclass(frozen=True)
-class Timing:
-    tokens: int
-    rounds: int
-    recording_mb: float
-    seconds: float
-    cpu_seconds: float
-    peak_mib: int
-
-
-@dataclass(frozen=True)
-class BenchmarkResult:
-    title: str
-    timings: list[Timing]
-
-
-def benchmark_report(result: BenchmarkResult) -> Report:
-    text = ["Each row is one whole run of +experiment=diagnose in a process of its own, report included."]
-    table = Table([vars(timing) for timing in result.timings])
-    return Report(result.title, [Section("diagnose_benchmark", "Diagnosing a recording", text, table=table)])
-
-
-REPORTS = {
-    DIAGNOSIS_FILE: from_stored(DiagnosisResult, diagnosis_report),
-    ACCURACY_FILE: from_stored(AccuracyResult, accuracy_report),
-    BENCHMARK_FILE: from_stored(BenchmarkResult, benchmark_report),
-}
+REPORTS = {DIAGNOSIS_FILE: from_stored(DiagnosisResult, diagnosis_report)}

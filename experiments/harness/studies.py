@@ -1,8 +1,7 @@
-"""Finding the studies and their reports by where they lie. Nothing is imported before it is asked for.
+"""Finding the studies and their reports. Nothing is imported before it is asked for.
 
-The study NAME is `run(settings, folder)` in experiments/NAME/study.py, and the annotation of its first
-parameter is its settings class. One that builds on another is the module NAME.py in that one's folder, and
-a small one may be experiments/NAME.py.
+The study NAME is `run(settings, folder)` in NAME/study.py, under experiments/ or, if it measures ddtree
+itself, under experiments/benchmarks/. The annotation of `settings` is the class that declares its keys.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 
 PACKAGE = "ddtree.experiments"
 FOLDER = Path(__file__).parents[1]
+BENCHMARKS = "benchmarks"
 
 MakeReport = Callable[[Mapping[str, Any]], "Report"]
 
@@ -32,32 +32,32 @@ class Study:
     settings_class: type["Settings"]
 
 
+def study_folders() -> dict[str, Path]:
+    """Every study's folder, by its name."""
+    files = [*FOLDER.glob("*/study.py"), *FOLDER.glob(f"{BENCHMARKS}/*/study.py")]
+    return {file.parent.name: file.parent for file in sorted(files)}
+
+
 def find_study(name: Any) -> Study:
-    if isinstance(name, str) and name.isidentifier():
-        for pattern in (f"**/{name}/study.py", f"**/{name}.py"):
-            for file in sorted(FOLDER.glob(pattern)):
-                if name != "study" and (run := getattr(_import(file), "run", None)):
-                    return Study(run, _settings_class(run))
-    raise DDTreeError(f"unknown study {name!r}; --help lists the presets")
-
-
-def _settings_class(run: Callable[..., None]) -> type["Settings"]:
     from .settings import Settings  # It imports torch, which `--help` must not wait for.
 
+    folders = study_folders()
+    if not isinstance(name, str) or name not in folders:
+        raise DDTreeError(f"unknown study {name!r}; choose from {', '.join(folders)}")
+    run = _import(folders[name] / "study.py").run
     first_parameter, *_ = signature(run, eval_str=True).parameters.values()
     annotation = first_parameter.annotation
-    return annotation if isinstance(annotation, type) and issubclass(annotation, Settings) else Settings
+    declares_keys = isinstance(annotation, type) and issubclass(annotation, Settings)
+    return Study(run, annotation if declares_keys else Settings)
 
 
 def reports() -> dict[str, MakeReport]:
-    """By the name of a result file, the function that makes its report.
-
-    A study states its own as `REPORTS`, in a module with `report` in its name.
-    """
-    found: dict[str, MakeReport] = {}
-    for file in sorted(FOLDER.glob("*/**/*report*.py")):
-        found |= getattr(_import(file), "REPORTS", {})
-    return found
+    """The function that makes a result file's report, by the file's name: each report.py's `REPORTS`."""
+    makers: dict[str, MakeReport] = {}
+    for folder in study_folders().values():
+        if (folder / "report.py").exists():
+            makers |= getattr(_import(folder / "report.py"), "REPORTS", {})
+    return makers
 
 
 def _import(file: Path) -> ModuleType:

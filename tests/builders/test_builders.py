@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddtree import DDTreeError
-from ddtree.builders import TreeSpec, make_builder
+from ddtree.builders import TreeSpec
 from ddtree.kernels.backend import TORCH
 from ddtree.tree import History, Lattice
 
@@ -52,10 +52,6 @@ def test_a_fixed_tree_has_the_given_widths():
     expected = {(a,) for a in range(3)} | {(a, b, *c) for a in range(3) for b in range(2) for c in ((), (0,))}
     assert set(build("fixed", logits, width=[3, 2, 1])) == expected
     assert build("fixed", logits, budget=3, width=[3, 2, 1]) == [(0,), (0, 0), (0, 0, 0)]
-
-
-def test_make_builder_keeps_its_arguments():
-    assert make_builder("fixed", 4, 9, [3, 2]) == TreeSpec("fixed", budget=9, width=(3, 2)).builder(depth=4)
 
 
 def test_the_largest_budget():

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from ddtree import DDTreeError, Engine, SamplingParams, diagnose, load_recording
 from ddtree.analysis.sweep.example import example_round
 from ddtree.builders import TreeSpec
 from ddtree.drafters.block import BlockDrafter
-from ddtree.experiments.benchmarks.recommendation_check import contenders
 from ddtree.experiments.record.recordings import identify
 from ddtree.recordings import Rounds, Trace
 from ddtree.tree import Lattice
@@ -53,10 +51,10 @@ def pair(home):
 
 @pytest.fixture(scope="module")
 def sweep(pair):
-    def start(folder, *more, study="sweep", recordings=None):
+    def start(folder, *more, recordings=None):
         where = f"hydra.{'sweep' if '-m' in more else 'run'}.dir={folder}"
         cache = f"recordings.folder={recordings or folder / 'recordings'}"
-        return run(f"+experiment={study}", *pair, *GRID, where, cache, *more)
+        return run("+experiment=sweep", *pair, *GRID, where, cache, *more)
 
     return start
 
@@ -220,21 +218,13 @@ def test_bad_settings_are_refused_before_anything_is_recorded(sweep, tmp_path, o
     assert not (tmp_path / "recordings").exists()
 
 
-def test_a_checked_sweep_is_reported_and_can_be_redrawn(sweep, single, tmp_path):
+def test_a_sweep_is_reported_and_can_be_redrawn(sweep, single, tmp_path):
     out, paper = tmp_path / "out", tmp_path / "paper"
-    sizes = [
-        "cost.concurrency=[1,2]",
-        "cost.repeats=1",
-        "check.prompts=1",
-        "check.rivals=1",
-        "check.repeats=1",
-    ]
+    sizes = ["cost.concurrency=[1,2]", "cost.repeats=1"]
     mode = "data.chat_template_kwargs.enable_thinking=true"
-    assert sweep(out, *sizes, mode, study="recommendation_check", recordings=single / "recordings") == 0
-    found, check = (json.loads((out / f"{n}.json").read_text()) for n in ("sweep", "recommendation_check"))
+    assert sweep(out, *sizes, mode, recordings=single / "recordings") == 0
+    found = json.loads((out / "sweep.json").read_text())
     assert [row["concurrency"] for row in found["recommendations"]] == [1, 2] and found["enable_thinking"]
-    assert check["settings"][0]["tokens_per_s"] == found["recommendations"][0]["tokens_per_s"]
-    assert {row["tree"] for row in check["settings"]} == {"plain", "chain", "ddtree"}
     page = (out / "report.html").read_text()
     assert "Verdict: too few rounds" in page and "<td>=$a_$&lt;b&gt;</td>" in page
     assert page.count("<img") == len(list(out.glob("*.pdf"))) == 8
@@ -245,24 +235,6 @@ def test_a_checked_sweep_is_reported_and_can_be_redrawn(sweep, single, tmp_path)
     assert json.loads((paper / "tiny" / "sweep.json").read_text())["example"]["context"] == ""
     for file in (*out.glob("*.png"), *out.glob("tables/*")):
         assert (paper / "tiny" / file.relative_to(out)).read_bytes() == file.read_bytes()
-
-
-def test_the_check_tries_every_tree_and_other_budgets():
-    order = (
-        "adaptive 7, adaptive 7, adaptive 15, ddtree 7, adaptive 3, ddtree 15, ddtree 31, chain 3, plain 0"
-    )
-    pairs = enumerate(setting.split() for setting in order.split(", "))
-    ranked = [SimpleNamespace(place=place, tree=tree, nodes=int(nodes)) for place, (tree, nodes) in pairs]
-    assert [row.place for row in contenders(ranked, 2)] == [0, 3, 7, 8, 2, 4]
-
-
-def test_the_benchmark_compares_replay_with_the_same_points_live(sweep, tmp_path):
-    sizes = ["benchmark.scale=2", "benchmark.repeats=1"]
-    assert sweep(tmp_path, *sizes, study="replay_benchmark") == 0
-    found = json.loads((tmp_path / "replay_benchmark.json").read_text())
-    assert (found["points"], found["tokens"], found["live_points_with_equal_rounds"]) == (16, 24, 2)
-    assert [row["prompts"] for row in found["memory"]] == [2, 4]
-    assert "needs 20 prompts" in sweep(tmp_path / "more", study="replay_benchmark")
 
 
 def test_a_sweep_is_replayed_and_diagnosed_from_python_wherever_it_is_moved(single, tmp_path):

@@ -100,6 +100,8 @@ def test_help_lists_the_presets_and_overrides_without_importing_torch(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True)
     described = {line.split()[0] for line in done.stdout.splitlines() if len(line.split()) > 2}
     assert described >= {name for group, name in CHOICES if group == "experiment"}
+    order = ["Studies", "  sweep ", "Models", "  qwen36_27b ", "Benchmarks of", "  gpu_bench ", "  speed "]
+    assert sorted(order, key=done.stdout.index) == order and "study=" not in done.stdout
     assert "tree.budget=" in done.stdout and "data.path=" in done.stdout
     assert not {"torch", "vllm", "triton"} & set(done.stderr.split())
 

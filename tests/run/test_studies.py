@@ -60,6 +60,7 @@ def test_a_study_is_one_folder_and_needs_no_preset(own_study, capsys):
     assert run(*own_study, "+mine.repeats=0") == "error: mine.repeats must be at least 1, not 0"
     assert "takes a plus" in run(*own_study, "mine.zzzz=2")
     assert studies.reports() == {"mine.json": len}
+    assert run("--help") == 0 and "  study=mine\n" in capsys.readouterr().out
 
 
 def test_a_key_that_the_study_does_not_read_draws_a_warning(own_study):

@@ -7,8 +7,9 @@ from contextlib import nullcontext
 import pytest
 
 from ddtree import DDTreeError
-from ddtree.experiments.benchmarks.serve_bench import arms, serve_steps
+from ddtree.experiments.benchmarks.serve_bench import arms
 from ddtree.experiments.benchmarks.serve_bench import study as serve_bench
+from ddtree.experiments.benchmarks.serve_steps import study as serve_steps
 from tests import tiny
 from tests.cli import settings
 

@@ -7,8 +7,11 @@ template: |
 
   usage: python -m ddtree.run [+experiment=NAME] [KEY=VALUE ...]
 
-  Presets (+experiment=NAME):
-  ${presets:}
+  Studies (+experiment=NAME):
+  ${presets:studies}
+
+  Models (+experiment=NAME, or with a study '+experiment=[NAME,sweep]'):
+  ${presets:models}
 
   Common overrides:
     target.path=ID_OR_FOLDER    the model; also target.revision, target.device and target.dtype
@@ -25,5 +28,8 @@ template: |
     sampling.max_tokens=256     also temperature, top_p, top_k, min_p, seed and the penalties
     batch_size=8                prompts decoded at once
     hydra.run.dir=FOLDER        where results go; the same command resumes a run there
+
+  Benchmarks of ddtree itself (+experiment=NAME):
+  ${presets:benchmarks}
 
   --cfg job prints every key with its value, and --hydra-help lists Hydra's flags.

@@ -5,11 +5,11 @@ text has a pooled rate that is level or rises. Any fall in it is therefore the d
 """
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
-from ..statistics import Estimate, ratio
+from ..statistics import Estimate, ratio, t_quantile
 
 FALSE_ALARMS = 0.02  # All the tests of one curve share this.
 MIN_TRIED = 30  # A depth with fewer drafts is left out.
@@ -112,8 +112,8 @@ class FirstChoices:
         error_over_drafts = np.sqrt(weights**2 @ self._variances())
 
         def margin(level: float) -> float:
-            over_prompts = -stdtrit(self.clusters - 1, level) * error_over_prompts
-            return float(max(over_prompts, -ndtri(level) * error_over_drafts))
+            over_prompts = -t_quantile(level, self.clusters - 1) * error_over_prompts
+            return float(max(over_prompts, -NormalDist().inv_cdf(level) * error_over_drafts))
 
         size = float(draws[0])
         return _Test(size, margin(FALSE_ALARMS / self.usable), upper_bound=size + margin(MISSES))

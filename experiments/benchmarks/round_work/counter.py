@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from ddtree.kernels.static_report import swapped
 
 aten = torch.ops.aten
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
@@ -26,9 +27,7 @@ class Work:
     launches: int = 0
     triton_launches: int = 0  # among them
     product_bytes: int = 0  # of torch's matrix products
-    layer_kernel_bytes: int = (
-        0  # of the Triton kernels that run the two models' layers and commit their state
-    )
+    layer_kernel_bytes: int = 0  # of the Triton kernels in the two models' layers and commits
     other_bytes: int = 0  # of every other launch, torch's or Triton's
 
 
@@ -50,7 +49,7 @@ class Counter(TorchDispatchMode):
         def launcher(kernel: Any, grid: object) -> Callable[..., None]:
             return partial(self._count_triton, kernel.fn.__name__)
 
-        with self, patch.object(KernelInterface, "__getitem__", launcher):
+        with self, swapped(KernelInterface, "__getitem__", launcher):
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from pydantic import Field
@@ -25,6 +24,7 @@ from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
 from ddtree.files import write_stored
 from ddtree.kernels.backend import triton_kernels
+from ddtree.kernels.static_report import swapped
 from ddtree.sampling import SamplingParams, Stages
 from ddtree.target import Target
 from ddtree.tree import MAX_BUDGET
@@ -49,7 +49,7 @@ class RoundWork(Work):
 
 
 @dataclass(frozen=True)
-class Result:
+class WorkResult:
     work: WorkSection
     rounds: dict[str, dict[str, RoundWork]]  # by tree, then by sampling
 
@@ -65,7 +65,7 @@ def run(settings: RoundWorkSettings, folder: Path) -> None:
         for tree, builder in builders.items()
     }
     file = folder / "round_work.json"
-    write_stored(file, Result(work, rounds), RESULT_FORMAT)
+    write_stored(file, WorkResult(work, rounds), RESULT_FORMAT)
 
     totals = [
         {"tree": tree, "sampling": sampling, **_columns(total)}
@@ -107,9 +107,7 @@ def count_round(
     ]
     with ExitStack() as patches:
         for owner, method, name, then, layers in steps:
-            patches.enter_context(
-                patch.object(owner, method, phase(getattr(owner, method), name, then, layers))
-            )
+            patches.enter_context(swapped(owner, method, phase(getattr(owner, method), name, then, layers)))
         patches.enter_context(counter.counting())
         for _ in range(2):  # The first round also makes constants, which a graph would not make again.
             counter.phases.clear()

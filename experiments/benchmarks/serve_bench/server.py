@@ -89,8 +89,8 @@ def watch_running(url: str) -> Iterator[list[float]]:
 
 def first_error(log: Path) -> str:
     """The first error is the cause; vLLM's later ones only report that a process died."""
-    found = re.search(r"\w*(Error|error): .*", log.read_text("utf-8", "replace"))
-    return f"{found[0][:300] if found else 'no message'}; see {log}"
+    error = re.search(r"\w*(Error|error): .*", log.read_text("utf-8", "replace"))
+    return f"{error[0][:300] if error else 'no message'}; see {log}"
 
 
 def vllm_version() -> str:

@@ -1,4 +1,4 @@
-"""The keys of the two serving benchmarks."""
+"""The keys of `serve_bench`, and those that `serve_steps` shares."""
 
 import shlex
 from typing import Any
@@ -47,17 +47,6 @@ class ServeSection(ArmsSection):
         if address.scheme not in ("http", "https") or "@" in address.netloc:
             raise ValueError("serve.url must be like http://127.0.0.1:8000; put a key in OPENAI_API_KEY")
         return url.rstrip("/").removesuffix("/v1")
-
-
-class StepsSection(ArmsSection):
-    context: Count
-    timed: Count
-    target: dict[str, Any]  # its config.json
-    drafter: dict[str, Any]  # its config.json, without the sizes that it shares with the target
-
-
-class ServeStepsSettings(Settings):
-    steps: StepsSection
 
 
 class ServeBenchSettings(Settings):

@@ -23,7 +23,7 @@ from .arms import FORMAT, engine_flags, report, run_in_turn, split_arm
 from .server import VLLM, first_error, server, vllm_version, watch_running
 from .settings import ServeBenchSettings
 
-OWN_FLAGS = ("--host", "--port", "--speculative-config")
+RESERVED_FLAGS = ("--host", "--port", "--speculative-config")
 WITHOUT_DRAFTER = ("mtp", "ngram", "ngram_gpu", "suffix")
 SPARE_TOKENS = 128  # past the longest text, so that the length limit cuts no draft
 
@@ -68,7 +68,7 @@ def serve_command(settings: ServeBenchSettings, arm: str, longest_prompt: int) -
         "--max-num-seqs": max(settings.serve.concurrency),
         "--max-model-len": longest_prompt + settings.sampling.max_tokens + SPARE_TOKENS,
     }
-    command = [*VLLM, "serve", settings.target.path, *engine_flags(settings.serve, limits, OWN_FLAGS)]
+    command = [*VLLM, "serve", settings.target.path, *engine_flags(settings.serve, limits, RESERVED_FLAGS)]
     if settings.target.revision:
         command += ["--revision", settings.target.revision]
     if arm == "plain":

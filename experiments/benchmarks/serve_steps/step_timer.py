@@ -11,8 +11,8 @@ import numpy as np
 
 from ddtree.files import read_stored, write_stored
 
-from .arms import FORMAT
-from .serve_steps import Job, Timing
+from ..serve_bench.arms import FORMAT
+from .study import Job, Timing
 
 SETTLING_STEPS = 6  # with no newly started request, before timing begins
 

@@ -13,18 +13,31 @@ from typing import Any
 from ddtree.analysis.statistics import spread
 from ddtree.builders import TreeSpec
 from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.schema import Count
+from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.store import open_run
 from ddtree.files import read_stored, write_json, write_stored
 from ddtree.sampling import continuation_settings
 from ddtree.serving.flags import absolute, speculative_config
 
-from .arms import FORMAT, engine_flags, report, run_in_turn, split_arm
-from .server import first_error, started, vllm_version
-from .settings import ServeStepsSettings, StepsSection
+from ..serve_bench.arms import FORMAT, engine_flags, report, run_in_turn, split_arm
+from ..serve_bench.server import first_error, started, vllm_version
+from ..serve_bench.settings import ArmsSection
 
 BASELINE = "dflash-15"
 OUTPUT_TOKENS = 2048  # more than a request can reach while it is timed
-OWN_FLAGS = ("--model", "--load-format", "--speculative-config")
+RESERVED_FLAGS = ("--model", "--load-format", "--speculative-config")
+
+
+class StepsSection(ArmsSection):
+    context: Count
+    timed: Count
+    target: dict[str, Any]  # its config.json
+    drafter: dict[str, Any]  # its config.json, without the sizes that it shares with the target
+
+
+class ServeStepsSettings(Settings):
+    steps: StepsSection
 
 
 @dataclass(frozen=True)
@@ -78,7 +91,7 @@ def arm_flags(steps: StepsSection, arm: str, folder: Path) -> list[str]:
         "--max-num-batched-tokens": 8192,
     }
     flags = [f"--model={folder.resolve() / 'target'}", "--load-format=dummy", "--skip-tokenizer-init"]
-    flags += engine_flags(steps, limits, OWN_FLAGS)
+    flags += engine_flags(steps, limits, RESERVED_FLAGS)
     if arm == "plain":
         return flags
     name, tokens = split_arm(arm, others="plain")

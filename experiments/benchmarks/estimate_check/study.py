@@ -9,7 +9,6 @@ from ddtree.analysis.replay import replay
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.builders import Builder, TreeSpec
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
-from ddtree.experiments.diagnose.report import ACCURACY_FILE, AccuracyResult, Errors, accuracy_report
 from ddtree.experiments.harness.schema import OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings, Size, TreeSettings
 from ddtree.experiments.harness.setup import start_run
@@ -17,6 +16,8 @@ from ddtree.experiments.record.models import lazy_models, load_head
 from ddtree.experiments.record.recordings import record
 from ddtree.files import write_stored
 from ddtree.recordings.served import ServedTrace
+
+from .report import ACCURACY_FILE, AccuracyResult, Errors, accuracy_report
 
 
 class CheckSection(Section):

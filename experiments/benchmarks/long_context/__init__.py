@@ -1,1 +1,0 @@
-"""The adaptive tree on long requests: repeats from far back, and what a build costs."""

@@ -1,1 +1,0 @@
-"""Peak memory with long prompts: beside short ones, and when recording."""
