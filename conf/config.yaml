@@ -13,7 +13,7 @@ study: compare  # the module of ddtree.experiments that runs
 baselines: [plain, chain]
 batch_size: 1
 published: null  # figures to print beside ours: qwen35_2b or qwen3_8b
-split_by: null  # fields of the prompt rows to split results by; null is every field with a few values
+split_by: null  # fields of the prompt rows to split results by; null is known categories with a few values
 
 recordings:  # what sweeps replay; runs share it
   folder: outputs/recordings

@@ -75,6 +75,8 @@ class SamplingParams:
             "logit_bias": _logit_bias(self.logit_bias),
             "min_tokens": whole_number("min_tokens", self.min_tokens, 0, max_tokens),
         }
+        if self.ignore_eos not in (True, False):
+            raise DDTreeError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
         if self.seed is not None:
             checked["seed"] = whole_number("seed", self.seed, -SEED_LIMIT, SEED_LIMIT - 1)
         if self.logprobs is not None:

@@ -17,6 +17,7 @@ from ddtree.sampling import continuation_settings
         {"max_tokens": 0},
         {"top_k": 1.5},
         {"seed": "1"},
+        {"ignore_eos": "false"},
     ],
 )
 def test_bad_settings_are_refused_by_name(bad):

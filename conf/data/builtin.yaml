@@ -2,7 +2,7 @@ path: null  # a file or a list of files; it wins over `sets`, and with neither t
 sets: []  # by hub name: gsm8k, math500, aime24, aime25, humaneval, mbpp, mtbench, alpaca, swebench
 limit: null  # rows per file or set
 shuffle: null  # a seed, which makes `limit` a random sample; null takes the first rows
-turns: 1  # user turns per row; null is all of them
+turns: 1  # user turns per row, or with logged answers the assistant's last ones; null is all
 field: null  # found by its name unless given
 encoding: null  # found from the file unless given
 chat: true  # false passes text to the model as it is

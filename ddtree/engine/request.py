@@ -10,7 +10,7 @@ from ..errors import DDTreeError
 from ..sampling import ALL_LOGPROBS, SEED_LIMIT, SamplingParams
 from ..target import Target
 from .batch import RoundReport, extent_of
-from .text import TextStream
+from .text import TextStream, output_text
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Request:
     def follow_text(self) -> None:
         """Decode each token as it comes. Otherwise the text is decoded once, at the end."""
         if self._tokenizer is not None:
-            self._text = TextStream(self._tokenizer, self.params.stop or ())
+            self._text = TextStream(self._tokenizer, self.params.stop or (), self.prompt)
 
     def take(self, report: RoundReport) -> Delta:
         """Emit a round's tokens, up to the one that ends the request."""
@@ -107,22 +107,24 @@ class Request:
             wanted = None if params.logprobs == ALL_LOGPROBS else params.logprobs
             output.top_logprobs.append(dict(islice(likeliest, wanted)) | {token: logprob})
 
-        if self._text:
-            output.stop_reason = self._text.append(token, may_stop=len(output.token_ids) > params.min_tokens)
-        if output.stop_reason is None and token in (params.stop_token_ids or ()):
+        # As in vLLM, a token that stops the request is no part of its text.
+        is_stop_token = token in (params.stop_token_ids or ()) or token in self._model_stop_ids
+        if token in (params.stop_token_ids or ()):
             output.stop_reason = token
-        stopped = output.stop_reason is not None or token in self._model_stop_ids
+        if self._text and not is_stop_token:
+            output.stop_reason = self._text.append(token, may_stop=len(output.token_ids) > params.min_tokens)
+        stopped = is_stop_token or output.stop_reason is not None
         if stopped:
             output.finish_reason = "stop"
         self.finished = stopped or len(self.prompt) + len(output.token_ids) == self.extent.limit
 
     def _text_so_far(self) -> str:
-        if self._text and not self.finished:
-            return self._text.settled
-        if self._text and isinstance(self.output.stop_reason, str):
-            return self._text.text
+        if self._text:
+            return self._text.text if self.finished else self._text.settled
         if self.finished and self._tokenizer is not None:
-            return str(self._tokenizer.decode(self.output.token_ids, skip_special_tokens=True))
+            tokens = self.output.token_ids
+            ends_in_stop_token = self.output.finish_reason == "stop"
+            return output_text(self._tokenizer, self.prompt, tokens[:-1] if ends_in_stop_token else tokens)
         return ""
 
 

@@ -5,12 +5,24 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+PROMPT_TAIL = 16  # tokens that tell how the output's first one decodes, as with a leading space or without
+
+
+def output_text(tokenizer: Any, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+    """vLLM's text for tokens that follow a prompt. It leaves out an unfinished character at the end."""
+    stream = TextStream(tokenizer, (), prompt)
+    for token in tokens:
+        stream.append(token, may_stop=False)
+    return stream.text
+
 
 class TextStream:
-    def __init__(self, tokenizer: Any, stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, stop: Sequence[str], prompt: Sequence[int] = ()) -> None:
         self.text = ""
         self._tokenizer = tokenizer.backend_tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
+        # With no decoder, a space is put between any two tokens, and belongs to neither.
+        tail = list(prompt[-PROMPT_TAIL:]) if self._tokenizer.decoder else []
+        self._stream = DecodeStream(tail or None, skip_special_tokens=True)
         self._stop = stop
 
     @property
@@ -26,10 +38,10 @@ class TextStream:
         if not may_stop:
             return None
         starts = {stop: self.text.find(stop, max(searched - len(stop) + 1, 0)) for stop in self._stop}
-        found = [stop for stop, start in starts.items() if start >= 0]
-        if not found:
+        present = [stop for stop, start in starts.items() if start >= 0]
+        if not present:
             return None
-        first_to_end = min(found, key=lambda stop: starts[stop] + len(stop))
+        first_to_end = min(present, key=lambda stop: starts[stop] + len(stop))
         self.text = self.text[: starts[first_to_end]]
         return first_to_end
 

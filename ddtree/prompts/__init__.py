@@ -1,10 +1,11 @@
 """From what a user passes as a prompt to the token ids that vLLM's endpoints would give it."""
 
-from .messages import Message, content_parts, joined_text
+from .messages import BILLING_HEADER, Message, content_parts, joined_text
 from .template import render
 from .tokens import Prompt, check_ids, encode, load_tokenizer
 
 __all__ = [
+    "BILLING_HEADER",
     "Message",
     "Prompt",
     "check_ids",

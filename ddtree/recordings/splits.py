@@ -1,5 +1,6 @@
 """What results are split by: reasoning and tool calls within a text, and the fields of the prompts' rows."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,13 @@ TOOL_CALL_MARKERS = ("<tool_call>", "</tool_call>")
 MARKERS = REASONING_MARKERS + TOOL_CALL_MARKERS
 BUILT_IN_SPLITS = ("data set", "context", "phase", "content")
 FEW_VALUES = 12  # A field with more is split by only on request.
+# Reports get sent to others, so unless `split_by` names a field, it must be one of these.
+CATEGORIES = {
+    *("category", "subcategory", "subject", "topic", "domain", "task", "task_type", "type", "kind", "label"),
+    *("source", "dataset", "subset", "split", "level", "difficulty", "language", "lang", "model"),
+}
+# An e-mail or network address, a host, a path, a key or a long number, even under such a name
+IDENTIFYING = re.compile(r"@|:.*:|://|^[/~]|\d+\.\d+\.\d+|\.[a-z]{2,}\b|[0-9a-f]{8}|\d{5}|[^\W_]{24}", re.I)
 NO_VALUE = "(none)"
 Pair = tuple[int, int]  # the ids of an opening and a closing token
 
@@ -57,16 +65,22 @@ def _inside(tokens: Sequence[int], pair: Pair | None) -> np.ndarray:
 
 
 def field_labels(rows: Sequence[Mapping[str, str]], names: Sequence[str] | None) -> list[dict[str, str]]:
-    """Each row's label for each field in `names`. None takes every field that has a few values."""
+    """Each row's label for each field in `names`. None takes the known categories that have a few values."""
     present = list(dict.fromkeys(name for row in rows for name in row))
     if names is None:
-        values = {name: {row.get(name) for row in rows} for name in present}
-        names = [name for name in present if 1 < len(values[name]) <= min(FEW_VALUES, len(rows) - 1)]
+        names = [name for name in present if _is_category(name, [row.get(name) for row in rows])]
     wanted = [name.lower() for name in names]  # as the rows' own names are
     if missing := [name for name in wanted if name not in present]:
         known = f"they have {', '.join(present)}" if present else "they have none"
         raise DDTreeError(f"split_by: no row of the prompts has a short field {missing[0]!r}; {known}")
     return [{name: row.get(name, NO_VALUE) for name in wanted} for row in rows]
+
+
+def _is_category(name: str, labels: Sequence[str | None]) -> bool:
+    values = set(labels)
+    are_few = 1 < len(values) <= min(FEW_VALUES, len(labels) - 1)
+    is_known = name.rpartition(".")[2] in CATEGORIES
+    return is_known and are_few and not any(IDENTIFYING.search(value or "") for value in values)
 
 
 def split_name(field: str) -> str:

@@ -1,31 +1,28 @@
 """From one row of any file or data set to its prompts."""
 
-import re
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ddtree.files import sha256_of
 from ddtree.prompts import Prompt, joined_text
 
 from . import limits
-from .envelopes import find_prompt, is_completions_request
-from .fault import Doubts, Fault
-from .logged import (
-    UNSUPPORTED,
-    LoggedAnswer,
-    RowSettings,
-    given_settings,
-    read_answer,
-    read_settings,
-)
-from .messages import history_messages, read_messages, read_tools
+from .answers import REPLIES, LoggedAnswer, answer_field, ended_early, logged_answer
+from .dialects import dialect_of
+from .dialects.conversation import read_messages
+from .envelopes import Entry, objects_in, open_row
+from .fault import Doubts, Fault, LeftOut
+from .keys import SWITCHES, RowSettings, read_settings, sort_keys
 from .others import SYSTEM_FIELDS, left_out_fields, split_fields
-from .row import CONVERSATIONS, TOKEN_IDS, Row, plain_key, read_list
+from .row import Row
 from .settings import DataSettings
 
 NO_SETTINGS = RowSettings()
-MESSAGES_AS_TEXT = re.compile(r"""\[\s*'?\{\s*["'](role|content|from)["']\s*:.*\]\s*""", re.DOTALL)
-TURNS_AS_TEXT = re.compile(r"""\[(["']).*\1\]""", re.DOTALL)
+Turn = tuple[int, LoggedAnswer]  # how many of the prompt's messages or tokens come before an answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +32,13 @@ class Example:
     later_turns: tuple[str, ...] = ()  # what the user says after each of the model's answers
     tools: Sequence[Mapping[str, Any]] | None = None
     origin: str = field(default="", compare=False)  # the file and line, for messages
+    dialect: str = "table"
     settings: RowSettings = NO_SETTINGS  # empty without data.row_settings
-    answer: LoggedAnswer | None = None  # only with data.answers=logged
+    logged_turns: Sequence[Turn] = ()  # with data.answers=logged; the last follows the whole prompt
     fields: Mapping[str, str] = field(default_factory=dict)  # short values, for splitting results
-    is_wrapped: bool = False  # The row held bare text, which data.chat made a message of.
-    cut_turns: int = 0  # how many later turns data.turns left out
+    cut_turns: int = 0  # how many turns data.turns left out
+    conversation: str = ""  # a digest, which the rows of one conversation share
+    cache_salt: str | None = None  # Its client asked that no one else's requests share its cache.
 
 
 class RowReader:
@@ -49,136 +48,155 @@ class RowReader:
         self.source = source
         self.data = data
         self.doubts = doubts
-        self.unused_settings: set[str] = set()
+        self.unused_settings: set[str] = set()  # which data.row_settings would use
+        self.unread_keys: set[str] = set()
+        self._answered: set[bytes] = set()  # digests of the prompts that logged requests have answered
 
-    def read(self, place: str, value: Any) -> list[Example]:
+    def read(self, line: str, value: Any) -> list[Example]:
         """A row holds one prompt, unless it is a completions request for several."""
         limits.check_row_size(value)
-        row, name, is_request = find_prompt(value, self.data.field)
-        prompt = _prompt_value(name, row.get(name))
-        given = given_settings(row)
-        settings = read_settings(given) if self.data.row_settings else NO_SETTINGS
-        self.unused_settings |= {key for key in given if key in UNSUPPORTED or not self.data.row_settings}
-        # Each form of prompt fills in the rest of this.
-        base = Example(self.source, "", origin=f"{self.doubts.name}, {place}", settings=settings)
+        entry = open_row(value, self.data.field)
+        dialect = dialect_of(entry)
+        reading = dialect.read(entry, self.data)
+        given, unread = sort_keys(entry, dialect)
+        given |= reading.settings
+        self.unread_keys.update(unread)
+        # A logged answer goes on from where its prompt ended, so the switches that say where always count.
+        always = SWITCHES[:2] if self.data.answers == "logged" else ()
+        used = {key: pair for key, pair in given.items() if self.data.row_settings or pair[0] in always}
+        self.unused_settings |= given.keys() - used.keys()
 
-        if is_completions_request(row):
-            examples = self._completions(row, name, prompt, base)
-        elif _is_token_ids(prompt):
-            examples = [self._finish(row, name, replace(base, prompt=prompt), None)]
-        elif isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt):
-            examples = [self._conversation(row, name, read_messages(prompt), base)]
-        else:
-            examples = [self._text(row, name, prompt, base)]
-            self._doubt_text(place, row, name, examples[0], is_request)
-        for other in left_out_fields(row, name, examples[0].prompt, examples[0].tools, self.data.field):
-            self.doubts.add(place, f"`{other}` is left out of the prompt, which is `{name}`")
-        return examples
+        later = reading.later_turns[: self.data.turns and self.data.turns - 1]
+        base = Example(
+            self.source,
+            prompt="",
+            later_turns=tuple(later),
+            tools=reading.tools,
+            origin=f"{self.doubts.name}, {line}",
+            dialect=dialect.name,
+            settings=read_settings(dict(used.values())) if used else NO_SETTINGS,
+            fields=split_fields(entry.row, entry.field),
+            cut_turns=len(reading.later_turns) - len(later),
+            cache_salt=_cache_salt(entry.row),
+        )
+        prompts = [
+            _with_system(prompt, entry) if objects_in(prompt) else prompt for prompt in reading.prompts
+        ]
+        others = left_out_fields(entry.row, entry.field, prompts[0], reading.tools, self.data.field)
+        lost = [f"`{other}` is left out of the prompt, which is `{entry.field}`" for other in others]
+        if dialect.name == "anthropic":  # Its system message was read, though not word for word.
+            lost = [cause for other, cause in zip(others, lost, strict=True) if other != "system"]
+        for cause in (*reading.doubts, *lost):
+            self.doubts.add(line, cause)
+        return [self._split(line, entry, base, prompt, reading.answers) for prompt in prompts]
 
-    def _completions(self, row: Row, name: str, prompt: Any, base: Example) -> list[Example]:
-        """The server gave these to the model as they are, and took a list as several prompts."""
-        prompts = prompt if isinstance(prompt, list) and not _is_token_ids(prompt) else [prompt]
-        are_prompts = all(isinstance(item, str) or _is_token_ids(item) for item in prompts)
-        if not (prompts and are_prompts and all(prompts)):
-            raise Fault(f"`{name}` in a completions request must hold text or token ids, and not be empty")
-        if len(prompts) > 1 and self.data.answers == "logged":
-            raise Fault("data.answers=logged needs one prompt in each row, and this request has several")
-        return [self._finish(row, name, replace(base, prompt=item), None) for item in prompts]
+    def _split(self, line: str, entry: Entry, base: Example, text: Any, spans: Sequence[range]) -> Example:
+        """The example, with what the model wrote told from what it was given."""
+        turns: list[Turn] = [(span.start, LoggedAnswer(text[span.start : span.stop])) for span in spans]
+        end = turns[-1][0] if turns else len(text)
+        name = None if turns else answer_field(entry.row)
+        if objects_in(text):
+            turns = _assistant_turns(text, runs_as_one=self.data.turns == 1 or self.data.answers != "logged")
+            if text[-1]["role"] == "assistant" and (base.settings.ends_open or _is_prefill(entry, text[-1])):
+                turns = turns[:-1] if name else []
+            elif text[-1]["role"] == "assistant":
+                end, name = turns[-1][0], name if name and name.endswith("token_ids") else None
+                turns = turns[:-1] if name else turns
+            elif text[-1]["role"] == "tool" and name == "answer":
+                name = None  # An agent's task has a right answer, which is not its next step.
+        base = replace(base, prompt=text[:end], conversation=_conversation(entry.row, text, turns))
+        if self.data.answers != "logged":
+            _check_asked(base.prompt)
+            return base
 
-    def _text(self, row: Row, name: str, prompt: Any, base: Example) -> Example:
-        text, *later = _turns(name, prompt)
-        if plain_key(name) == "instruction" and (extra := _alpaca_input(row)):
-            text = f"{text}\n\n{extra}"
-        if not text.strip():
-            raise Fault("the prompt is empty")
-        kept = later if self.data.turns is None else later[: self.data.turns - 1]
-        if kept and not self.data.chat:
-            raise Fault("later turns need a chat template; set data.turns=1")
-        if kept and self.data.answers == "logged":
-            raise Fault("later turns have no logged answers; set data.turns=1")
-        example = replace(base, later_turns=tuple(kept), cut_turns=len(later) - len(kept))
-        if not self.data.chat:
-            return self._finish(row, name, replace(example, prompt=text), None)
-        history = row.get("history")
-        earlier = history_messages(history) if _holds_a_list(history) else []
-        messages = [*earlier, {"role": "user", "content": text}]
-        return self._conversation(row, name, messages, replace(example, is_wrapped=True))
+        if name:
+            turns = [*self._not_yet_answered(entry, text, turns), (end, logged_answer(entry, name))]
+        elif not turns:
+            raise Fault(
+                "data.answers=logged needs an answer in each row: a message from the assistant, "
+                f"or a `response`, `completion`, `output` or `answer`; this row has {entry.row.listing()}"
+            )
+        elif ended_early(entry.row):
+            turns[-1] = turns[-1][0], replace(turns[-1][1], is_cut=True)
+        kept = [turn for turn in turns[-(self.data.turns or 0) :] if _says_something(turn[1])]
+        if not kept:
+            raise LeftOut("the logged answer is empty")
+        if len(kept) < len(turns[-(self.data.turns or 0) :]):
+            self.doubts.add(line, "a turn is left out, since its logged answer is empty")
+        _check_asked(text[: kept[-1][0]])
+        cut_turns = base.cut_turns + len(turns[: -(self.data.turns or 0)])
+        return replace(base, prompt=text[: kept[-1][0]], logged_turns=kept, cut_turns=cut_turns)
 
-    def _conversation(self, row: Row, name: str, messages: list[dict[str, Any]], base: Example) -> Example:
-        """The messages up to the one that the model should answer."""
-        answer = None
-        while messages and messages[-1]["role"] == "assistant" and not base.settings.ends_open:
-            answer = messages.pop()
-        if all(message["role"] in ("system", "developer", "assistant") for message in messages):
-            raise Fault("the conversation has no user message to answer")
-        if messages[-1]["role"] == "user" and not joined_text(messages[-1]["content"]).strip():
-            raise Fault("the prompt is empty")
-        if messages[0]["role"] not in ("system", "developer"):
-            messages = _system_messages(row, name) + messages
-        example = replace(base, prompt=messages, tools=read_tools(row.get("tools")))
-        return self._finish(row, name, example, answer)
-
-    def _finish(self, row: Row, name: str, example: Example, last_message: dict[str, Any] | None) -> Example:
-        answer = read_answer(row, last_message) if self.data.answers == "logged" else None
-        return replace(example, answer=answer, fields=split_fields(row, name))
-
-    def _doubt_text(self, place: str, row: Row, name: str, example: Example, is_request: bool) -> None:
-        prompt = row.get(name)
-        if self.data.chat and plain_key(name) == "prompt" and (is_request or "model" in row.keys):
-            cause = "this looks like a completions request, and gets the chat template"
-            self.doubts.add(place, f"{cause}; data.chat=false passes it as it is")
-        if name == "input" and "instruction" in row.keys and not self.data.field:
-            self.doubts.add(place, "`instruction` has no value, so `input` alone is the prompt")
-        if example.cut_turns and plain_key(name) != "turns" and not self.data.field:
-            cause = f"the list in `{name}` is read as one conversation's turns, of which data.turns keeps"
-            self.doubts.add(place, f"{cause} {self.data.turns}; separate prompts need a row each")
-        if isinstance(prompt, str) and plain_key(name) != "turns" and TURNS_AS_TEXT.fullmatch(prompt):
-            self.doubts.add(place, f"`{name}` looks like a list, and is read as text; turns go in `turns`")
-
-
-def _prompt_value(name: str, value: Any) -> Any:
-    """A table's cell holds a list as text."""
-    is_list = plain_key(name) in (*CONVERSATIONS, *TOKEN_IDS, "turns")
-    if isinstance(value, str) and (is_list or MESSAGES_AS_TEXT.fullmatch(value)):
-        return read_list(name, value)
-    return value
+    def _not_yet_answered(self, entry: Entry, messages: Any, turns: list[Turn]) -> list[Turn]:
+        """Each request of a log repeats the turns of those before it, which must not count again."""
+        if not (entry.is_request and objects_in(messages)):
+            return turns
+        running = hashlib.sha256()
+        digests = [running.digest()]  # of the first 0, 1, 2, ... messages
+        for message in messages:
+            running.update(json.dumps([message["role"], joined_text(message["content"])]).encode())
+            digests.append(running.digest())
+        new = [turn for turn in turns if digests[turn[0]] not in self._answered]
+        self._answered.update([digests[-1], *(digests[start] for start, _ in new)])
+        return new
 
 
-def _holds_a_list(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and value.startswith("["))
+def _with_system(messages: list[dict[str, Any]], entry: Entry) -> list[dict[str, Any]]:
+    if messages[0]["role"] not in ("system", "developer"):
+        for name in SYSTEM_FIELDS:
+            system = entry.row.get(name)
+            if isinstance(system, dict):  # Any other object, such as one on the machine, is no message.
+                system = system.get("parts") or system.get("text") or system.get("content")
+            if system and isinstance(system, str | list):
+                return read_messages([{"role": "system", "content": system}]) + messages
+    return messages
 
 
-def _is_token_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+def _assistant_turns(messages: list[dict[str, Any]], runs_as_one: bool) -> list[Turn]:
+    """Those that answer something. With `runs_as_one`, only the first of several in a row."""
+    roles = [message["role"] for message in messages]
+    asked = next(
+        (i for i, role in enumerate(roles) if role not in ("system", "developer", "assistant")), None
+    )
+    if asked is None:
+        raise Fault("the conversation has no user message to answer")
+    starts = [i for i in range(asked, len(roles)) if roles[i] == "assistant"]
+    return [(i, LoggedAnswer(messages[i])) for i in starts if not (runs_as_one and roles[i - 1] == roles[i])]
 
 
-def _turns(name: str, value: Any) -> list[str]:
-    turns = (value or [""]) if isinstance(value, list) else [value]
-    if not all(isinstance(turn, str) for turn in turns):
-        kinds = " and ".join(sorted({type(turn).__name__ for turn in turns}))
-        raise Fault(f"`{name}` must hold text, a list of turns, messages or token ids, not {kinds}")
-    if not all(turn.strip() for turn in turns[1:]):
-        raise Fault("a later turn is empty")
-    return turns
+def _is_prefill(entry: Entry, last: dict[str, Any]) -> bool:
+    """Whether the assistant's last message was sent to the server, and isn't a copy of the reply."""
+    name = answer_field(entry.row)
+    if name not in REPLIES or not (entry.request or entry.row.get(name)):
+        return False
+    with suppress(LeftOut, Fault):
+        if isinstance(reply := logged_answer(entry, name).content, dict):
+            return joined_text(reply["content"]).strip() not in joined_text(last["content"])
+    return True
 
 
-def _alpaca_input(row: Row) -> str:
-    instances = row.get("instances")  # Self-Instruct's form
-    holder = row
-    if isinstance(instances, list) and instances and isinstance(instances[0], dict):
-        holder = Row(instances[0])
-    for name in ("input", "context"):
-        value = holder.get(name)
-        if value not in (None, "", [], {}):
-            return str(value)
-    return ""
+def _says_something(answer: LoggedAnswer) -> bool:
+    said = answer.content
+    if isinstance(said, list):
+        return True
+    others = ("reasoning", "reasoning_content", "tool_calls", "function_call", "refusal")
+    return bool(joined_text(said["content"])) or any(said.get(key) for key in others)
 
 
-def _system_messages(row: Row, name: str) -> list[dict[str, Any]]:
-    # `instructions` is the system message only in a request to the Responses API, whose prompt is `input`.
-    is_responses_request = plain_key(name) == "input" and "model" in row.keys
-    for key in (*SYSTEM_FIELDS, "instructions") if is_responses_request else SYSTEM_FIELDS:
-        if system := row.get(key):
-            content = system.get("parts", system) if isinstance(system, dict) else system
-            return read_messages([{"role": "system", "content": content}])
-    return []
+def _check_asked(prompt: Any) -> None:
+    if objects_in(prompt) and prompt[-1]["role"] == "user" and not joined_text(prompt[-1]["content"]).strip():
+        raise Fault("the prompt is empty")
+
+
+def _conversation(row: Row, text: Any, turns: Sequence[Turn]) -> str:
+    """A digest of the row's session, or else of what comes before its first answer."""
+    names = row.filled(("conversation_id", "session_id"))
+    opening = text[: turns[0][0]] if turns else text
+    if objects_in(opening):  # Clients move their marks for caching from message to message.
+        opening = [joined_text(message["content"]) for message in opening if message["role"] == "user"]
+    return sha256_of(str(row.get(names[0])) if names else opening)[:20]
+
+
+def _cache_salt(row: Row) -> str | None:
+    salt = row.get("cache_salt") or row.get("extra_body.cache_salt")
+    return str(salt) if salt else None

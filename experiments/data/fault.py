@@ -14,6 +14,10 @@ class Fault(DDTreeError):
         self.line = line
 
 
+class LeftOut(Exception):
+    """Why a sound row can't be used. The run goes on without it, and a warning names it."""
+
+
 class Doubts:
     """What may be wrong with one file. Each cause becomes one warning, however many rows have it."""
 

@@ -15,6 +15,11 @@ def check_file_size(size: int) -> None:
         raise Fault(f"it holds more than the limit of {MAX_FILE_BYTES:,} bytes; split it")
 
 
+def check_row_count(count: int, taken: int | None) -> None:
+    if min(count, taken or count) > MAX_ROWS:
+        raise Fault(f"it holds more than the limit of {MAX_ROWS:,} rows; set data.limit")
+
+
 def check_row_size(row: Any) -> None:
     level = [row]
     characters = 0

@@ -17,7 +17,7 @@ from ddtree.hub import SHIPPED
 
 from . import limits
 from .example import Example, RowReader
-from .fault import Doubts, Fault
+from .fault import Doubts, Fault, LeftOut
 from .rows import read_rows
 from .sets import SETS, set_rows
 from .settings import DataSettings
@@ -39,16 +39,20 @@ def load_examples(data: DataSettings) -> list[Example]:
     """The prompts that the settings name. `limit` and `shuffle` apply to each file or set."""
     examples = []
     unused_settings: set[str] = set()
+    unread_keys: set[str] = set()
     for source in _sources(data):
         reader = RowReader(source.name, source.data, Doubts(source.location))
-        examples += _sample(_examples(source, reader), data)
+        examples += (sample := _sample(_examples(source, reader), data))
         reader.doubts.warn()
+        if not sample:
+            raise DDTreeError(f"{source.location} holds no prompts that can be used")
+        unread_keys |= reader.unread_keys
         unused_settings |= reader.unused_settings
-    if unused_settings:
-        remedy = (
-            "ddtree has no such settings" if data.row_settings else "data.row_settings=true uses a row's own"
-        )
-        warnings.warn(f"the rows' {', '.join(sorted(unused_settings))} are not used; {remedy}", stacklevel=1)
+    unused = {"data.row_settings=true uses a row's own": unused_settings, "ddtree has no such": unread_keys}
+    lists = {why: ", ".join(sorted(keys)) for why, keys in unused.items() if keys}
+    if lists:
+        causes = (f"the rows' {keys} are not used; {why} settings" for why, keys in lists.items())
+        warnings.warn("; and ".join(causes), stacklevel=1)
     return examples
 
 
@@ -74,24 +78,20 @@ def _set_source(name: str, data: DataSettings) -> Source:
 
 def _examples(source: Source, reader: RowReader) -> Iterator[Example]:
     """Faults get their file and place here."""
-    data = source.data
-    count = 0
     try:
-        for place, row in source.rows(reader.doubts):
-            count += 1
+        for count, (line, row) in enumerate(source.rows(reader.doubts), 1):
+            limits.check_row_count(count, source.data.limit)
             try:
-                if count > limits.MAX_ROWS and (data.limit is None or data.limit > limits.MAX_ROWS):
-                    raise Fault(f"this is past the limit of {limits.MAX_ROWS:,} rows; set data.limit")
-                yield from reader.read(place, row)
+                yield from reader.read(line, row)
+            except LeftOut as cause:
+                reader.doubts.add(line, f"the row is left out, since {cause}")
             except DDTreeError as error:
-                raise DDTreeError(f"{source.location}, {place}: {error}") from None
+                raise DDTreeError(f"{source.location}, {line}: {error}") from None
     except Fault as fault:
-        line = f", line {fault.line}" if fault.line else ""
-        raise DDTreeError(f"{source.location}{line}: {fault}") from None
+        where = f", line {fault.line}" if fault.line else ""
+        raise DDTreeError(f"{source.location}{where}: {fault}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise DDTreeError(f"{source.location}: can't read it: {error}") from None
-    if not count:
-        raise DDTreeError(f"{source.location} holds no prompts")
 
 
 def _sample(examples: Iterator[Example], data: DataSettings) -> list[Example]:

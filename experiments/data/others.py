@@ -6,7 +6,7 @@ from typing import Any
 
 from ddtree.prompts import Prompt
 
-from .logged import ANSWER_FIELDS
+from .answers import ANSWER_FIELDS
 from .row import PROMPT_FIELDS, TOKEN_IDS, WRAPPERS, Row, plain_key, read_cell
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
@@ -19,7 +19,7 @@ TEXT_FIELDS = (
 )
 NOT_LABELS = {*PROMPT_FIELDS, *SYSTEM_FIELDS, *ANSWER_FIELDS, "headers"}
 MAX_VALUE_CHARS = 80
-SECRET_NAME = re.compile(r"api.?key|authorization|secret|password|cookie|(^|[._-])token$")
+SECRET_NAME = re.compile(r"authorization|bearer|secret|password|cookie|salt|api.?key|(^|[._-])(token|key)$")
 
 
 def left_out_fields(row: Row, name: str, prompt: Prompt, tools: Any, chosen: str | None) -> list[str]:
@@ -33,13 +33,13 @@ def left_out_fields(row: Row, name: str, prompt: Prompt, tools: Any, chosen: str
     if not others or isinstance(prompt[0], int):
         return []
     read = [*_texts(prompt), *_texts(row.get(name))]
-    own = next(_texts(row.get(name)), "")
+    asked = next(_texts(row.get(name)), "")
     left_out = []
     for other in others:
         value = row.values[row.keys[other][0]]
         texts = list(_texts(read_cell(value) if other == "history" else value))
         # A `text` often holds the prompt and its answer, as they were rendered for training.
-        if other == "text" and any(own in text for text in texts):
+        if other == "text" and any(asked in text for text in texts):
             continue
         if not all(any(text in known for known in read) for text in texts):
             left_out.append(other)
@@ -48,22 +48,15 @@ def left_out_fields(row: Row, name: str, prompt: Prompt, tools: Any, chosen: str
 
 def split_fields(row: Row, prompt_field: str) -> dict[str, str]:
     """The short values of the row and of the objects in it, as text, by names such as `meta.language`."""
-    values: dict[str, Any] = {}
-    for key, value in row.values.items():
-        if (name := plain_key(key)) in NOT_LABELS or name == plain_key(prompt_field):
-            continue
-        if isinstance(value, dict):
-            values |= {f"{name}.{plain_key(inner)}": item for inner, item in value.items()}
-        else:
-            values[name] = value
-    labels = {
-        name: str(value).strip() for name, value in values.items() if isinstance(value, str | int | float)
-    }
-    return {
-        name: label
-        for name, label in labels.items()
-        if 0 < len(label) <= MAX_VALUE_CHARS and label.isprintable() and not SECRET_NAME.search(name)
-    }
+    labels = {}
+    for key in row.keys.keys() - NOT_LABELS - {plain_key(prompt_field)}:
+        value = row.values[row.keys[key][0]]
+        for inner, item in value.items() if isinstance(value, dict) else [("", value)]:
+            name = f"{key}.{plain_key(inner)}" if inner else key
+            label = str(item).strip() if isinstance(item, str | int | float) else ""
+            if 0 < len(label) <= MAX_VALUE_CHARS and label.isprintable() and not SECRET_NAME.search(name):
+                labels[name] = label
+    return dict(sorted(labels.items()))
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -14,10 +14,11 @@ from .fault import Fault
 BATCH_ROWS = 16  # A batch is decoded before its size can be checked.
 
 
-def parquet_rows(stream: IO[bytes]) -> Iterator[tuple[str, Any]]:
+def parquet_rows(stream: IO[bytes], limit: int | None) -> Iterator[tuple[str, Any]]:
     """Each row, after its place in the file."""
     try:
         table = parquet.ParquetFile(stream)
+        limits.check_row_count(table.metadata.num_rows, limit)
         groups = (table.metadata.row_group(index) for index in range(table.num_row_groups))
         limits.check_file_size(sum(group.total_byte_size for group in groups))
         numbers = count(1)

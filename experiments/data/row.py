@@ -2,7 +2,6 @@
 
 import ast
 import json
-import math
 import re
 import warnings
 from collections.abc import Iterable
@@ -29,6 +28,12 @@ PROMPT_GROUPS = (
 PROMPT_FIELDS = list(dict.fromkeys(["prompt", *(name for group in PROMPT_GROUPS for name in group)]))
 # An object such as {"data": [...]} stands for the rows in it.
 WRAPPERS = ("data", "rows", "items", "examples", "prompts", "questions")
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "chatbot", "function_call"), "assistant"),
+    "observation": "tool",
+}
 # `datasets` writes a list into a CSV cell as NumPy prints it, with no commas and with long ones cut short.
 NUMPY_LIST = re.compile(r"""\barray\(|^\[\s*\d+\s+\d|[}'"]\s+[{'"]""")
 
@@ -46,12 +51,26 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or value == {}
 
 
+def is_message(value: Any) -> bool:
+    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
+    if keys >= {"role", "content"} or keys >= {"from", "value"}:
+        return True
+    # A row may have a `role` and a `text` too, such as a part to play and what is said to it.
+    return keys in ({"role", "text"}, {"role", "parts"}) and str(value.get("role")).lower() in ROLES
+
+
+def is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
 class Row:
     def __init__(self, values: dict[str, Any]) -> None:
-        # pandas writes NaN for a missing value.
-        self.values: dict[str, Any] = {
-            key: None if _is_nan(value) else value for key, value in values.items()
-        }
+        # pandas writes NaN for a missing value, and only NaN differs from itself.
+        self.values: dict[str, Any] = {key: None if item != item else item for key, item in values.items()}
         self.keys: dict[str, list[str]] = {}  # each plain name's spellings
         for key in values:
             self.keys.setdefault(plain_key(key), []).append(key)
@@ -79,6 +98,8 @@ class Row:
 
     def prompt_field(self) -> str:
         present = {plain_key(key) for key, value in self.values.items() if value is not None}
+        if isinstance(self.values.get("text"), dict) and "input" in present:
+            present.remove("text")  # In the Responses API it holds settings.
         for group in PROMPT_GROUPS:
             if not present.isdisjoint(group):
                 names = [name for name in group if name in present]
@@ -102,7 +123,7 @@ def read_cell(cell: Any) -> Any:
         return cell
     value: Any = cell
     try:
-        value = json.loads(cell)
+        value = json.loads(cell.lower() if cell in ("TRUE", "FALSE") else cell)  # as spreadsheets spell them
     except (ValueError, RecursionError):
         with (
             suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
@@ -125,7 +146,3 @@ def read_list(name: str, cell: Any) -> list[Any]:
     if isinstance(value, str) and NUMPY_LIST.search(value):
         raise Fault(f"`{name}` is a list as NumPy prints it, which can't be read back; save JSONL or Parquet")
     raise Fault(f"`{name}` must be a list, or a list written as JSON")
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)

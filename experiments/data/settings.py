@@ -19,7 +19,7 @@ class DataSettings(BaseModel):
     sets: str | list[str] | None = []
     limit: Count | None = None  # rows per file or set
     shuffle: Annotated[int, Field(strict=True, ge=0)] | None = None  # a seed
-    turns: Count | None = 1  # user turns per row; None is all of them
+    turns: Count | None = 1  # per row; None is all of them
     field: StrictStr | None = None
     encoding: StrictStr | None = None
     chat: StrictBool = True
@@ -28,8 +28,9 @@ class DataSettings(BaseModel):
     answers: Literal["generated", "logged"] = "generated"
 
     def for_file(self, path: str) -> "DataSettings":
-        """The settings that read the first turn of every row of one file, in order."""
-        return self.model_copy(update={"path": path, "limit": None, "shuffle": None, "turns": 1})
+        """The settings that read every row of one file, in order, and no turn that would need decoding."""
+        turns = self.turns if self.answers == "logged" else 1
+        return self.model_copy(update={"path": path, "limit": None, "shuffle": None, "turns": turns})
 
     @property
     def files(self) -> list[Path]:

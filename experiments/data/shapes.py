@@ -4,19 +4,21 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from . import limits
 from .envelopes import ENVELOPES
 from .fault import Doubts, Fault
-from .logged import RENDERING, SAMPLING
-from .messages import is_message
-from .row import CONVERSATIONS, PROMPT_FIELDS, TOKEN_IDS, WRAPPERS, Row, plain_key
+from .keys import RENDERING, SAMPLING
+from .row import CONVERSATIONS, PROMPT_FIELDS, TOKEN_IDS, WRAPPERS, Row, is_message, plain_key
+from .settings import DataSettings
 
 SHARED_FIELDS = ("system", "system_prompt", "instructions", "context", "tools", *SAMPLING, *RENDERING)
 
 
 def json_rows(
-    values: Iterator[tuple[int, Any]], field: str | None, doubts: Doubts
+    values: Iterator[tuple[int, Any]], data: DataSettings, doubts: Doubts
 ) -> Iterator[tuple[str, Any]]:
     """Each row, after its place in the file. Only a file's sole value can be a whole table."""
+    field = data.field
     first_two = list(islice(values, 2))
     if not first_two:
         return
@@ -27,6 +29,7 @@ def json_rows(
             raise Fault(
                 'more follows the array; if each list is a row, write {"turns": [...]}', first_two[1][0]
             )
+        limits.check_row_count(len(first), data.limit)
         for number, item in enumerate(first, 1):
             yield from _unwrap(f"item {number}", item, field, doubts)
         return

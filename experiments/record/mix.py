@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from ddtree.errors import DDTreeError
-from ddtree.experiments.data import Request, load_examples
+from ddtree.experiments.data import Example, Request, load_examples
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
 from ddtree.files import sha256_of
@@ -45,19 +45,22 @@ def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sour
 
     encoder = make_encoder(settings.target.checkpoint, settings.data)
     requests: list[Request] = []
+    taken: list[Example] = []
     too_long = 0
     for _, example in queue:
-        if request := encoder.request_within(example, mix.max_prompt_tokens):
-            requests.append(request)
-        else:
-            too_long += 1
-        if len(requests) == mix.prompts:
+        taken.append(example)
+        requests += (fitting := encoder.requests(example, mix.max_prompt_tokens))
+        too_long += max(len(example.logged_turns), 1) - len(fitting)
+        if len(requests) >= mix.prompts:
             break
+    del requests[mix.prompts :]
     if not requests:
         raise DDTreeError(f"{group}.{key} hold no prompt of at most {mix.max_prompt_tokens} tokens")
 
-    encoder.warn_of_rendered_text([example for _, example in queue[: len(requests) + too_long]])
-    announce(requests)
+    encoder.warn_of_rendered_text(taken)
+    announce(requests, cut_turns=sum(example.cut_turns for example in taken if example.logged_turns))
+    if cut := sum(len(request.answer or ()) > mix.max_tokens for request in requests):
+        print(f"         {cut:,} answers are cut to {group}.max_tokens={mix.max_tokens}")
     if too_long:
         print(f"         {too_long:,} more are left out, being longer than {group}.max_prompt_tokens")
     return requests

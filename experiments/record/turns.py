@@ -49,7 +49,7 @@ def make_encoder(target: str, data: DataSettings) -> Encoder:
 @dataclass(frozen=True)
 class Workload:
     examples: list[Example]
-    first: list[Request]  # each example's first turn
+    known: list[list[Request]]  # for each example, the turns that need no decoding: the logged, or the first
     encoder: Encoder
 
     @classmethod
@@ -57,19 +57,27 @@ class Workload:
         """Read the prompts, check them against the checkpoint `target`, and print what was read."""
         examples = load_examples(data)
         encoder = make_encoder(target, data)
-        first = [encoder.request(example) for example in examples]
+        workload = cls(examples, [encoder.requests(example) for example in examples], encoder)
         encoder.warn_of_rendered_text(examples)
-        announce(first, cut_turns=sum(example.cut_turns for example in examples))
-        return cls(examples, first, encoder)
+        announce(workload.first, cut_turns=sum(example.cut_turns for example in examples))
+        return workload
+
+    @property
+    def first(self) -> list[Request]:
+        return [request for requests in self.known for request in requests]
 
     @property
     def digest(self) -> str:
         """It changes with anything in the rows that changes the results."""
         content = []
-        for example, request in zip(self.examples, self.first, strict=True):
-            # Stored runs hold this digest, so a request with no settings and no answer adds neither.
-            logged = [dict(request.sampling), request.answer] if request.sampling or request.answer else []
-            content.append([request.ids, example.later_turns, *logged])
+        for example, requests in zip(self.examples, self.known, strict=True):
+            for request in requests:
+                # Stored runs hold this digest, so a request with no settings and no answer adds neither.
+                logged = (
+                    [dict(request.sampling), request.answer] if request.sampling or request.answer else []
+                )
+                shared = [request.shared] if request.shared else []
+                content.append([request.new_ids, example.later_turns, *logged, *shared])
         return sha256_of(content)
 
     def with_later_turns(
@@ -77,7 +85,7 @@ class Workload:
     ) -> list[Request]:
         """Each example's turns in order. The answers between them are kept in `folder`."""
         examples = list(self.examples)
-        conversations = [[request] for request in self.first]
+        conversations = [list(requests) for requests in self.known]
         for turn in count(1):
             going_on = [index for index, example in enumerate(examples) if example.later_turns]
             if not going_on:
@@ -92,8 +100,10 @@ class Workload:
             for index, file in files.items():
                 answer = read_stored(file, SavedAnswer, ANSWER_FORMAT)
                 examples[index] = _after(examples[index], answer.text)
-                request = self.encoder.request(examples[index], turn + 1)
-                conversations[index].append(replace(request, key=f"{self.first[index].key}-{turn + 1}"))
+                origin = f"{examples[index].origin}, turn {turn + 1}"
+                request = self.encoder.request(replace(examples[index], origin=origin))
+                key = f"{conversations[index][0].key}-{turn + 1}"
+                conversations[index].append(replace(request, turn=turn + 1, key=key))
         return [request for conversation in conversations for request in conversation]
 
 
@@ -103,12 +113,16 @@ def announce(requests: Sequence[Request], cut_turns: int = 0) -> None:
     names = [f"{name} ({number:,})" if len(sources) > 1 else name for name, number in sources.items()]
     summary = f"prompts: {len(requests):,} from {', '.join(names)}"
     if cut_turns:
-        summary += f"; data.turns leaves out {cut_turns:,} later turn{'s' * (cut_turns > 1)}"
-    starts = [f"         {_quoted(request.start)}" for request in requests[:SHOWN_PROMPTS]]
+        which = "earlier" if requests[0].answer else "later"
+        summary += f"; data.turns leaves out {cut_turns:,} {which} turn{'s' * (cut_turns > 1)}"
+    openings = [request for request in requests if request.earlier is None]
+    starts = [f"         {_quoted(request.start)}" for request in openings[:SHOWN_PROMPTS]]
+    if dialects := dict.fromkeys(request.dialect for request in requests if request.dialect):
+        starts.append(f"dialect: {', '.join(dialects)}")
     # A prompt may hold characters that the terminal's encoding lacks.
     encoding = sys.stdout.encoding or "utf-8"
     print("\n".join([redact(summary), *starts]).encode(encoding, "backslashreplace").decode(encoding))
-    _warn_of_repeats(requests)
+    _warn_of_repeats(openings)
 
 
 def _warn_of_repeats(requests: Sequence[Request]) -> None:

@@ -33,8 +33,8 @@ class Prompts:
             requests = mix_prompts(train, "train", settings)
         else:
             requests = recorded_requests(Path(train.recording).expanduser(), settings)
-        if cut := sum(len(request.answer or ()) > train.max_tokens for request in requests):
-            print(f"         {cut:,} answers are cut to train.max_tokens={train.max_tokens}")
+            if cut := sum(len(request.answer or ()) > train.max_tokens for request in requests):
+                print(f"         {cut:,} answers are cut to train.max_tokens={train.max_tokens}")
 
         held_out = _hold_out(requests, train)
         trained = sorted(set(range(len(requests))) - set(held_out))

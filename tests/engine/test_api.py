@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from tokenizers import Tokenizer, decoders, models
 import ddtree
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.builders import BestFirst
+from ddtree.engine.request import Request
 from ddtree.engine.text import TextStream
 from ddtree.prompts import load_tokenizer
 from tests.engine.common import GREEDY, PROMPTS, oracle_for, tokens_of, with_oracle
+from tests.experiments.data.chat import byte_fallback_tokenizer
 from tests.tiny import EOS, VOCAB
 
 
@@ -118,6 +121,24 @@ def test_streamed_text_waits_for_whole_characters_and_survives_a_stray_byte():
         stream.append(token, may_stop=True)
         texts.append(stream.settled)
     assert texts[:3] == ["a", "a", "aé"] and texts[-1].startswith("aé") and texts[-1].endswith("aa")
+
+
+def test_a_stop_token_is_no_part_of_the_text(engine, free):
+    words = free[0].text.split()
+    params = replace(GREEDY, stop_token_ids=[free[0].token_ids[3]])
+    (output,) = engine.generate(PROMPTS[:1], params)
+    assert (output.text, output.token_ids) == (" ".join(words[:3]), free[0].token_ids[:4])
+    assert "".join(delta.text for delta in engine.stream(PROMPTS[:1], params)) == output.text
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_text_follows_its_prompt_and_leaves_out_a_character_that_was_cut(target, streamed):
+    params = replace(GREEDY, max_tokens=4, ignore_eos=True)
+    request = Request(0, 0, [0], params, target, byte_fallback_tokenizer())
+    if streamed:
+        request.follow_text()
+    reports = (SimpleNamespace(token_ids=[token], logprobs=[0.0]) for token in (0, 1, 2, 1))
+    assert "".join(request.take(report).text for report in reports) == request.output.text == " aé"
 
 
 def test_tools_reach_the_chat_template(checkpoint, target):

@@ -1,22 +1,26 @@
-"""Logged requests against the code behind vLLM's chat and completions endpoints. No engine is started."""
+"""Logged requests against the code behind vLLM's four endpoints. No engine is started."""
 
 import asyncio
 import copy
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 from transformers import LlamaConfig
 
+from ddtree.engine.text import output_text
 from ddtree.experiments.data import Encoder
 from ddtree.prompts import encode
 from tests.cli import write_jsonl
-from tests.experiments.data.chat import AGENT, PLAIN, VOCAB, make_tokenizer
+from tests.experiments.data.chat import AGENT, PLAIN, VOCAB, byte_fallback_tokenizer, make_tokenizer
 from tests.experiments.data.common import assistant, load, user
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 CONTEXT = 2048
+IS_0_35 = vllm.__version__.startswith("0.35.")
 # This shows every field that a template is given, in its order.
 ECHO = """\
 {{ tools | tojson }}{{ documents | tojson }}
@@ -132,15 +136,14 @@ class Endpoints:
     def server(self, template):
         from vllm.renderers.online_renderer import OnlineRenderer
 
-        return OnlineRenderer(
-            self.model_config,
-            self.renderer,
-            request_logger=None,
-            chat_template=template,
-            chat_template_content_format="auto",
-            enable_auto_tools=True,
-            tool_parser="hermes",
-        )
+        options = {"request_logger": None, "enable_auto_tools": True, "tool_parser": "hermes"}
+        if hasattr(self.renderer, "set_chat_template_config"):  # from vLLM 0.36 on
+            from vllm.renderers.types import ChatTemplateConfig
+
+            self.renderer.set_chat_template_config(ChatTemplateConfig(chat_template=template))
+        else:
+            options |= {"chat_template": template, "chat_template_content_format": "auto"}
+        return OnlineRenderer(self.model_config, self.renderer, **options)
 
     def chat(self, template, body):
         """The prompt's token ids, or None if the template refuses it."""
@@ -153,6 +156,28 @@ class Endpoints:
         except VLLMValidationError:
             return None
         return prompt["prompt_token_ids"]
+
+    def messages(self, template, body):
+        from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+        from vllm.entrypoints.anthropic.serving import (
+            AnthropicServingMessages,
+            DisabledThinkingEffortResolver,
+        )
+
+        server, request = self.server(template), AnthropicMessagesRequest(**body)
+        chat = AnthropicServingMessages.to_chat_completion_request(
+            request,
+            merge_inline_system=AnthropicServingMessages._should_merge_inline_system(server),
+            disabled_thinking_effort=asyncio.run(DisabledThinkingEffortResolver(server).resolve_for(request)),
+        )
+        _, (prompt,) = asyncio.run(server.render_chat(chat))
+        return prompt["prompt_token_ids"]
+
+    def responses(self, template, body):
+        from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+        rendered = asyncio.run(self.server(template).render_responses(ResponsesRequest(**body)))
+        return rendered.engine_input["prompt_token_ids"]
 
     def completions(self, body):
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
@@ -193,5 +218,115 @@ def test_logs_and_the_api_get_the_chat_endpoints_tokens(endpoints, tmp_path, tem
 
 @pytest.mark.parametrize("body", COMPLETIONS)
 def test_logs_get_the_completions_endpoints_tokens(endpoints, tmp_path, body):
+    if body.get("truncation_side") == "left" and IS_0_35:
+        pytest.skip("vLLM 0.35 cuts off the tokenizer's first token too, and ddtree follows 0.36")
     found = from_log(tmp_path, make_tokenizer(PLAIN), "/v1/completions", body)
     assert found == endpoints.completions(body)
+
+
+# Anthropic's Messages
+
+USE = {"type": "tool_use", "id": "c1", "name": "add", "input": {"y": 2, "x": "é"}}
+THOUGHT = {"type": "thinking", "thinking": "Hm", "signature": "s"}
+OWN_TOOLS = [
+    {"input_schema": SCHEMA, "name": "add", "description": "Adds", "strict": True, "cache_control": {}},
+    {"name": "now", "input_schema": {"properties": {}}, "defer_loading": True},
+]
+
+
+def used(content, *after):
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": content, "is_error": True}
+    blocks = [THOUGHT, *parts("On", "", "it"), THOUGHT, USE, USE | {"id": "c2", "input": {}}]
+    return {"messages": [user("Add"), assistant(blocks), user([*after, result])], "tools": OWN_TOOLS}
+
+
+ANTHROPIC = {
+    "system": HI | {"system": f"{HEADER}\nBe brief"},
+    "system blocks": HI | {"system": parts(f"{HEADER}\nHidden", "A", "", "B")},
+    "inline system": {"system": "A", "messages": [user("a"), said("system", parts("B", "C")), user("b")]},
+    "parts": {"messages": [user(parts("a", "", "b"))]},
+    "result": used("3"),
+    "no result": used(None),
+    "result in parts": used(parts("1", "", "2"), *parts("Go on")),
+    "tool reference": used([*parts("See"), {"type": "tool_reference", "tool_name": "now"}]),
+    "redacted": {"messages": [user("a"), assistant([{"type": "redacted_thinking", "data": "x"}]), user("b")]},
+    "no thinking": HI | {"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}},
+    "thinking": HI | {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}},
+    "arguments": HI | {"thinking": {"type": "disabled"}, "chat_template_kwargs": {"enable_thinking": True}},
+}
+
+# OpenAI's Responses
+
+CALL = {"type": "function_call", "call_id": "c1", "name": "add", "arguments": '{"y": 2, "x": "é"}'}
+OUTPUT = {"type": "function_call_output", "call_id": "c1", "output": "3"}
+REASONING = {
+    "type": "reasoning",
+    "id": "r",
+    "summary": [],
+    "content": [{"type": "reasoning_text", "text": "Hm"}],
+}
+SUMMARY = {"type": "reasoning", "id": "r", "summary": [{"type": "summary_text", "text": "In short"}]}
+WRITTEN = assistant([{"type": "output_text", "text": text, "annotations": []} for text in ("On", "it")])
+WRITTEN |= {"type": "message", "id": "m", "status": "completed"}
+FLAT_TOOL = {"type": "function", "parameters": SCHEMA, "name": "add", "strict": False}
+GRAMMAR = {"type": "grammar", "syntax": "regex", "definition": "a+"}
+CUSTOM_CALL = {"type": "custom_tool_call", "call_id": "c1", "name": "patch", "input": "aé"}
+RESPONSES = {
+    "text": {"input": "Hi", "instructions": "Be brief", "truncation": "auto"},
+    "developer": {
+        "instructions": "A",
+        "input": [said("developer", "B"), user([{"type": "input_text", "text": "a"}])],
+    },
+    "calls": {"input": [user("Add"), REASONING, WRITTEN, CALL, CALL, OUTPUT, OUTPUT], "tools": [FLAT_TOOL]},
+    "steps": {
+        "input": [user("Add"), CALL, SUMMARY, OUTPUT, REASONING, REASONING, assistant("3"), user("So")]
+    },
+    "result in parts": {
+        "input": [user("a"), CALL, OUTPUT | {"output": [{"type": "input_text", "text": "3"}]}]
+    },
+    "custom": {
+        "input": [user("Fix"), CUSTOM_CALL, OUTPUT | {"type": "custom_tool_call_output"}],
+        "tools": [{"type": "custom", "name": "patch", "description": "Edits"}],
+    },
+    "namespace": {
+        "input": [user("Add"), CALL | {"namespace": "math"}, OUTPUT],
+        "tools": [{"type": "namespace", "name": "math", "description": "D", "tools": [FLAT_TOOL]}],
+    },
+    "hosted tool": {"input": "Hi", "tools": [{"type": "web_search"}, FLAT_TOOL]},
+    "no effort": {"input": "Hi", "reasoning": {"effort": "none"}},
+    "effort": {"input": "Hi", "reasoning": {"effort": "low"}},
+    "continued": {"input": [user("Hi"), WRITTEN | {"status": "incomplete"}]},
+}
+if not IS_0_35:
+    RESPONSES["grammar"] = {"input": "Hi", "tools": [{"type": "custom", "name": "run", "format": GRAMMAR}]}
+# This one thinks whatever the effort.
+ALWAYS_THINKS = "{{ 'low' if reasoning_effort == 'low' else 'max' }}" + PLAIN
+SOME_TEMPLATES = {name: TEMPLATES[name] for name in ("agent", "echo", "loop")} | {"thinks": ALWAYS_THINKS}
+
+
+@pytest.mark.parametrize("template", SOME_TEMPLATES.values(), ids=SOME_TEMPLATES)
+@pytest.mark.parametrize(
+    ("api", "bodies"), [("messages", ANTHROPIC), ("responses", RESPONSES)], ids=["a", "r"]
+)
+def test_logs_get_the_tokens_of_the_other_two_apis(endpoints, tmp_path, api, bodies, template):
+    tokenizer = make_tokenizer(template)
+    for name, body in bodies.items():
+        body = (
+            body | {"model": "m"} | ({"max_tokens": 9, "stop_sequences": ["x"]} if api == "messages" else {})
+        )
+        expected = getattr(endpoints, api)(template, copy.deepcopy(body))
+        for url in (f"/v1/{api}", None):  # A log need not name the endpoint.
+            (ids,) = from_log(tmp_path, tokenizer, url, body)
+            assert tokenizer.decode(ids) == tokenizer.decode(expected) and ids == expected, name
+
+
+@pytest.mark.parametrize("ends_in_stop_token", [False, True])
+def test_an_outputs_text_is_that_of_vllms_detokenizer(ends_in_stop_token):
+    from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
+
+    tokenizer = byte_fallback_tokenizer()
+    request = SimpleNamespace(request_id="", prompt_token_ids=[0], sampling_params=vllm.SamplingParams())
+    for tokens in itertools.product(range(len(tokenizer)), repeat=3):
+        theirs = FastIncrementalDetokenizer(tokenizer, request)
+        theirs.update(list(tokens), ends_in_stop_token)
+        assert output_text(tokenizer, [0], tokens[: 3 - ends_in_stop_token]) == theirs.output_text, tokens

@@ -46,3 +46,12 @@ def make_tokenizer(template):
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, chat_template=template, bos_token="<bos>", eos_token="<end>"
     )
+
+
+def byte_fallback_tokenizer():
+    """As Llama 2's: a word holds the space before it, which is dropped at the start of a text."""
+    vocabulary = {"▁a": 0, "<0xC3>": 1, "<0xA9>": 2, "<0xFF>": 3}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

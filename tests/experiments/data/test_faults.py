@@ -99,7 +99,7 @@ def peak_bytes(work):
     ("name", "start", "unit", "limit", "message"),
     [
         ("a.txt.gz", b"", b"a", "MAX_FILE_BYTES", "more than the limit of 1,000 bytes"),
-        ("a.txt.gz", b"", b"a\n", "MAX_ROWS", "line 1001: .* 1,000 rows; set data.limit"),
+        ("a.txt.gz", b"", b"a\n", "MAX_ROWS", "more than the limit of 1,000 rows; set data.limit"),
         ("a.txt.gz", b"a\n", b"a", "MAX_ROW_CHARS", "line 2: the row is longer"),
         ("a.csv.gz", b"prompt\n", b"a", "MAX_ROW_CHARS", "line 2: the row is longer"),
         ("a.jsonl.gz", GOOD + b'{"prompt": "', b"a", "MAX_ROW_CHARS", "line 2: the row is longer"),
@@ -117,6 +117,23 @@ def test_a_file_past_a_limit_is_refused_without_being_held(
             load(tmp_path / name)
 
     assert peak_bytes(refuse) < 8_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"prompt": 5}\n' * 11),
+        ("a.json", str([{"prompt": 5}] * 11).replace("'", '"')),
+        ("a.tsv", "id\tprompt\n" + '1\t" \n"\n' * 11),
+    ],
+)
+def test_too_many_rows_are_refused_before_any_is_read(tmp_path, monkeypatch, name, text):
+    """Every row is broken, so reading one gives another error."""
+    (tmp_path / name).write_text(text)
+    for limit, message in {10: "more than the limit of 10 rows", 11: "must hold text|is empty"}.items():
+        monkeypatch.setattr(limits, "MAX_ROWS", limit)
+        with pytest.raises(DDTreeError, match=message):
+            load(tmp_path / name)
 
 
 def test_a_small_parquet_file_of_repeated_rows_counts_at_its_full_size(tmp_path, monkeypatch):

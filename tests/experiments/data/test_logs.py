@@ -57,7 +57,9 @@ def test_one_warning_names_the_settings_that_are_not_used(read):
     with pytest.warns(UserWarning) as caught:
         first, _ = read(HI | SETTINGS, HI | {"extra_body": {"top_k": 20}, "n": 1, "stop": None})
     (warning,) = caught
-    assert "chat_template_kwargs, max_tokens, presence_penalty, top_k are not" in str(warning.message)
+    assert "chat_template_kwargs, extra_body.top_k, max_tokens, presence_penalty are not" in str(
+        warning.message
+    )
     assert "data.row_settings=true" in str(warning.message)
     assert not first.sampling and decode(first.ids).endswith("<think>")
 
@@ -164,8 +166,6 @@ def test_a_logged_answer_is_what_the_model_wrote(read, row, template, written):
     ("row", "options", "cause"),
     [
         (HI, {}, "needs an answer in each row"),
-        ({"messages": [user("Hi"), assistant("")]}, {}, "the logged answer is empty"),
-        (HI | {"response": {"error": "busy"}}, {}, "`response` must hold the answer"),
         (HI | {"response": "a" * 200}, {}, "with its answer it has 222 tokens"),
         (HI | {"output_token_ids": [999]}, {}, "token ids must be from"),
         (response(message=THOUGHT), {}, "can't write this answer"),

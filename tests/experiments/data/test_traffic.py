@@ -74,7 +74,11 @@ def test_each_row_is_decoded_with_its_own_settings(job):
 def test_without_the_key_the_run_says_what_it_read_and_what_it_left(job, capsys):
     with pytest.warns(UserWarning, match="chat_template_kwargs, .*presence_penalty.*data.row_settings=true"):
         assert run(*job, "baselines=[]", "hydra.run.dir=out") == 0
-    assert 'prompts: 3 from log\n         "t10 t11"\n         "t12"\n' in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert (
+        'prompts: 3 from log\n         "t10 t11"\n         "t12"\n' in printed
+        and "dialect: chat\n" in printed
+    )
     assert results("out")[0]["token_ids"] == results("out")[2]["token_ids"]
 
 

@@ -1,31 +1,24 @@
-"""From the conversations of logs and fine-tuning sets to OpenAI's messages."""
+"""Conversations in data sets: OpenAI's messages, ShareGPT's and Gemini's."""
 
 from typing import Any
 
 from ddtree.errors import DDTreeError
 from ddtree.prompts import content_parts
 
-from .fault import Fault
-from .row import is_blank, read_cell, read_list
+from ..envelopes import Entry
+from ..fault import Fault
+from ..row import ROLES, Row, is_blank, read_cell, read_list
+from ..settings import DataSettings
+from .base import Dialect, Reading
 
-ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "chatbot", "function_call"), "assistant"),
-    "observation": "tool",
-}
 ROLE_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text", "parts")
 # A message that has none of these and no content holds its text under a name that isn't known.
 INSTEAD_OF_CONTENT = ("tool_calls", "function_call", "refusal", "reasoning", "reasoning_content")
 
 
-def is_message(value: Any) -> bool:
-    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
-    if keys >= {"role", "content"} or keys >= {"from", "value"}:
-        return True
-    # A row may have a `role` and a `text` too, such as a part to play and what is said to it.
-    return keys in ({"role", "text"}, {"role", "parts"}) and str(value.get("role")).lower() in ROLES
+def read(entry: Entry, data: DataSettings) -> Reading:
+    return Reading([read_messages(entry.prompt)], read_tools(entry.row))
 
 
 def read_messages(items: list[Any]) -> list[dict[str, Any]]:
@@ -66,21 +59,8 @@ def read_message(item: Any) -> dict[str, Any]:
     return {"role": role, "content": content, **others}
 
 
-def history_messages(history: Any) -> list[dict[str, Any]]:
-    """Alpaca's `history`, which is a list of [question, answer] pairs or of messages."""
-    items = read_list("history", history)
-    if all(isinstance(item, dict) for item in items):
-        return read_messages(items)
-    messages = []
-    for pair in items:
-        if not (isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
-            raise Fault("`history` must be a list of [question, answer] pairs")
-        messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-    return messages
-
-
-def read_tools(cell: Any) -> list[dict[str, Any]] | None:
-    tools = read_list("tools", cell)
+def read_tools(row: Row) -> list[dict[str, Any]] | None:
+    tools = read_list("tools", row.get("tools"))
     if not all(isinstance(tool, dict) for tool in tools):
         raise Fault("`tools` must be a list of objects")
     return [_without_padding(tool) for tool in tools] or None
@@ -94,3 +74,6 @@ def _without_padding(schema: Any) -> Any:
     if isinstance(properties := cleaned.get("properties"), dict):
         cleaned["properties"] = {name: value for name, value in properties.items() if value is not None}
     return cleaned
+
+
+DIALECT = Dialect("conversation", lambda entry: bool(entry.objects), read)
