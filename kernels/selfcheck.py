@@ -84,10 +84,10 @@ def first_that_works(
 ) -> Kernel:
     """The first candidate that passes, else the reference. A warning names each one that fails."""
     for kernel, next_best in zip(candidates, [*candidates[1:], reference], strict=True):
-        found = fault(name, kernel, reference, device, dtype)
-        if found is None:
+        failure = fault(name, kernel, reference, device, dtype)
+        if failure is None:
             return kernel
-        problem = f"The Triton kernel {name} {found}."
+        problem = f"The Triton kernel {name} {failure}."
         try:
             torch.ones(1, device=device).cpu()
         except RuntimeError as cause:  # after an illegal address, CUDA refuses all further work

@@ -48,10 +48,10 @@ def ingredient_gains(samplings: Mapping[str, Sequence[IngredientGain]], title: s
             "outputs that don't loop": [row.ratio_without_loops or Estimate() for row in rows],
         }
         for index, (label, ratios) in enumerate(series.items()):
-            places = [place + 0.24 * index - 0.12 for place in range(len(rows))]
+            heights = [line + 0.24 * index - 0.12 for line in range(len(rows))]
             style = series_style(index)
-            panel.plot([ratio.value for ratio in ratios], places, linestyle="", label=label, **style)
-            panel.hlines(places, [r.low for r in ratios], [r.high for r in ratios], style["color"])
+            panel.plot([ratio.value for ratio in ratios], heights, linestyle="", label=label, **style)
+            panel.hlines(heights, [r.low for r in ratios], [r.high for r in ratios], style["color"])
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_yticks(range(len(rows)), [row.tree for row in rows])
         panel.set_xlabel(f"accept length over ddtree's\n{literal(name)}, budget {rows[0].budget}")

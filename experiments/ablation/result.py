@@ -12,7 +12,7 @@ DEEP = 8
 
 
 @dataclass(frozen=True)
-class Gain:
+class AdaptiveGain:
     """One tree against `ddtree`, at one budget and on `count` prompts."""
 
     budget: int
@@ -24,7 +24,7 @@ class Gain:
 
 
 @dataclass(frozen=True)
-class GroupGain(Gain):
+class GroupGain(AdaptiveGain):
     """Of the adaptive tree, on one group of the prompts."""
 
     prompts: str
@@ -35,7 +35,7 @@ class GroupGain(Gain):
 
 
 @dataclass(frozen=True)
-class IngredientGain(Gain):
+class IngredientGain(AdaptiveGain):
     tree: str
     ratio_without_loops: Annotated[Estimate | None, Field(alias="ratio without loops")]
 

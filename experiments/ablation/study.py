@@ -25,7 +25,15 @@ from ddtree.files import atomic, damaged, read_stored, write_json, write_stored
 from ddtree.recordings import Recording
 
 from .report import ablation_report
-from .result import ABLATION_FILE, DEEP, AblationResult, Gain, GroupGain, IngredientGain, SamplingResult
+from .result import (
+    ABLATION_FILE,
+    DEEP,
+    AblationResult,
+    AdaptiveGain,
+    GroupGain,
+    IngredientGain,
+    SamplingResult,
+)
 from .settings import AblationSettings
 
 EVERYTHING = {"table": True, "context": True, "noise": True, "adapter": True}
@@ -65,11 +73,11 @@ def run(settings: AblationSettings, folder: Path) -> None:
         return AdaptiveHead.load(file, head.sources.vocab_size)
 
     samplings = []
-    for place, setting in enumerate(study.samplings):
+    for number, setting in enumerate(study.samplings):
         sampled = settings.changed(sampling=setting.sampling)
         chosen = [requests[i] for i in _first_of_each([r.source for r in requests], setting.limit)]
         recording = record(sampled, chosen, max(LATTICE_WIDTH, *study.budgets), models)
-        arms = _Arms(recording, head_of, folder / f"{place}")
+        arms = _Arms(recording, head_of, folder / f"{number}")
         variants = ["unfitted"] * bool(head.scorer) + list(INGREDIENTS) * bool(settings.fit.sources)
         variants = [arm for arm in variants if sampled.sampling.temperature or "noise" not in arm]
         variants = [arm for arm in variants if settings.fit.adapter.passes or "adapter" not in arm]
@@ -158,16 +166,18 @@ class _Arms:
         for name, members in groups.items():
             if not members:
                 continue
-            own = {arm: [histograms[index] for index in members] for arm, histograms in arms.items()}
-            without_context = own.get(WITHOUT_CONTEXT)
+            group = {arm: [histograms[index] for index in members] for arm, histograms in arms.items()}
+            without_context = group.get(WITHOUT_CONTEXT)
             rows.append(
                 GroupGain(
-                    **vars(_gain(own["adaptive"], own["ddtree"], budget)),
+                    **vars(_gain(group["adaptive"], group["ddtree"], budget)),
                     prompts=name,
-                    chain=_length(own["chain"]),
-                    ddtree=_length(own["ddtree"]),
-                    over_chain=paired_gain(own["adaptive"], own["chain"]),
-                    without_context=paired_gain(without_context, own["ddtree"]) if without_context else None,
+                    chain=_length(group["chain"]),
+                    ddtree=_length(group["ddtree"]),
+                    over_chain=paired_gain(group["adaptive"], group["chain"]),
+                    without_context=paired_gain(without_context, group["ddtree"])
+                    if without_context
+                    else None,
                 )
             )
         return rows
@@ -194,12 +204,12 @@ def _length(histograms: Histograms) -> Estimate:
     return Estimate.of(accept_length_draws(histograms))
 
 
-def _gain(ours: Histograms, ddtree: Histograms, budget: int) -> Gain:
+def _gain(ours: Histograms, ddtree: Histograms, budget: int) -> AdaptiveGain:
     bootstrap = Bootstrap(len(ours))
-    reached, ddtree_reached = (bootstrap.totals(reach_counts(own, DEEP)) for own in (ours, ddtree))
+    reached, ddtree_reached = (bootstrap.totals(reach_counts(arm, DEEP)) for arm in (ours, ddtree))
     deep = reached[:, DEEP] / reached[:, 0]
     ddtree_deep = ddtree_reached[:, DEEP] / ddtree_reached[:, 0]
-    return Gain(
+    return AdaptiveGain(
         budget=budget,
         count=len(ours),
         length=_length(ours),

@@ -65,7 +65,7 @@ class FitSection(PromptMix):
 
 
 class FitSettings(Settings):
-    """These keys are the harness's, because both `fit` and `ablation` fit heads."""
+    """The keys of `fit`, which `ablation` has too."""
 
     fit: FitSection = FitSection()
 
@@ -123,9 +123,9 @@ class Material:
             self.vocab_size, self.table if table else None, context, ENGINE_NOISE if noise else None
         )
         fit = self.settings.fit
-        own_adapter = self.adapter if adapter else None
-        scorer = fit_scorer(chain.from_iterable(self.recordings), sources, fit.steps, fit.seed, own_adapter)
-        return AdaptiveHead(sources, scorer, own_adapter)
+        kept = self.adapter if adapter else None
+        scorer = fit_scorer(chain.from_iterable(self.recordings), sources, fit.steps, fit.seed, kept)
+        return AdaptiveHead(sources, scorer, kept)
 
 
 def _adapter(

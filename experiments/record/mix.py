@@ -14,7 +14,7 @@ from ddtree.files import sha256_of
 from .turns import announce, make_encoder
 
 
-class Source(Section):
+class WeightedSource(Section):
     path: str
     weight: float = Field(gt=0)
 
@@ -22,7 +22,7 @@ class Source(Section):
 class PromptMix(Section):
     """The keys that `train` and `fit` share."""
 
-    sources: list[Source] = Field(default=[])
+    sources: list[WeightedSource] = Field(default=[])
     prompts: Count
     max_prompt_tokens: Count = 192
     max_tokens: Count = 256

@@ -114,11 +114,11 @@ class VllmBackend:
     def continuations(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
     ) -> Iterator[tuple[int, Continued]]:
-        for index, found in self._engine.continuations(prompts, params):
-            text = found.text_before_stop
+        for index, output in self._engine.continuations(prompts, params):
+            text = output.text_before_stop
             if text is None:
-                text = self.tokenizer.decode(found.token_ids, skip_special_tokens=True)
-            yield index, Continued(found.token_ids, text)
+                text = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
+            yield index, Continued(output.token_ids, text)
 
     def candidates(
         self, tokens: Tensor, first: int, widths: Mapping[int, int]

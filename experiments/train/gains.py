@@ -16,7 +16,7 @@ FEWEST_PROMPTS = 5  # Resampling fewer gives an interval that is far too narrow.
 
 
 @dataclass(frozen=True)
-class Gain:
+class TrainingGain:
     """On one set of prompts. A new drafter has only an `after`."""
 
     prompts: int
@@ -27,7 +27,7 @@ class Gain:
     @classmethod
     def of(
         cls, after: Sequence[Histogram], before: Sequence[Histogram] | None = None, *, depth: int
-    ) -> "Gain":
+    ) -> "TrainingGain":
         if before is None:
             return cls(len(after), None, Acceptance.of(after, depth), None)
         gain = paired_gain(after, before)
@@ -46,10 +46,10 @@ class Gain:
 
 @dataclass(frozen=True)
 class Gains:
-    sets: dict[str, Gain]  # by HELD_OUT, or by the file of `train.test_sources`
+    sets: dict[str, TrainingGain]  # by HELD_OUT, or by the file of `train.test_sources`
 
 
-def report_gains(sets: Mapping[str, Gain], folder: Path) -> None:
+def report_gains(sets: Mapping[str, TrainingGain], folder: Path) -> None:
     write_stored(folder / GAINS_FILE, Gains(dict(sets)), GAINS_FORMAT)
     print(
         "\nThe chain's accept length on prompts that it never learnt from, with 95% intervals over prompts:"
@@ -66,7 +66,7 @@ def report_gains(sets: Mapping[str, Gain], folder: Path) -> None:
         )
 
 
-def _row(name: str, gain: Gain) -> dict[str, object]:
+def _row(name: str, gain: TrainingGain) -> dict[str, object]:
     row: dict[str, object] = {"set": name, "prompts": gain.prompts, "tokens": gain.after.tokens}
     if gain.before is None:
         return row | {"accept length": gain.after.accept_length_interval}
@@ -78,7 +78,7 @@ def _row(name: str, gain: Gain) -> dict[str, object]:
     }
 
 
-def _depth_rows(gain: Gain) -> list[dict[str, str]]:
+def _depth_rows(gain: TrainingGain) -> list[dict[str, str]]:
     sides = {"before": gain.before, "after": gain.after}
     return [
         {"depth": name} | {str(depth): f"{share:.0%}" for depth, share in enumerate(side.survival, 1)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.record.mix import Source, mix_digest, mix_prompts
+from ddtree.experiments.record.mix import WeightedSource, mix_digest, mix_prompts
 
 from .recorded import recorded_requests
 from .settings import TrainSection, TrainSettings
@@ -96,7 +96,9 @@ def _hold_out(requests: Sequence[Request], train: TrainSection) -> list[int]:
 
 def _test_requests(path: str, learnt: Sequence[Request], settings: TrainSettings) -> list[Request]:
     train = settings.train
-    mix = train.model_copy(update={"sources": [Source(path=path, weight=1)], "prompts": train.test_prompts})
+    mix = train.model_copy(
+        update={"sources": [WeightedSource(path=path, weight=1)], "prompts": train.test_prompts}
+    )
     # `data.answers=logged` is for the log. A test set's own answers are people's, not the target's.
     unanswered = settings.changed(data={"answers": "generated"})
     requests = mix_prompts(mix, "train", unanswered, key="test_sources")

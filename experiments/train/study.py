@@ -24,7 +24,7 @@ from ddtree.training.drafter.loop import distil
 from ddtree.training.drafter.loss import Distillation
 from ddtree.training.drafter.start import new_backbone, read_dflash, with_markov_head
 
-from .gains import HELD_OUT, Gain, report_gains
+from .gains import HELD_OUT, TrainingGain, report_gains
 from .measure import chain_histograms
 from .prompts import Prompts
 from .settings import TrainRecord, TrainSection, TrainSettings
@@ -98,7 +98,7 @@ def _train(
 
 def _measure(
     backend: EngineBackend, prompts: Prompts, answers: Sequence[Answer], train: TrainSection, folder: Path
-) -> dict[str, Gain]:
+) -> dict[str, TrainingGain]:
     """The gain on each set. Both drafters are loaded as a server would, each with its own shortlist."""
     target = backend.target
     names = [str(name) for name in (folder / DRAFTER_FOLDER, train.init) if name]
@@ -110,7 +110,7 @@ def _measure(
     for number, (path, requests) in enumerate(prompts.tests.items()):
         sets[path] = requests, collect(backend, requests, train, folder / f"test-{number}")
     return {
-        name: Gain.of(*chain_histograms(target, drafters, *texts), depth=new.depth(new.block_size))
+        name: TrainingGain.of(*chain_histograms(target, drafters, *texts), depth=new.depth(new.block_size))
         for name, texts in sets.items()
     }
 

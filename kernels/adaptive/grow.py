@@ -2,7 +2,7 @@
 """The adaptive tree in Triton: a beam search of two launches a level.
 
 In the first, each node of the level scores its proposals. In the second, each offer counts those that beat
-it, which gives its place on the next level with no sort. An offer that `budget` nodes already beat is
+it, which gives its rank on the next level with no sort. An offer that `budget` nodes already beat is
 dropped, so the levels that a tree doesn't reach cost two empty launches.
 
 The kernels know a lattice of any number of states, and a text to search. They don't know where either
@@ -29,7 +29,7 @@ class _Levels(NamedTuple):
 
     score: Tensor  # -inf where there is no node
     token: Tensor
-    parent: Tensor  # its place on the level above
+    parent: Tensor  # its rank on the level above
 
 
 class _Trails(NamedTuple):
@@ -59,14 +59,14 @@ def _count_ahead(scores, index, rivals_ptr, rival_count):
 def _count_nodes(scores_ptr, count):
     nodes = tl.zeros((RIVALS,), tl.int32)
     for first in range(0, count, RIVALS):
-        place = first + tl.arange(0, RIVALS)
-        nodes += (tl.load(scores_ptr + place, place < count, float("-inf")) > float("-inf")).to(tl.int32)
+        node = first + tl.arange(0, RIVALS)
+        nodes += (tl.load(scores_ptr + node, node < count, float("-inf")) > float("-inf")).to(tl.int32)
     return tl.sum(nodes)
 
 
 @triton.jit(do_not_specialize=["level", "levels", "budget"])
 def _keep_best(offers_ptr, offered_tokens_ptr, nodes, level, levels, budget):
-    """Move one node's offers to their places on the next level, if they have one."""
+    """Move one node's offers to their ranks on the next level, if they have one."""
     parent = tl.program_id(0)
     request = tl.program_id(1).to(tl.int64)
     beam = tl.num_programs(0)
@@ -77,12 +77,12 @@ def _keep_best(offers_ptr, offered_tokens_ptr, nodes, level, levels, budget):
     offer = parent * COLUMNS + tl.arange(0, COLUMNS)
     scores = tl.load(offers_ptr + offer)
     parents = _count_nodes(nodes.score + root + level * beam, beam)
-    place = _count_ahead(scores, offer, offers_ptr, parents * COLUMNS)
+    rank = _count_ahead(scores, offer, offers_ptr, parents * COLUMNS)
     # The levels above win every tie, and they hold the root, which is outside the budget.
     above = (level + 1) * beam
-    ahead = place + _count_ahead(scores, above + offer, nodes.score + root, above)
-    kept = (scores > float("-inf")) & (place < beam) & (ahead <= budget)
-    child = root + above + place
+    ahead = rank + _count_ahead(scores, above + offer, nodes.score + root, above)
+    kept = (scores > float("-inf")) & (rank < beam) & (ahead <= budget)
+    child = root + above + rank
     tl.store(nodes.score + child, scores, kept)
     tl.store(nodes.token + child, tl.load(offered_tokens_ptr + request * beam * COLUMNS + offer), kept)
     tl.store(nodes.parent + child, parent, kept)

@@ -45,11 +45,11 @@ def root_key(text_ptr, length, vocab_size, order):
 @triton.jit
 def root_matches(text_ptr, length, vocab_size):
     """[WINDOW]: for each token of the text, how many tokens before it equal the text's last ones."""
-    place = tl.arange(0, WINDOW)
+    distance = tl.arange(0, WINDOW)
     matches = tl.zeros((WINDOW,), tl.int32)
     for back in range(LONGEST_MATCH):
         wanted = tl.load(text_ptr + back, back < length, vocab_size)
-        earlier = tl.load(text_ptr + place + 1 + back, place + 1 + back < length, vocab_size)
+        earlier = tl.load(text_ptr + distance + 1 + back, distance + 1 + back < length, vocab_size)
         matches += ((matches == back) & (earlier == wanted) & (earlier < vocab_size)).to(tl.int32)
     return matches
 
@@ -80,9 +80,9 @@ def table_rows(table, table_size, keys):
 
 
 @triton.jit
-def _strength(matches, place):
+def _strength(matches, distance):
     """A match's length, then its nearness, in one number; 0 for no match."""
-    return tl.where(matches > 0, matches * WINDOW + WINDOW - 1 - place, 0)
+    return tl.where(matches > 0, matches * WINDOW + WINDOW - 1 - distance, 0)
 
 
 @triton.jit
@@ -93,10 +93,10 @@ def _vote(matches):
 @triton.jit
 def add_copies(tokens, offered, text_ptr, length, matches):
     """Put the distinct followers of the strongest matches into the last of a node's proposals."""
-    place = tl.arange(0, WINDOW)
+    distance = tl.arange(0, WINDOW)
     column = tl.arange(0, COLUMNS)
-    text = tl.load(text_ptr + place, place < length, -1).to(tl.int32)
-    strength = _strength(matches, place)
+    text = tl.load(text_ptr + distance, distance < length, -1).to(tl.int32)
+    strength = _strength(matches, distance)
     for rank in tl.static_range(COPIED):
         strongest = tl.max(strength)
         follower = tl.load(text_ptr + WINDOW - 1 - strongest % WINDOW, strongest > 0, 0).to(tl.int32)
@@ -116,11 +116,11 @@ def text_evidence(tokens, text_ptr, length, matches, matches_ptr):
     strongest = tl.zeros((COLUMNS,), tl.int32)
     uses = tl.zeros((COLUMNS,), tl.int32)
     for first in range(0, length, CHUNK):
-        place = first + tl.arange(0, CHUNK)
-        same = tokens[:, None] == tl.load(text_ptr + place, place < length, -1).to(tl.int32)[None, :]
-        lengths = tl.load(matches_ptr + place, place < length, 0).to(tl.int32)
+        distance = first + tl.arange(0, CHUNK)
+        same = tokens[:, None] == tl.load(text_ptr + distance, distance < length, -1).to(tl.int32)[None, :]
+        lengths = tl.load(matches_ptr + distance, distance < length, 0).to(tl.int32)
         votes += tl.sum(tl.where(same, _vote(lengths)[None, :], 0), 1)
-        strongest = tl.maximum(strongest, tl.max(tl.where(same, _strength(lengths, place)[None, :], 0), 1))
+        strongest = tl.maximum(strongest, tl.max(tl.where(same, _strength(lengths, distance)[None, :], 0), 1))
         uses += tl.sum(same.to(tl.int32), 1)
     all_votes = tl.maximum(tl.sum(_vote(matches)), 1)
     return votes.to(tl.float32) / all_votes.to(tl.float32), strongest, uses

@@ -58,7 +58,7 @@ class TableRows(NamedTuple):
 
 
 class ScorerWeights(NamedTuple):
-    """The parameters of a `Scorer`, in float32. Matrices are [outputs, inputs]."""
+    """The parameters of a `Scorer`, in its order and in float32. Matrices are [outputs, inputs]."""
 
     token: Tensor
     token_bias: Tensor

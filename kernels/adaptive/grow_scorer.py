@@ -1,12 +1,14 @@
 # mypy: allow-untyped-defs
 """From the evidence for a node's proposals to their chances, in Triton: `builders/adaptive/scorer.py`."""
 
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from . import grow_inputs
+from . import rule_of_thumb as rule
 from .grow_evidence import COLUMNS
 
 HIDDEN = tl.constexpr(grow_inputs.HIDDEN)
@@ -32,15 +34,18 @@ class Evidence(NamedTuple):
     noise: Any
 
 
+# Triton's interpreter looks for `tl` among a function's globals, so these get this module's.
+mixed_chance = triton.jit(FunctionType(rule.mixed_chance.__code__, globals()))
+with_noise = triton.jit(FunctionType(rule.with_noise.__code__, globals()))
+
+
 @triton.jit
 def rule_of_thumb(evidence, valid, temperature):
     """Logits [COLUMNS] with nothing fitted."""
-    longest = tl.max(evidence.match)
-    trust = longest / tl.where(tl.max(evidence.q) > 0, 2 * longest + 12, longest + 3)
-    chance = tl.where(valid, (1 - trust) * evidence.q + trust * evidence.share, 0.0)
+    chance = mixed_chance(evidence.q, evidence.share, tl.max(evidence.match), tl.max(evidence.q) > 0)
+    chance = tl.where(valid, chance, 0.0)
     rest = tl.maximum(1 - tl.sum(chance), FLOOR)
-    shift = evidence.noise - tl.where(evidence.noise != 0, 0.58 * temperature, 0.0)
-    return (tl.log(chance / rest) + shift) / (1 - 0.3 * tl.minimum(temperature, 1.0))
+    return with_noise(tl.log(chance / rest), evidence.noise, temperature)
 
 
 @triton.jit

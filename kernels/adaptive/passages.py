@@ -53,17 +53,19 @@ def _gather_text(
     request = tl.program_id(0).to(tl.int64)
     stretch = tl.arange(0, STRETCHES)
     matches = tl.load(matches_ptr + request * stretches + stretch, stretch < stretches, 0)
-    place = tl.arange(0, WINDOW)
-    sources = tl.load(position_ptr + request).to(tl.int32) - place
+    distance = tl.arange(0, WINDOW)
+    sources = tl.load(position_ptr + request).to(tl.int32) - distance
     for rank in range(PASSAGES):
         best = tl.max(matches)
         matches = tl.where(matches == best, 0, matches)
-        offset = place - RECENT - rank * PASSAGE
+        offset = distance - RECENT - rank * PASSAGE
         in_passage = (offset >= 0) & (offset < tl.where(best > 0, PASSAGE, 0))
         last = best - (best >> POSITION_BITS << POSITION_BITS) + PASSAGE - LEAD_IN
         sources = tl.where(in_passage, last - offset, sources)
-    text = tl.load(tokens_ptr + request * row_stride + sources, (sources >= 0) & (place < span), vocab_size)
-    tl.store(text_ptr + request * span + place, text, place < span)
+    text = tl.load(
+        tokens_ptr + request * row_stride + sources, (sources >= 0) & (distance < span), vocab_size
+    )
+    tl.store(text_ptr + request * span + distance, text, distance < span)
 
 
 def searched_text(tokens: Tensor, position: Tensor, max_position: int, vocab_size: int) -> Tensor:

@@ -33,7 +33,7 @@ def _shift_tails(
     longest,
     WIDTH: tl.constexpr,
     KEPT: tl.constexpr,
-    PLACES: tl.constexpr,
+    TAPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     layer = tl.program_id(1).to(tl.int64)
@@ -41,10 +41,10 @@ def _shift_tails(
     channel = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = channel < WIDTH
     channel = channel.to(tl.int64)
-    place = tl.arange(0, PLACES).to(tl.int64)[:, None]
+    tap = tl.arange(0, TAPS).to(tl.int64)[:, None]
     taken = tl.load(count_ptr + request)
-    changes = place < tl.where(taken > 0, KEPT, 0)
-    step = place + taken - KEPT  # along the path; below 0, still in the tail
+    changes = tap < tl.where(taken > 0, KEPT, 0)
+    step = tap + taken - KEPT  # along the path; below 0, still in the tail
 
     node = tl.load(path_ptr + request * longest + step, changes & (step >= 0), 0).to(tl.int64)
     raw_ptr += (
@@ -54,9 +54,9 @@ def _shift_tails(
     tail_ptr = layer_start(tail_ptr, tail_table_ptr, tail_unit, layer)
     tail_ptr += slot.to(tl.int64) * tail_strides[0] + channel * tail_strides[1]
     new = tl.load(raw_ptr, changes & (step >= 0) & inside, 0.0)
-    old = tl.load(tail_ptr + (place + taken) * tail_strides[2], changes & (step < 0) & inside, 0.0)
+    old = tl.load(tail_ptr + (tap + taken) * tail_strides[2], changes & (step < 0) & inside, 0.0)
     tl.debug_barrier()  # one warp's destination may be another's source
-    tl.store(tail_ptr + place * tail_strides[2], tl.where(step < 0, old, new.to(old.dtype)), changes & inside)
+    tl.store(tail_ptr + tap * tail_strides[2], tl.where(step < 0, old, new.to(old.dtype)), changes & inside)
 
 
 @triton.jit(do_not_specialize=["slots_ptr", "slots_unit", "count_ptr", "longest"])
@@ -131,7 +131,7 @@ def commit_tails(raw: Tensor, tails: Layered, slots: Layered, path: Tensor, coun
         **_path_arguments(path, count),
         WIDTH=width,
         KEPT=kept,
-        PLACES=padded(kept, 1),
+        TAPS=padded(kept, 1),
         COLUMNS=CHANNELS,
     )
 

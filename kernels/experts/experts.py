@@ -28,11 +28,11 @@ def _route(
     TOP_K: tl.constexpr,
     NORMALISE: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PLACES: tl.constexpr,
+    RANKS: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, COLUMNS)
-    place = tl.arange(0, PLACES)
+    rank = tl.arange(0, RANKS)
     free = expert < EXPERTS
     logits = tl.load(logits_ptr + row * logits_strides[0] + expert * logits_strides[1], free, float("-inf"))
     logits = logits.to(tl.float32)
@@ -41,18 +41,18 @@ def _route(
     mass = tl.exp(logits - tl.max(ranked, 0))
     probability = mass / tl.sum(mass, 0)
 
-    chosen = tl.zeros((PLACES,), tl.int32)
-    shares = tl.zeros((PLACES,), tl.float32)
+    chosen = tl.zeros((RANKS,), tl.int32)
+    shares = tl.zeros((RANKS,), tl.float32)
     for turn in range(TOP_K):
         highest = tl.max(tl.where(free, ranked, float("-inf")), 0)
         best = tl.min(tl.where(free & (ranked == highest), expert, COLUMNS), 0)
-        chosen = tl.where(place == turn, best, chosen)
-        shares = tl.where(place == turn, tl.sum(tl.where(expert == best, probability, 0.0), 0), shares)
+        chosen = tl.where(rank == turn, best, chosen)
+        shares = tl.where(rank == turn, tl.sum(tl.where(expert == best, probability, 0.0), 0), shares)
         free = free & (expert != best)
     if NORMALISE:
         shares /= tl.sum(shares, 0)
-    tl.store(chosen_ptr + row * TOP_K + place, chosen, place < TOP_K)
-    tl.store(shares_ptr + row * TOP_K + place, shares, place < TOP_K)
+    tl.store(chosen_ptr + row * TOP_K + rank, chosen, rank < TOP_K)
+    tl.store(shares_ptr + row * TOP_K + rank, shares, rank < TOP_K)
 
 
 @triton.jit(do_not_specialize=["rows", "choices"])
@@ -164,8 +164,8 @@ def _combine(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < WIDTH
     total = tl.zeros((COLUMNS,), tl.float32)
-    for place in tl.static_range(TOP_K):
-        choice = row * TOP_K + place
+    for rank in tl.static_range(TOP_K):
+        choice = row * TOP_K + rank
         total += tl.load(shares_ptr + choice) * tl.load(outputs_ptr + choice * WIDTH + column, inside, 0.0)
     if shared_ptr is not None:
         gate = tl.sigmoid(tl.load(shared_gate_ptr + row * shared_gate_strides[0]).to(tl.float32))
@@ -190,7 +190,7 @@ def route(logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
         TOP_K=top_k,
         NORMALISE=normalise,
         COLUMNS=padded(experts),
-        PLACES=padded(top_k),
+        RANKS=padded(top_k),
         num_warps=1,
     )
     return chosen, shares

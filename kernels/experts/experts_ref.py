@@ -67,8 +67,8 @@ def chosen_experts(rows: Tensor, weights: ExpertWeights, chosen: Tensor) -> Tens
     """The outputs [R, k, hidden] for rows [R, hidden], with no wasted work. The host reads the choices."""
     outputs = rows.new_empty(*chosen.shape, rows.shape[1])
     for expert in chosen.unique().tolist():
-        row, place = torch.where(chosen == expert)
-        outputs[row, place] = _experts(rows[row], weights, slice(expert, expert + 1))[0]
+        row, rank = torch.where(chosen == expert)
+        outputs[row, rank] = _experts(rows[row], weights, slice(expert, expert + 1))[0]
     return outputs
 
 

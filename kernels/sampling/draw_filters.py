@@ -19,8 +19,8 @@ TILE = tl.constexpr(16)  # blocks that are read at once
 def _list_blocks(list_ptr, chosen):
     """Write the indices of the chosen blocks in order, and return how many there are."""
     tl.debug_barrier()  # Other warps may still be reading the last list.
-    place = tl.cumsum(chosen.to(tl.int32), 0) - 1
-    tl.store(list_ptr + place, tl.arange(0, chosen.shape[0]), chosen)
+    entry = tl.cumsum(chosen.to(tl.int32), 0) - 1
+    tl.store(list_ptr + entry, tl.arange(0, chosen.shape[0]), chosen)
     tl.debug_barrier()
     return tl.sum(chosen.to(tl.int32))
 
@@ -28,8 +28,8 @@ def _list_blocks(list_ptr, chosen):
 @triton.jit
 def _listed_scores(list_ptr, first, listed, tree, settings, request, row, size):
     """Tokens and scores [TILE, BLOCK] of the listed blocks from `first`. Past the list, scores are -inf."""
-    place = first + tl.arange(0, TILE)
-    block = tl.load(list_ptr + place, place < listed, tl.cdiv(tree.vocab_size, BLOCK))
+    entry = first + tl.arange(0, TILE)
+    block = tl.load(list_ptr + entry, entry < listed, tl.cdiv(tree.vocab_size, BLOCK))
     token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     return token, scores_of(load_logits(tree, row, token), token, tree, settings, request, row, size)
 

@@ -89,12 +89,12 @@ def _search(
     state_above = tl.gather(state, node_parent.to(tl.int32) % NODES, 0)
     node_edge = (node_level * states + state_above) * width + (origin & 4095)
     token = tl.load(tokens_ptr + lattice + node_edge, drafted, 0)
-    place = request * (budget + 1) + node
+    out_index = request * (budget + 1) + node
     in_tree = node <= budget
-    tl.store(out_tokens_ptr + place, tl.where(node == 0, tl.load(anchor_ptr + request), token), in_tree)
-    tl.store(out_parent_ptr + place, tl.where(drafted, node_parent, -1), in_tree)
-    tl.store(out_depth_ptr + place, tl.where(drafted, node_level + 1, 0), in_tree)
-    tl.store(out_score_ptr + place, 0.0 - _cost_of(origin), in_tree)
+    tl.store(out_tokens_ptr + out_index, tl.where(node == 0, tl.load(anchor_ptr + request), token), in_tree)
+    tl.store(out_parent_ptr + out_index, tl.where(drafted, node_parent, -1), in_tree)
+    tl.store(out_depth_ptr + out_index, tl.where(drafted, node_level + 1, 0), in_tree)
+    tl.store(out_score_ptr + out_index, 0.0 - _cost_of(origin), in_tree)
 
 
 @triton.jit(do_not_specialize=["size", "max_depth"])

@@ -23,7 +23,7 @@ from ddtree.experiments.harness.store import RunRecord
 from ddtree.experiments.record.answers import answer_requests
 from ddtree.experiments.record.backend import EngineBackend
 from ddtree.experiments.train import shards, study
-from ddtree.experiments.train.gains import HELD_OUT, Gain, report_gains
+from ddtree.experiments.train.gains import HELD_OUT, TrainingGain, report_gains
 from ddtree.experiments.train.measure import chain_histograms
 from ddtree.experiments.train.prompts import Prompts, conversations
 from ddtree.experiments.train.settings import TrainSection
@@ -220,7 +220,7 @@ def test_reach_weighs_the_first_miss_most_and_the_anchors_row_not_at_all(init, t
     ],
 )
 def test_only_a_clear_gain_passes_without_a_warning(tmp_path, capsys, after, verdict):
-    report_gains({HELD_OUT: Gain.of(after, [[4, 2]] * len(after), depth=2)}, tmp_path)
+    report_gains({HELD_OUT: TrainingGain.of(after, [[4, 2]] * len(after), depth=2)}, tmp_path)
     printed = capsys.readouterr().out
     assert f"  {verdict}\n" in printed
     assert ("isn't clearly better" in printed) == (verdict != "better")

@@ -26,7 +26,7 @@ LOWEST_LOGQ = -16.0  # An absent candidate is read as one this unlikely.
 TRUST_SCALE = 0.25  # Log-probabilities are large, so their factor must be learned slowly.
 
 
-class Reading(NamedTuple):
+class DraftReading(NamedTuple):
     """What the adapter makes of a draft before it knows any parent."""
 
     vectors: Tensor  # [B, 1 + D, K, rank]: the anchor's K times over, and then the candidates'
@@ -75,7 +75,7 @@ class Adapter(nn.Module):
         children = tokens[:, :, None].expand(-1, -1, states, -1).gather(3, order)
         return Lattice(children, chances, order.clamp(max=states - 1))
 
-    def read(self, tokens: Tensor, logq: Tensor, anchor: Tensor) -> Reading:
+    def read(self, tokens: Tensor, logq: Tensor, anchor: Tensor) -> DraftReading:
         """Of the candidates [B, D, K] after the anchors [B]."""
         count = tokens.shape[-1]
         tokens = torch.cat([anchor[:, None, None].expand(-1, 1, count), tokens], 1)
@@ -89,9 +89,9 @@ class Adapter(nn.Module):
         if count < CANDIDATES:
             floored = F.pad(floored, (0, CANDIDATES - count), value=LOWEST_LOGQ)
         summary = _add_product(self.neighbours(around), floored, self.spread)
-        return Reading(vectors, summary, floored[..., :count])
+        return DraftReading(vectors, summary, floored[..., :count])
 
-    def log_chances(self, reading: Reading, logq: Tensor, parents: Tensor, gain: Tensor) -> Tensor:
+    def log_chances(self, reading: DraftReading, logq: Tensor, parents: Tensor, gain: Tensor) -> Tensor:
         """[B, D, M, K + 1]: of each candidate after each parent, and last of none of them.
 
         `parents` are vectors [B, D, M, rank], and `gain` [..., M, width] has their rows of `parent_gain`.

@@ -48,13 +48,13 @@ class Adaptive:
 
     def __call__(self, lattice: Lattice, history: History, kernels: Kernels) -> Tree:
         """On a GPU the first call checks the kernels, so it can't be made while a graph is captured."""
-        place = lattice.logq.device, kernels.name
-        if place not in self._searches:
-            self._searches[place] = self._choose_search(*place)
+        form = lattice.logq.device, kernels.name
+        if form not in self._searches:
+            self._searches[form] = self._choose_search(*form)
         lattice = lattice.narrow(self.width)
         if self.head.adapter:
             lattice = self.head.adapter.adapt(lattice, history.anchor)
-        return self._searches[place](lattice, history)
+        return self._searches[form](lattice, history)
 
     def _choose_search(self, device: torch.device, kernels: str) -> Search:
         if kernels == "triton":

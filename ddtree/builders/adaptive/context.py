@@ -1,4 +1,4 @@
-"""Continuations from the request's own text: what followed the earlier places that look like a branch."""
+"""Continuations from the request's own text: what followed the earlier passages that look like a branch."""
 
 from typing import NamedTuple
 
@@ -28,19 +28,19 @@ class Context:
     def __init__(self, history: History, vocab_size: int) -> None:
         followers = searched_text(history.tokens, history.position, history.max_position, vocab_size)
         batch, span = followers.shape
-        places = torch.arange(span, device=followers.device)
+        distances = torch.arange(span, device=followers.device)
         self.text = F.pad(followers, (0, LONGEST_MATCH), value=vocab_size)
         self.is_text = self.text < vocab_size
         self.before = self.text[:, None, 1 : span + 1]
-        self.closeness = WINDOW - 1 - places
+        self.closeness = WINDOW - 1 - distances
 
         # A token's votes gather in the column of its nearest occurrence.
         self.column_of_token = followers.new_full((batch, vocab_size + 1), span)
-        self.column_of_token.scatter_reduce_(1, followers, places.expand_as(followers), "amin")
+        self.column_of_token.scatter_reduce_(1, followers, distances.expand_as(followers), "amin")
         self.column_of_token[:, vocab_size].fill_(span)
-        self.column_of_place = self.column_of_token.gather(1, followers)
+        self.column_at = self.column_of_token.gather(1, followers)
         self.uses = torch.zeros(batch, span + 1, device=followers.device)
-        self.uses.scatter_add_(1, self.column_of_place, self.is_text[:, :span].float())
+        self.uses.scatter_add_(1, self.column_at, self.is_text[:, :span].float())
 
     def root_matches(self) -> Tensor:
         """[B, 1, S]"""
@@ -54,7 +54,7 @@ class Context:
         return longer * (self.before == tokens[..., None])
 
     def vote(self, matches: Tensor) -> Votes:
-        columns = self.column_of_place[:, None].expand_as(matches)
+        columns = self.column_at[:, None].expand_as(matches)
         is_match = matches > 0
         weight = is_match.long() << 2 * matches.clamp(max=LONGEST_VOTE)
         strength = (matches * WINDOW + self.closeness) * is_match

@@ -59,4 +59,4 @@ VLLM_NOISE = {
     False: Noise(partial(_vllm_noise, fp64=False), "ddtree.serving.drafting.noise:noise_32"),
     True: Noise(partial(_vllm_noise, fp64=True), "ddtree.serving.drafting.noise:noise_64"),
 }
-COMPILED_NOISES = (None, ENGINE_NOISE, VLLM_NOISE[False], VLLM_NOISE[True])  # known by their places
+COMPILED_NOISES = (None, ENGINE_NOISE, VLLM_NOISE[False], VLLM_NOISE[True])  # known by their indices

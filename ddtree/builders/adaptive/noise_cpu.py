@@ -15,7 +15,7 @@ compiled = cached(njit)
 
 @compiled
 def gumbel_noise(kind: int, seed: int, position: int, token: int) -> float:
-    """`kind` is the noise's place in COMPILED_NOISES."""
+    """`kind` is the noise's index in COMPILED_NOISES."""
     if kind != ENGINE:
         return _vllm_noise(seed, position, token, kind == VLLM_64)
     step = np.uint64(0x9E3779B97F4A7C15)

@@ -5,23 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddtree.kernels.adaptive.grow_inputs import FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, ScorerWeights
+from ddtree.kernels.adaptive.rule_of_thumb import mixed_chance, with_noise
 
 from .proposals import Proposals
 
 
 def rule_of_thumb(proposals: Proposals) -> Tensor:
-    """Logits [B, W, R] with nothing fitted: the drafter as it is, mixed with the context's votes.
-
-    A longer match is trusted more, but never above a drafter that covers the node.
-    """
+    """Logits [B, W, R] with nothing fitted."""
     longest = proposals.match.amax(-1, keepdim=True)
-    trust = longest / torch.where(proposals.drafted > 0, 2 * longest + 12, longest + 3)
-    chance = ((1 - trust) * proposals.q + trust * proposals.share) * proposals.valid
+    chance = mixed_chance(proposals.q, proposals.share, longest, proposals.drafted) * proposals.valid
     rest = (1 - chance.sum(-1, keepdim=True)).clamp(min=FLOOR)
-    # The target's logits differ from ours by an unknown amount, so the noise shifts the odds without deciding
-    # them. The unlisted tokens get the noise's mean.
-    shift = proposals.noise - 0.58 * proposals.temperature * (proposals.noise != 0)
-    return ((chance / rest).log() + shift) / (1 - 0.3 * proposals.temperature.clamp(max=1))
+    return with_noise((chance / rest).log(), proposals.noise, proposals.temperature)
 
 
 def features(proposals: Proposals) -> tuple[Tensor, Tensor]:
@@ -60,14 +54,4 @@ class Scorer(nn.Module):
 
     @property
     def weights(self) -> ScorerWeights:
-        return ScorerWeights(
-            token=self.token.weight,
-            token_bias=self.token.bias,
-            node=self.node.weight,
-            hidden=self.hidden.weight,
-            hidden_bias=self.hidden.bias,
-            out=self.out.weight,
-            out_bias=self.out.bias,
-            direct=self.direct.weight,
-            direct_bias=self.direct.bias,
-        )
+        return ScorerWeights(*self.parameters())

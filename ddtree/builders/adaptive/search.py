@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numba import njit
 
+from ddtree.kernels.adaptive import rule_of_thumb
 from ddtree.kernels.adaptive.grow_inputs import (
     COPIED,
     DRAFTED,
@@ -47,6 +48,8 @@ MAX_PROPOSALS = DRAFTED + ORDERS * FOLLOWERS + COPIED  # proposals per node
 Q, ANYWHERE, SHARE, TABLE = range(4)  # the columns of a node's evidence
 MATCH, USES, DISTANCE, NOISE = range(TABLE + ORDERS, TABLE + ORDERS + 4)
 compiled = cached(njit, fastmath={"contract", "reassoc", "nsz"})
+mixed_chance = compiled(rule_of_thumb.mixed_chance)
+with_noise = compiled(rule_of_thumb.with_noise)
 
 
 class HeadArrays(NamedTuple):
@@ -54,7 +57,7 @@ class HeadArrays(NamedTuple):
 
     vocab_size: int
     context: bool
-    noise: int  # its place in COMPILED_NOISES
+    noise: int  # its index in COMPILED_NOISES
     scored: bool
     table: tuple[Array, ...]  # the fields of a NGramTable
     token: Array
@@ -186,9 +189,9 @@ def _search(
         trail[child, 0] = q
         trail[child, 1] = (trail[chosen, 1] + q) / 2
         _next_keys(keys[chosen], token, keys[child])
-        for place in range(len(draft.text) - 1 if head.context else 0):
-            if draft.text[place + 1] == token:
-                matches[child, place] = min(matches[chosen, place + 1] + 1, LONGEST_MATCH)
+        for distance in range(len(draft.text) - 1 if head.context else 0):
+            if draft.text[distance + 1] == token:
+                matches[child, distance] = min(matches[chosen, distance + 1] + 1, LONGEST_MATCH)
 
 
 @compiled
@@ -221,25 +224,28 @@ def _follow_edge(draft: Draft, level: int, state: int, token: int) -> tuple[floa
 
 @compiled
 def _lookups(draft: Draft, vocab_size: int) -> tuple[Array, Array, Array]:
-    """By token: the drafter's highest probability and the nearest place in the text. By place: its uses."""
+    """By token: the drafter's highest probability and its least distance in the text. By that: its uses."""
     anywhere = np.zeros(vocab_size, np.float32)
     for edge, q in np.ndenumerate(draft.q):
         anywhere[draft.tokens[edge]] = max(anywhere[draft.tokens[edge]], q)
     nearest = np.full(vocab_size, len(draft.text), np.int16)
     uses = np.zeros(len(draft.text) + 1, np.float32)
-    for place, token in enumerate(draft.text):
-        nearest[token] = min(nearest[token], place)
+    for distance, token in enumerate(draft.text):
+        nearest[token] = min(nearest[token], distance)
         uses[nearest[token]] += 1
     return anywhere, nearest, uses
 
 
 @compiled
 def _root_matches(text: Array, matches: Array) -> None:
-    for place in range(len(text)):
+    for distance in range(len(text)):
         length = 0
-        while length < min(LONGEST_MATCH, len(text) - 1 - place) and text[place + 1 + length] == text[length]:
+        while (
+            length < min(LONGEST_MATCH, len(text) - 1 - distance)
+            and text[distance + 1 + length] == text[length]
+        ):
             length += 1
-        matches[place] = length
+        matches[distance] = length
 
 
 @compiled
@@ -253,11 +259,11 @@ def _ranked(values: Array, count: int) -> Array:
     """The indices of the `count` highest values, earlier ones first among equals."""
     order = np.empty(len(values), np.int64)
     for index in range(len(values)):
-        place = index
-        while place and values[order[place - 1]] < values[index]:
-            order[place] = order[place - 1]
-            place -= 1
-        order[place] = index
+        rank = index
+        while rank and values[order[rank - 1]] < values[index]:
+            order[rank] = order[rank - 1]
+            rank -= 1
+        order[rank] = index
     return order[:count]
 
 
@@ -309,16 +315,16 @@ def _propose(
                     row, count = _row(offered, count, followers[entry, rank])
                     evidence[row, TABLE + order] += probs[entry, rank]
 
-    # A token's votes gather place its nearest place, as in `Context`.
+    # A token's votes gather at its nearest occurrence, as in `Context`.
     votes = np.zeros(len(uses), np.int64)
     strength = np.zeros(len(uses), np.int64)
     all_votes = 0
-    for place, token in enumerate(draft.text):
-        if matches[place]:
-            length = int(np.int64(matches[place]))
+    for distance, token in enumerate(draft.text):
+        if matches[distance]:
+            length = int(np.int64(matches[distance]))
             column = nearest[token]
             vote = 1 << 2 * min(length, LONGEST_VOTE)
-            strength[column] = max(strength[column], length * WINDOW + WINDOW - 1 - place)
+            strength[column] = max(strength[column], length * WINDOW + WINDOW - 1 - distance)
             votes[column] += vote
             all_votes += vote
     voted = np.nonzero(strength)[0]
@@ -344,16 +350,9 @@ def _highest(evidence: Array, column: int) -> float:
 @compiled
 def _rule_of_thumb(evidence: Array, temperature: float) -> Array:
     longest = _highest(evidence, MATCH)
-    trust = longest / (2 * longest + 12 if _highest(evidence, Q) > 0 else longest + 3)
-    chance = np.empty(len(evidence))
-    logits = np.empty(len(evidence), np.float32)
-    for row, proposal in enumerate(evidence):
-        chance[row] = (1 - trust) * proposal[Q] + trust * proposal[SHARE]
+    chance = mixed_chance(evidence[:, Q], evidence[:, SHARE], longest, _highest(evidence, Q) > 0)
     rest = max(1 - chance.sum(), FLOOR)
-    for row, noise in enumerate(evidence[:, NOISE]):
-        shift = noise - 0.58 * temperature * (noise != 0)
-        logits[row] = (np.log(chance[row] / rest) + shift) / (1 - 0.3 * min(temperature, 1))
-    return logits
+    return with_noise(np.log(chance / rest), evidence[:, NOISE], temperature).astype(np.float32)
 
 
 @compiled

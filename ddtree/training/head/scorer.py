@@ -39,9 +39,9 @@ def collect(
 ) -> NodeBatch:
     batches: list[NodeBatch] = []
     for trace in traces:
-        own_sources = sources.with_sampler(trace.noise) if isinstance(trace, ServedTrace) else sources
+        as_sampled = sources.with_sampler(trace.noise) if isinstance(trace, ServedTrace) else sources
         for anchors in trace.anchors.split(ANCHORS_PER_PASS):
-            batches += _along_the_text(trace, anchors, own_sources, adapter, generator)
+            batches += _along_the_text(trace, anchors, as_sampled, adapter, generator)
     if not batches:
         raise DDTreeError("there is nothing to fit on; raise fit.held_out")
     return NodeBatch(*(torch.cat(column) for column in zip(*batches, strict=True)))
@@ -64,8 +64,8 @@ def _along_the_text(
             return
         proposals = proposer.propose(nodes, level)  # [A, 1, R], since one node is followed per anchor
         came_true = proposals.valid & (proposals.tokens == truth[:, None, None])
-        is_hit, place = came_true[:, 0].max(-1)
-        label = torch.where(is_hit, place, came_true.shape[-1])
+        is_hit, proposal = came_true[:, 0].max(-1)
+        label = torch.where(is_hit, proposal, came_true.shape[-1])
         token_features, node_features = features(proposals)
         batch = NodeBatch(token_features[:, 0].half(), node_features[:, 0], proposals.valid[:, 0], label)
         yield batch.select(followed)
