@@ -24,6 +24,7 @@ Stored = TypeVar("Stored")
 DELETE_IT = "delete it and run again"
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)  # Making one compiles its schema.
+_outer_umasks: list[int] = []  # one for each `private_files` that is open
 
 
 @contextmanager
@@ -43,11 +44,22 @@ def atomic(file: Path) -> Iterator[Path]:
 @contextmanager
 def private_files() -> Iterator[None]:
     """Only their owner can read the files and folders that are made meanwhile."""
-    usual = os.umask(0o077)
+    _outer_umasks.append(os.umask(0o077))
     try:
         yield
     finally:
-        os.umask(usual)
+        os.umask(_outer_umasks.pop())
+
+
+@contextmanager
+def public_files() -> Iterator[None]:
+    """Lifts `private_files` meanwhile, for downloads into a cache that other users may share."""
+    private = os.umask(_outer_umasks[0]) if _outer_umasks else None
+    try:
+        yield
+    finally:
+        if private is not None:
+            os.umask(private)
 
 
 def write_text(file: Path, text: str) -> None:
@@ -106,6 +118,18 @@ def read_checked_tensors(file: Path, newest_format: int) -> tuple[dict[str, "Ten
     if "checksum" in notes and notes.pop("checksum") != _checksum(tensors, notes):
         raise damaged(file, "its content doesn't match its checksum")
     return tensors, notes
+
+
+def have_same_tensors(*files: Path) -> bool:
+    """Whether files of `write_tensors` hold the same. Their bytes may differ even so, in the notes' order."""
+    checksums = set()
+    for file in files:
+        try:
+            with safe_open(file, "numpy") as opened:
+                checksums.add((opened.metadata() or {}).get("checksum", file))
+        except SafetensorError:
+            return False
+    return len(checksums) == 1
 
 
 def _checksum(tensors: Mapping[str, "Tensor"], notes: Mapping[str, str]) -> str:

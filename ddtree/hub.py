@@ -12,6 +12,7 @@ import huggingface_hub
 from safetensors import SafetensorError, safe_open
 
 from .errors import DDTreeError
+from .files import public_files
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,9 +53,10 @@ def locate(name: str | Path, patterns: tuple[str, ...] = ALL_FILES) -> Path:
         raise DDTreeError(f"{name}: no such checkpoint folder")
     try:
         # Subfolders hold exports and training state, which can be larger than the model.
-        found = huggingface_hub.snapshot_download(
-            repository, revision=wanted or None, allow_patterns=list(patterns), ignore_patterns=["*/*"]
-        )
+        with public_files():
+            found = huggingface_hub.snapshot_download(
+                repository, revision=wanted or None, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            )
     except Exception as error:  # the hub client's errors share no base class
         raise DDTreeError(
             f"{name} is not a folder, and can't be fetched: {hub_fault(error)}. {WITHOUT_THE_HUB}"

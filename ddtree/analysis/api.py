@@ -121,7 +121,13 @@ def _replay_each(
     if first is None:
         raise DDTreeError("the recording has no traces")
     _, depth, _, width = first.lattice.tokens.shape
-    builder = spec.builder(depth, _adaptive_head(spec, head))
+    head = _adaptive_head(spec, head)
+    builder = spec.builder(depth, head)
+    if head and isinstance(recording, ServedRecording) and recording.was_seen_by(head):
+        warnings.warn(
+            "the head was fitted on some of these requests, which flatters it; use recording.unseen_by(head)",
+            stacklevel=3,
+        )
     if isinstance(recording, LazyTraces) and builder.width > recording.width == width:
         warnings.warn(
             f"tree {spec.name} takes {builder.width} candidates a position, and {width} were recorded, so "

@@ -60,18 +60,21 @@ def _diagnose_sweep(settings: DiagnoseSettings, recording: Recording, swept: Swe
 def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> DiagnosisResult:
     server = recording.server
     head = _head(settings.drafter.head or recording.head, server.vocab_size)
-    kinds = {"request": [_kind(request) for request in recording.requests]}
+    is_head_judged = "adaptive" in (settings.tree.name, *settings.diagnose.trees)
+    unseen = _unseen(recording, head) if is_head_judged else recording
+    judged = unseen if settings.tree.name == "adaptive" else recording
+    kinds = {"request": [_kind(request) for request in judged.requests]}
     if settings.tree.name == AS_SERVED:
         diagnosed = Setting(
             server.tree, server.budget, server.width, server.drafter.block_size, server.budget
         )
         found = diagnose(recording, AS_SERVED, split_by=kinds)
     else:
-        diagnosed, found = _judge_named_tree(settings, recording, head, split_by=kinds)
+        diagnosed, found = _judge_named_tree(settings, judged, head, split_by=kinds)
 
     budgets = settings.diagnose.budgets or {*USUAL_BUDGETS, *server.step_seconds} - {0}
     families = [Family.of(tree, budgets, server, head) for tree in dict.fromkeys(settings.diagnose.trees)]
-    sampled = sample(recording, settings.diagnose.estimate_tokens)
+    sampled = sample(unseen, settings.diagnose.estimate_tokens)
     points = estimate_points(sampled, families)
     estimated = [point.setting for point in points]
 
@@ -121,6 +124,21 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
 
 def _head(file: str | Path | None, vocab_size: int | None = None) -> AdaptiveHead | None:
     return None if file in (None, "unfitted") else AdaptiveHead.load(Path(str(file)).expanduser(), vocab_size)
+
+
+def _unseen(recording: ServedRecording, head: AdaptiveHead | None) -> ServedRecording:
+    """The requests that trees are estimated on, all alike so that their gains are paired."""
+    unseen = recording.unseen_by(head)
+    if not unseen:
+        raise DDTreeError(
+            "the head was fitted on every conversation of this recording; record more, or set "
+            "drafter.head=unfitted"
+        )
+    if len(unseen) < len(recording):
+        print(
+            f"Estimates rest on the {len(unseen):,} of {len(recording):,} requests that the head hasn't seen."
+        )
+    return unseen
 
 
 def _judge_named_tree(

@@ -1,26 +1,26 @@
 """The answers and recordings that adaptive heads are fitted on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from pydantic import Field, NonNegativeInt
-from torch import Tensor
 
 from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
 from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.builders.adaptive.proposals import Sources
-from ddtree.builders.adaptive.table import FOLLOWERS, NGramTable
+from ddtree.builders.adaptive.table import FOLLOWERS, CountedText, NGramTable
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
+from ddtree.experiments.harness.privacy import why_peoples_text
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import SamplingChanges, Settings
 from ddtree.experiments.harness.setup import revisions
 from ddtree.experiments.harness.store import RUN_FILE, open_run
 from ddtree.experiments.record.answers import answer_requests, collect_answers, collect_drafts
-from ddtree.experiments.record.mix import PromptMix, mix_digest, mix_prompts
+from ddtree.experiments.record.mix import PromptMix, conversation_numbers, mix_digest, mix_prompts
 from ddtree.experiments.record.models import Models, backend_of, vocab_size
 from ddtree.experiments.record.presets import check_models
 from ddtree.experiments.record.recordings import record
@@ -30,6 +30,8 @@ from ddtree.training.answers import Answer, load_shard
 from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
 from ddtree.training.head.embeddings import read_embeddings
 from ddtree.training.head.scorer import fit_scorer
+
+from .heads import count_table, read_earlier_head
 
 TABLE_TEMPERATURE = 0.5  # It leaves a row fewer followers than 1 would, and the trees are as good.
 
@@ -80,6 +82,8 @@ class Material:
     table: NGramTable  # counted on `answers`
     adapter: Adapter | None  # fitted on them too
     recordings: list[Recording]  # of other prompts
+    conversations: list[int] | None  # of each answer, if these are people's text
+    earlier: AdaptiveHead | None  # whose counts the table has too
 
     @classmethod
     def gather(cls, settings: FitSettings, folder: Path, models: Callable[[], Models]) -> "Material":
@@ -96,11 +100,12 @@ class Material:
             raise DDTreeError("there is nothing to fit on; raise fit.held_out")
         if start < 1:
             raise DDTreeError(f"fit.held_out leaves none of the {len(requests)} prompts for the table")
-        earlier = earlier_table(fit, vocab_size(settings))
+        earlier = read_earlier_head(fit.earlier_head, vocab_size(settings))
         files = revisions(settings, with_head=False) | earlier_head_revision(fit)
         open_run(folder, settings, files, prompts=mix_digest(requests))
 
         answers = _answers(settings, models, requests[:start], folder)
+        conversations = conversation_numbers(requests)[:start] if why_peoples_text(settings) else None
         recordings = []
         for held_out in fit.held_out:
             sampled = settings.changed(sampling=held_out.sampling | {"max_tokens": fit.max_tokens})
@@ -108,12 +113,15 @@ class Material:
                 record(sampled, requests[start : start + held_out.prompts], LATTICE_WIDTH, models)
             )
             start += held_out.prompts
-        table = count_table(list(map(_counted_text, answers)), earlier, vocab_size(settings), fit.contexts)
+        texts = map(_counted_text, answers)
+        table = count_table(texts, conversations, earlier, vocab_size(settings), fit.contexts)
         adapter = None
         if is_wanted(fit.adapter.passes, next(chain.from_iterable(recordings)).lattice):
             adapter = _adapter(settings, models, answers, recordings[0].facts.block_size, folder)
             adapter = kept_if_better(adapter, chain.from_iterable(recordings))
-        return cls(settings, vocab_size(settings), answers, table, adapter, recordings)
+        return cls(
+            settings, vocab_size(settings), answers, table, adapter, recordings, conversations, earlier
+        )
 
     def fit(
         self, table: bool = True, context: bool = True, noise: bool = True, adapter: bool = True
@@ -125,7 +133,8 @@ class Material:
         fit = self.settings.fit
         kept = self.adapter if adapter else None
         scorer = fit_scorer(chain.from_iterable(self.recordings), sources, fit.steps, fit.seed, kept)
-        return AdaptiveHead(sources, scorer, kept)
+        head = AdaptiveHead(sources, scorer, kept, from_traffic=self.conversations is not None)
+        return head.after(self.earlier)
 
 
 def _adapter(
@@ -141,19 +150,11 @@ def _adapter(
         fitted = fit_adapter(
             drafts, embeddings, vocab_size(settings), fit.adapter.passes, fit.adapter.tokens, fit.seed
         )
-        AdaptiveHead(Sources(vocab_size(settings)), adapter=fitted).save(file)
+        from_traffic = why_peoples_text(settings) is not None
+        AdaptiveHead(Sources(vocab_size(settings)), adapter=fitted, from_traffic=from_traffic).save(file)
     adapter = AdaptiveHead.load(file).adapter
     assert adapter is not None
     return adapter
-
-
-def earlier_table(fit: FitSection, vocab_size: int) -> NGramTable | None:
-    if fit.earlier_head is None:
-        return None
-    table = AdaptiveHead.load(Path(fit.earlier_head).expanduser(), vocab_size).sources.table
-    if table is None:
-        raise DDTreeError(f"fit.earlier_head names {fit.earlier_head}, which has no table")
-    return table
 
 
 def earlier_head_revision(fit: FitSection) -> dict[str, str]:
@@ -161,15 +162,7 @@ def earlier_head_revision(fit: FitSection) -> dict[str, str]:
     return {"earlier head": fingerprint(Path(fit.earlier_head).expanduser())} if fit.earlier_head else {}
 
 
-def count_table(
-    texts: Sequence[tuple[Tensor, Tensor, Tensor]], earlier: NGramTable | None, vocab_size: int, contexts: int
-) -> NGramTable:
-    """`texts` are as for `NGramTable.count`. Packing rounds, and a scorer must see what will be loaded."""
-    table = NGramTable.count(texts, vocab_size, contexts).rounded()
-    return table.pooled(earlier, vocab_size, contexts).rounded() if earlier else table
-
-
-def _counted_text(answer: Answer) -> tuple[Tensor, Tensor, Tensor]:
+def _counted_text(answer: Answer) -> CountedText:
     chances = (answer.top_logp[:, :FOLLOWERS].float() / TABLE_TEMPERATURE).softmax(-1)
     return answer.tokens, answer.top_tokens[:, :FOLLOWERS], chances
 

@@ -3,20 +3,19 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from ddtree.analysis.api import Replayed, load_recording, replay
-from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
+from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
 from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.proposals import Sources
-from ddtree.builders.adaptive.table import NGramTable
+from ddtree.builders.adaptive.table import CountedText
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import open_run
-from ddtree.files import private_files
 from ddtree.hub import folder_at_hand
 from ddtree.recordings.served import LoggedRequest, ServedRecording
 from ddtree.recordings.served.format import Server
@@ -27,9 +26,10 @@ from ddtree.training.head.embeddings import read_embeddings
 from ddtree.training.head.scorer import NODES_PER_STEP, fit_scorer
 from ddtree.tree import DEFAULT_BUDGET
 
-from .material import FitSection, FitSettings, count_table, earlier_head_revision, earlier_table
+from .heads import count_table, read_earlier_head, save_head
+from .material import FitSection, FitSettings, earlier_head_revision
 
-# Shares of the prompts; the table and the adapter have the rest. A scorer that saw their texts would
+# Shares of the conversations; the table and the adapter have the rest. A scorer that saw their texts would
 # trust them too much.
 HELD_OUT_SHARE = 0.2
 SCORER_SHARE = 0.3
@@ -38,7 +38,7 @@ MOST_HELD_OUT = 50_000
 MOST_FOR_SCORER = 100_000
 MOST_FOR_TABLE = 4_000_000
 MOST_DRAFTS = 200_000  # for the adapter, which holds 3.1 kB of each in memory
-MIN_PROMPTS = 5
+FEWEST_CONVERSATIONS = 5
 # The scorer sees a token no more often than about this, or it would learn a small recording by heart.
 PASSES = 16
 MIN_STEPS = 100
@@ -49,6 +49,7 @@ class _Parts:
     table: ServedRecording
     scorer: ServedRecording
     held_out: ServedRecording
+    conversations: list[int]  # of each of the table's requests
 
 
 def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
@@ -62,18 +63,16 @@ def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
         raise DDTreeError(
             f"{source} is a sweep's; fit.recording takes a server's, and fit.sources takes prompts"
         )
-    parts = _split(recording, fit.seed)
-    earlier = earlier_table(fit, recording.server.vocab_size)
+    earlier = read_earlier_head(fit.earlier_head, recording.server.vocab_size)
+    served = AdaptiveHead.load(recording.head) if recording.head else None
+    parts = _split(recording, fit.seed, [head for head in (earlier, served) if head])
     open_run(folder, settings, earlier_head_revision(fit))
     for name, part in (("table", parts.table), ("scorer", parts.scorer), ("held out", parts.held_out)):
         print(f"{name + ':':<10}{len(part):,} requests, {_tokens(part.requests):,} tokens")
 
-    head = _fit(parts, fit, earlier)
-    file = (folder / HEAD_FILE).absolute()
-    with private_files():
-        head.save(file)
+    file = save_head(_fit(parts, fit, earlier), folder)
     _print_gains(parts.held_out, AdaptiveHead.load(file), settings.tree.budget or DEFAULT_BUDGET)
-    print(f"\nSaved {file}. It holds runs of people's text, so only its owner can read it. To serve it:")
+    print(f"\nSaved {file}. It has learnt from people's text, so only its owner can read it. To serve it:")
     print(_flag(recording.server, file))
 
 
@@ -81,35 +80,60 @@ def _tokens(requests: Sequence[LoggedRequest]) -> int:
     return sum(request.output_length for request in requests)
 
 
-def _split(recording: ServedRecording, seed: int) -> _Parts:
-    """At random, and by conversation, since retries and later turns would flatter the gain."""
+def _split(recording: ServedRecording, seed: int, heads: Sequence[AdaptiveHead] = ()) -> _Parts:
+    """At random, and by conversation, since retries and later turns would flatter the gain.
+
+    Nothing is held out that one of `heads` was fitted on, and the scorer gets as little of that as can be.
+    """
     groups = recording.conversations()
-    everything = len(groups)
-    if everything < MIN_PROMPTS:
-        raise DDTreeError(f"the recording has {everything} conversations, and a fit needs {MIN_PROMPTS}")
+    if len(groups) < FEWEST_CONVERSATIONS:
+        raise DDTreeError(
+            f"the recording has {len(groups)} conversations, and a fit needs {FEWEST_CONVERSATIONS}"
+        )
+
+    def is_seen(group: Sequence[LoggedRequest]) -> list[bool]:
+        return [any(request.identity in head.fitted_on for request in group) for head in heads]
+
     random.Random(seed).shuffle(groups)
+    groups.sort(key=is_seen)
+    if any(is_seen(groups[0])):
+        raise DDTreeError(
+            "fit.earlier_head or the server's head was fitted on every conversation of this recording, which "
+            "leaves none to judge a new head on; record more"
+        )
+    held_out_count = min(
+        round(HELD_OUT_SHARE * len(groups)), sum(not any(is_seen(group)) for group in groups)
+    )
+    scorer_count = round(SCORER_SHARE * len(groups))
 
-    def take(share: float, most_tokens: int) -> ServedRecording:
-        wanted = groups[: round(share * everything)]
-        count = 1 + sum(total < most_tokens for total in accumulate(map(_tokens, wanted[:-1])))
-        requests = [request for group in groups[:count] for request in group]
+    def take(most_groups: int, most_tokens: int) -> list[list[LoggedRequest]]:
+        count = 1 + sum(total < most_tokens for total in accumulate(map(_tokens, groups[:most_groups][:-1])))
+        taken = groups[:count]
         del groups[:count]
-        return replace(recording, requests=requests)
+        return taken
 
-    held_out = take(HELD_OUT_SHARE, MOST_HELD_OUT)
-    scorer = take(SCORER_SHARE, MOST_FOR_SCORER)
-    return _Parts(take(1, MOST_FOR_TABLE), scorer, held_out)
+    held_out = take(held_out_count, MOST_HELD_OUT)
+    scorer = take(scorer_count, MOST_FOR_SCORER)
+    table = take(len(groups), MOST_FOR_TABLE)
+    return _Parts(
+        table=replace(recording, requests=list(chain(*table))),
+        scorer=replace(recording, requests=list(chain(*scorer))),
+        held_out=replace(recording, requests=list(chain(*held_out))),
+        conversations=[number for number, group in enumerate(table) for _ in group],
+    )
 
 
-def _fit(parts: _Parts, fit: FitSection, earlier: NGramTable | None) -> AdaptiveHead:
+def _counted_text(request: LoggedRequest) -> CountedText:
+    """A server keeps no probabilities of the target's, so each token counts as its certain choice."""
+    tokens = request.tokens()
+    written = tokens[request.opening.prompt_length :, None]
+    return tokens, written, torch.ones(written.shape)
+
+
+def _fit(parts: _Parts, fit: FitSection, earlier: AdaptiveHead | None) -> AdaptiveHead:
     vocab_size = parts.table.server.vocab_size
-    texts = []
-    for request in parts.table.requests:
-        tokens = request.tokens()
-        # A server keeps no probabilities of the target's, so each token counts as its certain choice.
-        written = tokens[request.opening.prompt_length :, None]
-        texts.append((tokens, written, torch.ones(written.shape)))
-    table = count_table(texts, earlier, vocab_size, fit.contexts)
+    texts = map(_counted_text, parts.table.requests)
+    table = count_table(texts, parts.conversations, earlier, vocab_size, fit.contexts)
     sources = Sources(vocab_size, table, noise=ENGINE_NOISE)
 
     steps = min(fit.steps, max(MIN_STEPS, PASSES * _tokens(parts.scorer.requests) // NODES_PER_STEP))
@@ -117,7 +141,10 @@ def _fit(parts: _Parts, fit: FitSection, earlier: NGramTable | None) -> Adaptive
         print(f"The scorer takes {steps} of fit.steps={fit.steps}, since more would overfit so few tokens.")
     adapter = _fit_adapter(parts, fit)
     scorer = fit_scorer(tqdm(parts.scorer, "scorer"), sources, steps, fit.seed, adapter)
-    return AdaptiveHead(sources, scorer, adapter)
+    fitted_on = frozenset(
+        request.identity for part in (parts.table, parts.scorer) for request in part.requests
+    )
+    return AdaptiveHead(sources, scorer, adapter, from_traffic=True, fitted_on=fitted_on).after(earlier)
 
 
 def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ddtree.builders.adaptive.privacy import common_tokens
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.experiments.record.backend import Backend
 from ddtree.hub import CONFIG_FILES, locate
@@ -18,15 +19,22 @@ from .material import Material
 
 
 def choose_tokens(
-    answers: Sequence[Answer], special_ids: Iterable[int], vocab_size: int, size: int
+    answers: Sequence[Answer],
+    special_ids: Iterable[int],
+    vocab_size: int,
+    size: int,
+    conversations: Sequence[int] | None = None,
 ) -> Tensor:
     """[size]: the special tokens, then the likeliest in these texts, then unseen ones by their ids.
 
-    A BPE vocabulary is numbered in the order of its merges, so a low id is a common token.
+    A BPE vocabulary is numbered in the order of its merges, so a low id is a common token. For people's text,
+    `conversations` numbers each answer's, and a token counts only if several had it.
     """
     mass = token_mass(answers, vocab_size)
     for answer in answers:  # Answers quote their prompts.
         mass += torch.bincount(answer.tokens, minlength=vocab_size)
+    if conversations is not None:
+        mass *= common_tokens([answer.tokens for answer in answers], conversations, vocab_size)
     mass[[token for token in special_ids if token < vocab_size]] = torch.inf
     return mass.argsort(descending=True, stable=True)[:size]
 
@@ -42,7 +50,9 @@ def write_shortlist(material: Material, backend: Backend, size: int, folder: Pat
     target = locate(material.settings.target.checkpoint, CONFIG_FILES)
     tokenizer = load_tokenizer(material.settings.target.checkpoint)
     special_ids = [*stop_ids(target, tokenizer), *getattr(tokenizer, "added_tokens_decoder", ())]
-    token_ids = choose_tokens(material.answers, special_ids, material.vocab_size, size)
+    token_ids = choose_tokens(
+        material.answers, special_ids, material.vocab_size, size, material.conversations
+    )
     file = (folder / SHORTLIST_FILE).absolute()
     save_shortlist(file, token_ids)
 

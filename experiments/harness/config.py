@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddtree.serving.offline.launch import stopping_vllm
 
+from .privacy import as_private_as_its_input
 from .resume import resumed
 from .store import hold_folder
 from .studies import find_study
@@ -36,7 +37,8 @@ def run_job(config: DictConfig, folder: Path) -> None:
             warnings.warn(f"{settings.study} reads no {name}.* keys; --cfg job lists the keys", stacklevel=1)
     with hold_folder(folder), stopping_vllm():
         settings = resumed(settings, folder, partial(_is_given, overrides), hydra.mode == RunMode.MULTIRUN)
-        find_study(settings.study).run(settings, folder)
+        with as_private_as_its_input(settings, folder):
+            find_study(settings.study).run(settings, folder)
 
 
 def _is_given(overrides: Sequence[str], key: str) -> bool:

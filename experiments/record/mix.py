@@ -10,6 +10,7 @@ from ddtree.experiments.data import Example, Request, load_examples
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
 from ddtree.files import sha256_of
+from ddtree.recordings.conversations import conversations as group_conversations
 
 from .turns import announce, make_encoder
 
@@ -64,6 +65,18 @@ def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sour
     if too_long:
         print(f"         {too_long:,} more are left out, being longer than {group}.max_prompt_tokens")
     return requests
+
+
+def conversations(requests: Sequence[Request]) -> list[list[int]]:
+    """The requests' indices by conversation, in the order of their prompts, which no shuffle changes."""
+    groups = group_conversations(requests, lambda each: (each.ids + (each.answer or []), len(each.ids)))
+    return sorted(groups, key=lambda group: requests[group[0]].ids)
+
+
+def conversation_numbers(requests: Sequence[Request]) -> list[int]:
+    """For each request, a number that its conversation alone has."""
+    numbers = {index: number for number, group in enumerate(conversations(requests)) for index in group}
+    return [numbers[index] for index in range(len(requests))]
 
 
 def mix_digest(requests: Sequence[Request]) -> str:

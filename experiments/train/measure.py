@@ -11,11 +11,10 @@ from ddtree.analysis.acceptance import Histogram, histogram
 from ddtree.drafters.block import BlockDrafter
 from ddtree.drafters.recording import candidates_along, joined_on_cpu
 from ddtree.experiments.data import Request
+from ddtree.experiments.record.mix import conversations
 from ddtree.recordings import Rounds, Trace
 from ddtree.target import Target
 from ddtree.training.answers import Answer
-
-from .prompts import conversations
 
 TAP_ROWS = 1024  # The drafter reads a long prompt in pieces of this many tokens.
 

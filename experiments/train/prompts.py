@@ -1,22 +1,19 @@
 """The requests of a run: those that it learns from, and those that it is measured on."""
 
 import random
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.record.mix import WeightedSource, mix_digest, mix_prompts
+from ddtree.experiments.record.mix import WeightedSource, conversations, mix_digest, mix_prompts
 
 from .recorded import recorded_requests
 from .settings import TrainSection, TrainSettings
 
 HELD_OUT_SHARE = 0.2
 MOST_HELD_OUT = 128
-# A template may end a prompt with this many tokens, such as an empty thought, that later turns leave out.
-PASSING_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -47,36 +44,8 @@ class Prompts:
         return mix_digest([*self.requests, *(request for test in self.tests.values() for request in test)])
 
 
-def conversations(requests: Sequence[Request]) -> list[list[int]]:
-    """The places of the requests, grouped with those whose prompts they repeat or continue.
-
-    An agent's later steps quote its earlier ones, so a split that parted them would flatter the gain.
-    """
-    prompts = _lasting_parts(requests)
-    groups: list[list[int]] = []
-    opening: list[int] = []
-    # In sorted order, the continuations of a prompt come right after it.
-    for place in sorted(range(len(requests)), key=lambda place: prompts[place]):
-        ids = prompts[place]
-        if not groups or ids[: len(opening)] != opening:
-            opening = ids
-            groups.append([])
-        groups[-1].append(place)
-    return groups
-
-
-def _lasting_parts(requests: Sequence[Request]) -> list[list[int]]:
-    """Each prompt without its template's passing tokens. An ending that prompts share is a template's."""
-    length = PASSING_TOKENS + 1
-    different = {tuple(request.ids) for request in requests}
-    endings = Counter(ids[-length:] for ids in different)
-    return [
-        request.ids[:-PASSING_TOKENS] if endings[tuple(request.ids[-length:])] > 1 else request.ids
-        for request in requests
-    ]
-
-
 def _hold_out(requests: Sequence[Request], train: TrainSection) -> list[int]:
+    """Whole conversations, since later turns quote earlier ones, and would flatter the gain."""
     if not train.held_out:
         return []
     groups = conversations(requests)

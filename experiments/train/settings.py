@@ -122,11 +122,6 @@ class TrainSection(PromptMix):
 class TrainSettings(Settings):
     train: TrainSection = TrainSection()
 
-    @property
-    def has_given_answers(self) -> bool:
-        """Whether the texts are a server's traffic, and so people's."""
-        return self.train.recording is not None or self.data.answers == "logged"
-
     @field_validator("train", mode="before")
     @classmethod
     def _fill_in_auto(cls, train: Any, info: ValidationInfo) -> Any:

@@ -1,20 +1,21 @@
 """`+experiment=train`: collect answers, distil or fine-tune a drafter, export it, and measure it."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
+from ddtree.builders.adaptive.privacy import common_tokens
 from ddtree.drafters.borrowed import Borrowed
 from ddtree.drafters.config import DraftConfig
 from ddtree.drafters.load import check_fit, load_block_drafter
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.engine.preflight import check_pair
+from ddtree.experiments.harness.privacy import why_peoples_text
 from ddtree.experiments.harness.store import open_run
 from ddtree.experiments.record.backend import EngineBackend
+from ddtree.experiments.record.mix import conversation_numbers
 from ddtree.experiments.record.models import load_configured_target
-from ddtree.files import private_files
 from ddtree.hub import revision
 from ddtree.target import Target
 from ddtree.training.answers import Answer
@@ -47,11 +48,15 @@ def run(settings: TrainSettings, folder: Path) -> None:
     target = load_configured_target(settings)
     config, weights = _starting_point(train, target)
     backend = EngineBackend(target, None, cuda_graphs=settings.target.cuda_graphs, scored_taps=config.taps)
-    with private_files() if settings.has_given_answers else nullcontext():
-        answers = collect(backend, prompts.requests, train, folder / "answers")
-        _train(target, config, weights, [answers[index] for index in prompts.trained], train, folder)
-        if prompts.held_out or prompts.tests:
-            report_gains(_measure(backend, prompts, answers, train, folder), folder)
+    answers = collect(backend, prompts.requests, train, folder / "answers")
+    learnt = [answers[index] for index in prompts.trained]
+    allowed = torch.ones(target.vocab_size, dtype=torch.bool)
+    if why_peoples_text(settings):
+        numbers = conversation_numbers([prompts.requests[index] for index in prompts.trained])
+        allowed = common_tokens([answer.tokens for answer in learnt], numbers, target.vocab_size)
+    _train(target, config, weights, learnt, train, allowed, folder)
+    if prompts.held_out or prompts.tests:
+        report_gains(_measure(backend, prompts, answers, train, folder), folder)
     _print_next_steps(settings, config, folder / DRAFTER_FOLDER)
 
 
@@ -72,8 +77,10 @@ def _train(
     weights: Weights | None,
     learnt: list[Answer],
     train: TrainSection,
+    allowed: torch.Tensor,
     folder: Path,
 ) -> None:
+    """`allowed` [vocab] says which tokens the answers may bring into the shortlist."""
     torch.manual_seed(train.seed)
     backbone = new_backbone(config).to(target.device)
     if weights:
@@ -89,11 +96,10 @@ def _train(
     if config.markov_rank:
         return  # DSpark takes no shortlist.
     if train.shortlist == "auto":
-        extend_shortlist(str(train.init), loss.softmax.mass, learnt, folder / DRAFTER_FOLDER)
+        extend_shortlist(str(train.init), loss.softmax.mass, learnt, allowed, folder / DRAFTER_FOLDER)
     elif train.shortlist and train.shortlist < target.vocab_size:
-        save_shortlist(
-            folder / DRAFTER_FOLDER / SHORTLIST_FILE, loss.softmax.mass.topk(train.shortlist).indices
-        )
+        likeliest = (loss.softmax.mass.cpu() * allowed).argsort(descending=True, stable=True)
+        save_shortlist(folder / DRAFTER_FOLDER / SHORTLIST_FILE, likeliest[: train.shortlist])
 
 
 def _measure(
@@ -123,7 +129,7 @@ def _print_next_steps(settings: TrainSettings, config: DraftConfig, drafter: Pat
         print(
             "An adaptive head suits only the drafter that it was fitted to; fit another with +experiment=fit."
         )
-    if settings.has_given_answers:
+    if why_peoples_text(settings):
         print(
             "The answers hold people's text and the drafter may repeat it, so only their owner can read them."
         )

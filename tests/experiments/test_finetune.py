@@ -22,10 +22,11 @@ from ddtree.experiments.harness.resume import with_earlier_defaults
 from ddtree.experiments.harness.store import RunRecord
 from ddtree.experiments.record.answers import answer_requests
 from ddtree.experiments.record.backend import EngineBackend
+from ddtree.experiments.record.mix import conversations
 from ddtree.experiments.train import shards, study
 from ddtree.experiments.train.gains import HELD_OUT, TrainingGain, report_gains
 from ddtree.experiments.train.measure import chain_histograms
-from ddtree.experiments.train.prompts import Prompts, conversations
+from ddtree.experiments.train.prompts import Prompts
 from ddtree.experiments.train.settings import TrainSection
 from ddtree.hub import read_json
 from ddtree.recordings import DrafterFacts, Rounds
@@ -227,15 +228,16 @@ def test_only_a_clear_gain_passes_without_a_warning(tmp_path, capsys, after, ver
 
 
 def test_the_export_keeps_the_config_and_the_old_shortlist(tune, init, tmp_path, capsys):
-    job = [sources(tmp_path / "log.jsonl", [[7, 8]], response=ANSWER), "data.answers=logged"]
+    prompts = [[7, 8, 60], [7, 8, 61], [7, 8, 62]]
+    job = [sources(tmp_path / "log.jsonl", prompts, response=ANSWER), "data.answers=logged"]
     assert tune(tmp_path / "run", *job, "train.max_tokens=3") == 0
     expected = read_json(init / "config.json") | {"dtype": "bfloat16", "ddtree_format": 1}
     del expected["auto_map"]  # It names code that the export doesn't have.
     assert read_json(tmp_path / "run/drafter/config.json") == expected
     listed = set(read_shortlist(tmp_path / "run/drafter/shortlist.json", VOCAB).tolist())
-    assert {*OLD_SHORTLIST, 7, 8, *ANSWER[:3]} <= listed and len(listed) < VOCAB / 2
+    assert listed == {*OLD_SHORTLIST, 7, 8, *ANSWER[:3]}  # and no token that only one conversation had
     printed = capsys.readouterr().out
-    assert "1 answers are cut" in printed and "fit another" in printed and "only their owner" in printed
+    assert "3 answers are cut" in printed and "fit another" in printed and "only their owner" in printed
 
 
 def test_another_layout_is_exported_in_z_labs_and_gains_no_shortlist(tune, target, tmp_path):

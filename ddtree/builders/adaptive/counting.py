@@ -15,14 +15,14 @@ LEAST_NEWS = 0.05  # A row that repeats the shorter context's still confirms it.
 ROW_SIZE = 2  # in the file, counted in followers
 
 
-def texts_and_repeats(rows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """How many texts have each context [E], and how often a position's own text has its contexts [P, ORDERS].
+def texts_and_repeats(rows: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
+    """How many texts have each context [E], and how often a position's text has its contexts [P, ORDERS].
 
-    `rows` [P, ORDERS] numbers the contexts at each position of texts with these `lengths`.
+    `rows` [P, ORDERS] numbers the contexts at each position, and `text` [P] the texts.
     """
-    text = torch.repeat_interleave(lengths)[:, None]
-    pairs, pairs_at, repeats = (rows * len(lengths) + text).unique(return_inverse=True, return_counts=True)
-    return torch.bincount(pairs // len(lengths)), repeats[pairs_at]
+    texts = int(text.max()) + 1
+    pairs, pairs_at, repeats = (rows * texts + text[:, None]).unique(return_inverse=True, return_counts=True)
+    return torch.bincount(pairs // texts), repeats[pairs_at]
 
 
 def best_followers(
@@ -55,10 +55,12 @@ def worth_of_rows(rows: Tensor, seen: Tensor, tokens: Tensor, shares: Tensor) ->
 
     `rows` is as for `texts_and_repeats`, and `tokens` and `shares` are from `best_followers`.
     """
-    own = torch.arange(len(seen))
+    itself = torch.arange(len(seen))
     # Two contexts can share a hash, and the minimum settles that the same way every time.
-    shorter = own.scatter_reduce(0, rows[:, 1:].flatten(), rows[:, :-1].flatten(), "amin", include_self=False)
-    is_single = shorter == own
+    shorter = itself.scatter_reduce(
+        0, rows[:, 1:].flatten(), rows[:, :-1].flatten(), "amin", include_self=False
+    )
+    is_single = shorter == itself
     shorter_tokens = tokens[shorter]
     shorter_shares = shares[shorter] * ~is_single[:, None]
 

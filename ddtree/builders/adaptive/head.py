@@ -1,7 +1,8 @@
 """What `+experiment=fit` learns for one drafter and target, and its file."""
 
 import copy
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from ddtree.errors import DDTreeError
-from ddtree.files import damaged, read_checked_tensors, write_tensors
+from ddtree.files import damaged, private_files, read_checked_tensors, write_tensors
 from ddtree.hub import locate
 
 from .adapter import Adapter
@@ -20,8 +21,9 @@ from .table import NGramTable
 
 # A safetensors file. Under that suffix, servers would load it as more of the drafter's weights.
 HEAD_FILE = "adaptive.head"
-HEAD_FORMAT = 2
-FORMAT_WITHOUT_ADAPTER = 1
+# A head is saved in the earliest format that holds it, so that no release reads it and misses a part.
+HEAD_FORMAT = 3  # with the mark of traffic
+FORMAT_WITH_ADAPTER = 2
 FIT_AGAIN = "fit the head again"
 
 
@@ -29,6 +31,7 @@ class _StoredSettings(BaseModel):
     vocab_size: int
     context: bool
     noise: bool
+    from_traffic: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,17 @@ class AdaptiveHead:
     sources: Sources
     scorer: Scorer | None = None
     adapter: Adapter | None = None
+    from_traffic: bool | None = False  # whether it learnt from people's text; None if its file doesn't say
+    fitted_on: frozenset[int] = field(
+        default=frozenset(), repr=False
+    )  # the identities of a server's requests
+
+    def after(self, earlier: "AdaptiveHead | None") -> "AdaptiveHead":
+        """With the marks of a head whose table it has taken in."""
+        if earlier is None:
+            return self
+        from_traffic = self.from_traffic or earlier.from_traffic
+        return replace(self, from_traffic=from_traffic, fitted_on=self.fitted_on | earlier.fitted_on)
 
     @classmethod
     def unfitted(cls, vocab_size: int = 2**18) -> "AdaptiveHead":
@@ -51,9 +65,18 @@ class AdaptiveHead:
         table = self.sources.table and self.sources.table.to(device)
         scorer = self.scorer and copy.deepcopy(self.scorer).to(device)
         adapter = self.adapter and copy.deepcopy(self.adapter).to(device)
-        return AdaptiveHead(replace(self.sources, table=table), scorer, adapter)
+        return replace(self, sources=replace(self.sources, table=table), scorer=scorer, adapter=adapter)
 
     def save(self, file: Path) -> None:
+        """A head from traffic is private, and is refused beside a checkpoint, which people pass on whole."""
+        if (
+            self.from_traffic
+            and (file.parent / "config.json").exists()
+            and any(file.parent.glob("*.safetensors"))
+        ):
+            raise DDTreeError(
+                f"a head from traffic is never saved beside a drafter, and {file.parent} holds one"
+            )
         sources = self.sources
         tensors: dict[str, Tensor] = {}
         if self.scorer:
@@ -62,11 +85,17 @@ class AdaptiveHead:
             tensors |= {f"table.{name}": tensor for name, tensor in sources.table.pack().items()}
         if self.adapter:
             tensors |= {f"adapter.{name}": tensor for name, tensor in self.adapter.pack().items()}
+        if self.fitted_on:
+            tensors["fitted_on"] = torch.tensor(sorted(self.fitted_on))
         settings = _StoredSettings(
-            vocab_size=sources.vocab_size, context=sources.context, noise=bool(sources.noise)
+            vocab_size=sources.vocab_size,
+            context=sources.context,
+            noise=bool(sources.noise),
+            from_traffic=self.from_traffic,
         )
-        file_format = HEAD_FORMAT if self.adapter else FORMAT_WITHOUT_ADAPTER
-        write_tensors(file, tensors, file_format, settings=settings.model_dump_json())
+        file_format = HEAD_FORMAT if self.from_traffic else FORMAT_WITH_ADAPTER if self.adapter else 1
+        with private_files() if self.from_traffic else nullcontext():
+            write_tensors(file, tensors, file_format, settings=settings.model_dump_json())
 
     @classmethod
     def load(cls, file: Path, vocab_size: int | None = None) -> "AdaptiveHead":
@@ -102,7 +131,9 @@ class AdaptiveHead:
         if adapter and not adapter.is_sound():
             raise damaged(file, "its adapter lacks vectors, or has weights that aren't finite", FIT_AGAIN)
         noise = ENGINE_NOISE if settings.noise else None
-        return cls(Sources(settings.vocab_size, table, settings.context, noise), scorer, adapter)
+        sources = Sources(settings.vocab_size, table, settings.context, noise)
+        fitted_on = frozenset(tensors["fitted_on"].tolist() if "fitted_on" in tensors else ())
+        return cls(sources, scorer, adapter, settings.from_traffic, fitted_on)
 
 
 def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """What the target tends to write after each 1, 2 and 3 tokens: children conditioned on their parents."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,10 @@ from ddtree.kernels.adaptive.grow_inputs import (
 )
 
 from .counting import best_followers, texts_and_repeats, worth_of_hashed_rows, worth_of_rows
+from .privacy import common, is_quoted
+
+# Its tokens [S], and the target's top tokens and their probabilities [n, k] for the last n of them.
+CountedText = tuple[Tensor, Tensor, Tensor]
 
 
 def next_keys(keys: Tensor, token: Tensor) -> Tensor:
@@ -50,25 +54,51 @@ class NGramTable:
 
     @classmethod
     def count(
-        cls, texts: Sequence[tuple[Tensor, Tensor, Tensor]], vocab_size: int, contexts: int
+        cls,
+        texts: Iterable[CountedText],
+        vocab_size: int,
+        contexts: int,
+        conversations: Sequence[int] | None = None,
     ) -> "NGramTable":
         """Average the target's predictions by context, keeping the most useful `contexts`.
 
         A context counts once in each text that has it: what one text repeats says little about the next.
-        A text is its tokens [S], and the target's top tokens and probabilities [n, k] for the last n of them.
+        For people's text, `conversations` numbers each text's conversation. Those then count in place of the
+        texts, and a follower is kept only if several of them wrote it after that context without quoting.
         """
-        endings = [
-            F.pad(text.long(), (ORDERS, -1)).unfold(0, ORDERS, 1)[-len(top) :] for text, top, _ in texts
-        ]
-        keys, rows_at = keys_of(torch.cat(endings)).unique(return_inverse=True)
-        seen, repeats = texts_and_repeats(rows_at, torch.tensor([len(ending) for ending in endings]))
-        top_tokens = torch.cat([top for _, top, _ in texts])[:, None]  # [positions, 1, k]
-        top_probs = torch.cat([probs for _, _, probs in texts])[:, None]
-        counts = top_probs / repeats[..., None]
-        tokens, shares = best_followers(rows_at[..., None], top_tokens, counts, seen, vocab_size)
+        parts = []
+        for index, (text, top_tokens, top_probs) in enumerate(texts):
+            answered = len(top_tokens)
+            keys = keys_of(F.pad(text.long(), (ORDERS, -1)).unfold(0, ORDERS, 1))  # before each token
+            quoted = is_quoted(keys[:, -1] * vocab_size + text, answered, ORDERS + 1)
+            number = torch.full((answered,), index if conversations is None else conversations[index])
+            # Copies let go of the prompt, which an agent's turns each repeat.
+            answer_keys, written = keys[-answered:].clone(), text[-answered:].clone()
+            parts.append((answer_keys, written, quoted, number, top_tokens.clone(), top_probs))
+        all_keys, written, quoted, number, top_tokens, top_probs = map(torch.cat, zip(*parts, strict=True))
+
+        keys, rows_at = all_keys.unique(return_inverse=True)  # [E], and [P, ORDERS]
+        seen, repeats = texts_and_repeats(rows_at, number)
+        rows, followers = rows_at[..., None], top_tokens[:, None]
+        counts = top_probs[:, None] / repeats[..., None]  # [P, ORDERS, k]
+        if conversations is not None:
+            allowed = common((rows_at * vocab_size + written[:, None])[~quoted], number[~quoted])
+            counts = counts * torch.isin(rows * vocab_size + followers, allowed)
+        tokens, shares = best_followers(rows, followers, counts, seen, vocab_size)
 
         worth = worth_of_rows(rows_at, seen, tokens, shares)
+        if conversations is not None:
+            # Even with no follower, a row's key would confirm a guess at what someone wrote.
+            has_follower = shares[:, 0] > 0
+            worth[~has_follower] = -torch.inf
+            contexts = min(contexts, int(has_follower.sum()))
         return cls._best_of(TableRows(keys, seen, tokens, shares), worth, contexts)
+
+    def had_by(self, texts: int) -> "NGramTable":
+        """Only the followers that at least this many texts account for."""
+        is_common = (self.probs * self.seen[:, None]).round() >= texts
+        rows = TableRows(self.keys, self.seen, self.tokens * is_common, self.probs * is_common)
+        return self._closed(*(column[is_common[:, 0]] for column in rows))
 
     def pooled(self, other: "NGramTable", vocab_size: int, contexts: int) -> "NGramTable":
         """The counts of both tables, for the most useful `contexts`."""

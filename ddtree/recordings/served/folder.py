@@ -1,10 +1,11 @@
 """A server's recording, which has a folder for each time that it was started."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 
+from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.errors import DDTreeError
 
 from ..conversations import conversations
@@ -43,6 +44,22 @@ class ServedRecording(LazyTraces[LoggedRequest, ServedTrace]):
             self.requests, lambda request: (request.tokens(), request.opening.prompt_length)
         )
         return [[self.requests[index] for index in group] for group in groups]
+
+    def was_seen_by(self, head: AdaptiveHead) -> bool:
+        """Whether the head was fitted on any of the requests."""
+        return any(request.identity in head.fitted_on for request in self.requests)
+
+    def unseen_by(self, head: AdaptiveHead | str | Path | None) -> "ServedRecording":
+        """Without the conversations that a head was fitted on, which would flatter it."""
+        if head is None or head == "unfitted":
+            return self
+        if not isinstance(head, AdaptiveHead):
+            head = AdaptiveHead.load(Path(head).expanduser())
+        if not self.was_seen_by(head):
+            return self
+        groups = ({request.identity for request in group} for group in self.conversations())
+        unseen = {identity for group in groups if head.fitted_on.isdisjoint(group) for identity in group}
+        return replace(self, requests=[request for request in self.requests if request.identity in unseen])
 
 
 def is_served(folder: Path) -> bool:

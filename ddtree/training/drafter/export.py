@@ -53,15 +53,21 @@ def _config(config: DraftConfig, target: Target, initial: Mapping[str, Any]) -> 
     return ours | {"max_position_embeddings": length}
 
 
-def extend_shortlist(init: str, mass: Tensor, answers: Sequence[Answer], folder: Path) -> None:
-    """Save the shortlist of `init` with the tokens of `answers`, which `mass` [vocab] counts as expected."""
+def extend_shortlist(
+    init: str, mass: Tensor, answers: Sequence[Answer], allowed: Tensor, folder: Path
+) -> None:
+    """Save the shortlist of `init` with the tokens that `answers` have or expect.
+
+    `mass` [vocab] counts how often each is expected, and `allowed` [vocab] says which may be added.
+    """
     file = locate(init, CONFIG_FILES) / SHORTLIST_FILE
     if not file.exists():
         return  # It drafted every token, and still does.
     old = read_shortlist(file, len(mass))
     expected = (mass >= LEAST_MASS).nonzero()[:, 0]
     quoted = [answer.tokens.long() for answer in answers]  # Answers quote their prompts.
-    token_ids = torch.cat([old, expected, *quoted]).unique()
+    new = torch.cat([expected, *quoted])
+    token_ids = torch.cat([old, new[allowed[new]]]).unique()
     save_shortlist(folder / SHORTLIST_FILE, token_ids)
     print(f"The shortlist keeps its {len(old):,} tokens, and gains {len(token_ids) - len(old):,}.")
 
