@@ -5,6 +5,7 @@ study: fit
 fit:
   sources: []  # {path, weight} for each prompt file; never those that you report on
   recording: null  # a server's recording, in place of sources; then no model is loaded
+  salted: false  # true also learns from rows that have a cache_salt
   prompts: 384  # the last are held out for the scorer, and the rest make the table and the adapter
   max_prompt_tokens: 192
   max_tokens: 256

@@ -6,6 +6,7 @@ study: train
 train:
   sources: []  # {path, weight} for each prompt file
   recording: null  # a server's recording, in place of sources
+  salted: false  # true also learns from rows of the sources that have a cache_salt
   prompts: 1536
   max_prompt_tokens: auto  # 192; 32768. Longer prompts are left out
   context_tokens: auto  # null; 4096. The drafter trains on this much of a prompt's end; null is all of it

@@ -28,6 +28,7 @@ class PromptMix(Section):
     max_prompt_tokens: Count = 192
     max_tokens: Count = 256
     seed: int = 0
+    salted: bool = False  # whether to learn from requests that had a `cache_salt`
 
 
 def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sources") -> list[Request]:
@@ -43,6 +44,13 @@ def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sour
         random.Random(mix.seed).shuffle(examples)
         queue += [((rank + 0.5) / source.weight, example) for rank, example in enumerate(examples)]
     queue.sort(key=lambda entry: entry[0])
+    # A request with a salt has asked to share nothing with others, and all share a head or a drafter.
+    if not mix.salted and (salted := sum(bool(example.cache_salt) for _, example in queue)):
+        queue = [(rank, example) for rank, example in queue if not example.cache_salt]
+        rule = f"have a cache_salt, and are left out unless {group}.salted=true"
+        if not queue:
+            raise DDTreeError(f"all rows of {group}.{key} {rule}")
+        print(f"private: {salted:,} rows of {group}.{key} {rule}")
 
     encoder = make_encoder(settings.target.checkpoint, settings.data)
     requests: list[Request] = []
@@ -69,7 +77,12 @@ def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sour
 
 def conversations(requests: Sequence[Request]) -> list[list[int]]:
     """The requests' indices by conversation, in the order of their prompts, which no shuffle changes."""
-    groups = group_conversations(requests, lambda each: (each.ids + (each.answer or []), len(each.ids)))
+
+    def text_of(request: Request) -> tuple[list[int], int]:
+        prompt = request.ids
+        return prompt + (request.answer or []), len(prompt)
+
+    groups = group_conversations(requests, text_of, [request.conversation for request in requests])
     return sorted(groups, key=lambda group: requests[group[0]].ids)
 
 

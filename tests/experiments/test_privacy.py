@@ -16,10 +16,11 @@ from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import NGramTable, keys_of
 from ddtree.experiments.fit.heads import read_earlier_head
+from ddtree.experiments.record.mix import mix_prompts
 from ddtree.files import private_files
 from ddtree.hub import locate
 from ddtree.recordings import DrafterFacts, Rounds
-from tests.cli import run, write_jsonl
+from tests.cli import run, settings, write_jsonl
 from tests.experiments.conftest import FIT
 from tests.recordings.imitation import imitated_server, write_as_served
 from tests.recordings.test_served import builder
@@ -156,6 +157,14 @@ def test_a_head_and_a_shortlist_from_logged_answers_keep_only_what_is_common(pai
     assert not torch.isin(keys_of(torch.tensor(SECRET).unfold(0, 3, 1)), head.sources.table.keys).any()
     listed = set(json.loads((tmp_path / "fit/shortlist.json").read_text())["token_ids"])
     assert listed.isdisjoint(SECRET) and listed.issuperset(PHRASE)
+
+
+def test_rows_with_a_cache_salt_are_learnt_from_only_if_the_operator_asks(pair, tmp_path, capsys):
+    write_jsonl(tmp_path / "fit.jsonl", [{"prompt": "t10"}, {"prompt": "t11", "cache_salt": "a tenant's"}])
+    for asked, count in ("false", 1), ("true", 2):
+        chosen = settings("+experiment=fit", *pair, *FIT, f"fit.salted={asked}")
+        assert len(mix_prompts(chosen.fit, "fit", chosen)) == count
+        assert ("left out unless fit.salted=true" in capsys.readouterr().out) == (count == 1)
 
 
 def test_an_earlier_releases_head_is_trusted_only_as_far_as_its_run_vouches_for_it(tmp_path):
