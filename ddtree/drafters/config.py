@@ -10,14 +10,16 @@ from typing import Any
 
 from ..errors import DDTreeError
 from ..files import check_format
-from .keys import BACKBONE_VALUES, FAMILY_VALUES, Keys
+from .families import check_family
+from .keys import BACKBONE_VALUES, FAMILY_VALUES, VLLM_LAYER_KEYS, Keys, unknown_keys
 from .keys import MARKOV_KINDS as MARKOV_KINDS
-from .rope import Yarn, read_rope, rope_parameters
+from .rope import Yarn, read_theta, read_yarn, rope_parameters
 
 Shapes = Mapping[str, Sequence[int]]
 
 DRAFTER_FORMAT = 1  # of the drafters that ddtree trains
 BLOCK_SIZE_KEYS = ("block_size", "dspark_block_size")
+ALIGNMENT_KEYS = ("sample_from_anchor", "shift_label", "dspark_bonus_anchor")
 CAUSAL_KEYS = ("is_causal", "causal", "causal_head", "dflash_query_causal")
 # The keys that list taps, and how much larger their ids are. Some count the embedding as hidden state 0.
 TAP_KEYS = {
@@ -72,15 +74,7 @@ class DraftConfig:
         return "DSpark" if self.markov_rank or self.confidence_inputs else "DFlash"
 
 
-def is_block_drafter(raw: Mapping[str, Any]) -> bool:
-    """As against a language model. Some block drafters give a language model's `model_type`."""
-    marks = ("speculators_model_type", "dflash_config", "dspark_config", "target_layer_ids", "markov_rank")
-    names = f"{raw.get('architectures')} {raw.get('model_type')}".lower()
-    return any(raw.get(key) is not None for key in marks) or "dflash" in names or "dspark" in names
-
-
-def stated_block_size(raw: Mapping[str, Any]) -> int | None:
-    keys = Keys.drafting(raw)
+def _stated_block_size(keys: Keys) -> int | None:
     key = keys.first_set(*BLOCK_SIZE_KEYS)
     return keys.size(key) if key else None
 
@@ -95,21 +89,22 @@ def parse_config(
     """`shapes` are the checkpoint's tensor shapes by standard name, or empty before the download.
 
     A drafter that states no scale for its embeddings takes the target's, as Gemma's were trained to.
-    Without `own_backbone`, vLLM runs the layers, so settings that only concern them are left to it.
+    Without `own_backbone`, vLLM runs the layers, so the settings that only it implements are let through.
     """
     check_format(Path("the drafter's config.json"), raw.get("ddtree_format", DRAFTER_FORMAT), DRAFTER_FORMAT)
     keys = Keys.drafting(raw)
     backbone = Keys.backbone(raw)
     speculators = "speculators_model_type" in raw
+    check_family(raw, shapes)
     keys.refuse_all_but(FAMILY_VALUES)
+    let_through = () if own_backbone else VLLM_LAYER_KEYS
+    keys.refuse_all_but({key: values for key, values in BACKBONE_VALUES.items() if key not in let_through})
     if speculators:
         Keys(raw).require("transformer_layer_config")
         keys.require("aux_hidden_state_layer_ids")
     hidden_size = backbone.size("hidden_size")
-    if own_backbone:
-        keys.refuse_all_but(BACKBONE_VALUES)
-        if keys.get("target_hidden_size", hidden_size) != hidden_size:
-            raise DDTreeError("a drafter whose hidden_size is not its target_hidden_size is not implemented")
+    if keys.get("target_hidden_size", hidden_size) != hidden_size:
+        raise DDTreeError("a drafter whose hidden_size is not its target_hidden_size is not implemented")
 
     layers = backbone.size("num_hidden_layers")
     heads = backbone.size("num_attention_heads")
@@ -121,7 +116,6 @@ def parse_config(
     draft_vocab_size = keys.size("draft_vocab_size", shapes.get("d2t", [vocab_size])[0])
     markov_rank = keys.size("markov_rank", shapes.get("markov_head.markov_w1.weight", [0])[-1], least=0)
     windows, causal = _visibility(keys, layers, speculators)
-    rope_theta, yarn = read_rope(backbone) if own_backbone else (0.0, None)
     config = DraftConfig(
         hidden_size=hidden_size,
         mlp_size=backbone.size("intermediate_size"),
@@ -131,11 +125,11 @@ def parse_config(
         vocab_size=vocab_size,
         taps=_taps(keys, layers, target_layers),
         mask_id=keys.size("mask_token_id", least=0),
-        block_size=stated_block_size(raw) or (8 if speculators else 15 if markov_rank else 16),
+        block_size=_stated_block_size(keys) or (8 if speculators else 15 if markov_rank else 16),
         windows=windows,
         causal=causal,
-        rope_theta=rope_theta,
-        yarn=yarn,
+        rope_theta=read_theta(backbone),
+        yarn=read_yarn(backbone) if own_backbone else None,
         anchor_first=_anchor_first(keys, markov_rank > 0, speculators),
         eps=backbone.number("rms_norm_eps", 1e-6),
         attention_bias=bool(backbone.flag("attention_bias")),
@@ -146,6 +140,35 @@ def parse_config(
         markov_rank=markov_rank,
     )
     return _with_dflash2(_with_dspark(config, keys, shapes), keys, shapes)
+
+
+def guesses(raw: Mapping[str, Any], config: DraftConfig, is_block_size_given: bool) -> list[str]:
+    """A warning for each thing that `parse_config` had to guess. A wrong guess only lowers acceptance."""
+    keys = Keys.drafting(raw)
+    warnings = []
+    if unknown := unknown_keys(raw):
+        warnings.append(
+            "ddtree doesn't know these keys of the drafter's config.json, and ignores them: "
+            f"{', '.join(unknown)}. If they change the draft, acceptance will be low"
+        )
+    if not is_block_size_given and not keys.first_set(*BLOCK_SIZE_KEYS):
+        warnings.append(
+            f"the drafter's config.json has no block_size, so {config.block_size} is assumed; "
+            "set the block size if it was trained at another"
+        )
+    if not keys.first_set(*TAP_KEYS):
+        warnings.append(
+            f"the drafter's config.json has no target_layer_ids, so {list(config.taps)} is assumed; "
+            "add that key if it was trained on other layers"
+        )
+    # Plain DFlash and DFlash2 fill in unless they say otherwise. DSpark is trained both ways.
+    if not keys.first_set(*ALIGNMENT_KEYS) and (config.markov_rank or _is_named_dspark(keys)):
+        assumed = "true (anchor-first)" if config.anchor_first else "false (fill-in)"
+        warnings.append(
+            f"the drafter's config.json has no sample_from_anchor, so {assumed} is assumed; "
+            "add that key, as true if the anchor's row was trained to predict the next token"
+        )
+    return warnings
 
 
 def _with_dspark(config: DraftConfig, keys: Keys, shapes: Shapes) -> DraftConfig:
@@ -236,8 +259,11 @@ def _anchor_first(keys: Keys, markov: bool, speculators: bool) -> bool:
         return stated
     if (fill_in := keys.flag("dspark_bonus_anchor")) is not None:
         return not fill_in
-    named_dspark = any("DSpark" in name for name in keys.items("architectures", str, []))
-    return not speculators and (markov or named_dspark)
+    return not speculators and (markov or _is_named_dspark(keys))
+
+
+def _is_named_dspark(keys: Keys) -> bool:
+    return any("DSpark" in name for name in keys.items("architectures", str, []))
 
 
 def to_zlab(config: DraftConfig, target_layers: int) -> dict[str, Any]:

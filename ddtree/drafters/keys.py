@@ -21,7 +21,7 @@ MARKOV_KINDS = ("vanilla", "gated", "rnn")
 FAMILY_VALUES: dict[str, tuple[Any, ...]] = {
     "speculators_model_type": ("dflash", "dspark", "dflash2"),
     "markov_head_type": MARKOV_KINDS,
-    "projector_type": ("dflash", "dspark"),
+    "projector_type": ("dflash", "dspark", "dflash2"),
     "pure_draft_prefix_len": (0,),
     "dspark_n_routed_experts": (0,),
 }
@@ -42,6 +42,13 @@ BACKBONE_VALUES: dict[str, tuple[Any, ...]] = {
     "q_lora_rank": (False,),
     "rope_interleave": (False,),
 }
+# Those of `BACKBONE_VALUES` that vLLM's layers implement. It ignores the others.
+VLLM_LAYER_KEYS = (
+    "is_neox_style",
+    "add_swa_attention_sink_bias",
+    "attention_sink_bias",
+    "attention_value_scale",
+)
 READ = """
     architectures attention_bias attention_factor aux_hidden_state_layer_ids beta_fast beta_slow block_size
     causal causal_head confidence_head_with_markov conv_group_size conv_kernel_size ddtree_format
@@ -62,6 +69,7 @@ WITHOUT_EFFECT = """
     mask_token max_anchors mrope_interleaved mrope_section num_anchors num_target_layers pad_token_id
     partial_rotary_factor pretraining_tp quantization_config speculators_config speculators_version
     target_num_hidden_layers tie_word_embeddings torch_dtype transformers_version use_cache
+    use_confidence_head
 """
 KNOWN = {*READ.split(), *WITHOUT_EFFECT.split(), *FAMILY_VALUES, *BACKBONE_VALUES}
 

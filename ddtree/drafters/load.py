@@ -5,24 +5,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import DDTreeError, Misfit
 from ..hub import ALL_FILES, CONFIG_FILES, locate, read_json, read_tensors
 from ..target import Target, load_target
 from ..target.projection import Projection
-from .backbone import Backbone
 from .base import Drafter
 from .block import BlockDrafter
 from .borrowed import Borrowed, TensorMap
-from .config import DraftConfig, is_block_drafter, parse_config, stated_block_size
-from .keys import unknown_keys
+from .config import DraftConfig, guesses, parse_config
+from .families import is_block_drafter, refuse_other_families
 from .lm import LMDrafter
 from .ngram import NgramDrafter
 from .shortlist import SHORTLIST_FILE, load_shortlist
-from .weights import DRAFT_HEAD_NAMES, fill, load_heads, standard_names
+from .weights import DRAFT_HEAD_NAMES, empty_backbone, fill, load_heads, standard_names
 
 NGRAM = "ngram"
 MOST_PADDING = 2048  # rows that a target may add to its tokenizer's vocabulary
@@ -48,7 +46,9 @@ def load_drafter(
     `block_size` is what the caller will run; without it, a checkpoint that states none draws a warning.
     `shortlist` is a file of the tokens that it may draft, by default the one in its folder.
     """
-    if name != NGRAM and is_block_drafter(read_json(locate(name, CONFIG_FILES) / "config.json")):
+    raw = {} if name == NGRAM else read_json(locate(name, CONFIG_FILES) / "config.json")
+    refuse_other_families(raw)  # Some of their configs would pass for a language model's.
+    if is_block_drafter(raw):
         return load_block_drafter(name, Borrowed.of(target), block_size, min_confidence, shortlist)
     check_min_confidence(min_confidence, has_head=False)
     if shortlist is not None:
@@ -79,12 +79,7 @@ def load_block_drafter(
     if config.vocab_size < target.vocab_size:
         config, tensors = _with_padding(config, tensors, target.vocab_size)
 
-    with torch.device("meta"):
-        backbone = Backbone(config)
-        if "embed_tokens.weight" in tensors:
-            backbone.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        if "lm_head.weight" in tensors or 0 < config.draft_vocab_size < config.vocab_size:
-            backbone.lm_head = nn.Linear(config.hidden_size, config.lm_head_rows, bias=False)
+    backbone = empty_backbone(config, tensors)
     fill(backbone, {key: tensor for key, tensor in tensors.items() if not key.startswith(DRAFT_HEAD_NAMES)})
     backbone.to(target.device, target.dtype)
     draft_heads = load_heads(config, tensors, min_confidence, target.kernels).to(target.device, target.dtype)
@@ -95,18 +90,8 @@ def load_block_drafter(
     if shortlist is not None or file.exists():
         lm_head, draft_heads.d2t = load_shortlist(file, config, target, own_lm_head is not None)
 
-    if unknown := unknown_keys(raw):
-        warnings.warn(
-            f"ddtree doesn't know these keys of the drafter's config.json, and ignores them: "
-            f"{', '.join(unknown)}. If they change the draft, acceptance will be low",
-            stacklevel=3,
-        )
-    if block_size is None and stated_block_size(raw) is None:
-        warnings.warn(
-            f"the drafter's config.json has no block_size, so {config.block_size} is assumed; "
-            "set the block size if it was trained at another",
-            stacklevel=3,
-        )
+    for warning in guesses(raw, config, is_block_size_given=block_size is not None):
+        warnings.warn(warning, stacklevel=3)
     embed = getattr(backbone, "embed_tokens", target.embed)
     return BlockDrafter(backbone, embed, lm_head, target.kernels, draft_heads)
 

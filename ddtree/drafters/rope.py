@@ -24,20 +24,36 @@ class Yarn:
     truncate: bool = True
 
 
-def read_rope(backbone: Keys) -> tuple[float, Yarn | None]:
-    """The base of the angles, and the scaling."""
-    rope = Keys(*map(backbone.get, ROPE_SECTIONS))
-    theta = (rope if rope.get("rope_theta") else backbone).number("rope_theta")
-    kind = rope.get("rope_type", rope.get("type", "default"))
+def rope_keys(backbone: Keys) -> Keys:
+    """The sections that describe the rotation, under transformers' old and new names."""
+    return Keys(*map(backbone.get, ROPE_SECTIONS))
+
+
+def read_theta(backbone: Keys) -> float:
+    """The base of the angles. Libraries default it differently, so it must be stated."""
+    rope = rope_keys(backbone)
+    return (rope if rope.get("rope_theta") else backbone).number("rope_theta")
+
+
+def rope_kind(rope: Keys) -> str:
+    """The kind of scaling. A drafter sees only text, on which M-RoPE is the plain rotation."""
+    kind = str(rope.get("rope_type", rope.get("type", "default")))
+    return "default" if kind == "mrope" else kind
+
+
+def read_yarn(backbone: Keys) -> Yarn | None:
+    """The scaling, which must be YaRN or none."""
+    rope = rope_keys(backbone)
+    kind = rope_kind(rope)
     if kind == "default":
-        return theta, None
+        return None
     if kind != "yarn":
         raise DDTreeError(f"the drafter's RoPE scaling is not implemented: {rope.sections[0]}")
     if rope.get("original_max_position_embeddings"):
         original_length = rope.size("original_max_position_embeddings")
     else:
         original_length = backbone.size("max_position_embeddings")
-    return theta, Yarn(
+    return Yarn(
         factor=rope.number("factor"),
         original_max_position_embeddings=original_length,
         beta_fast=rope.number("beta_fast", 32.0),

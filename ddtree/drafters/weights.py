@@ -1,6 +1,6 @@
 """Strict loading. A wrongly loaded drafter still gives correct text, so nothing may be skipped or guessed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 import torch
@@ -8,15 +8,28 @@ from torch import Tensor, nn
 
 from ..errors import DDTreeError
 from ..kernels.backend import TORCH, Kernels
+from .backbone import Backbone
 from .config import DraftConfig
 from .heads import DraftHeads
 
 T = TypeVar("T")
 DRAFT_HEAD_NAMES = ("markov_head.", "confidence_head.", "candidate_selector.", "d2t", "t2d")
+# How other trainers begin a tensor's name, and how z-lab does.
 ALIASES = {
-    "context_proj.weight": "fc.weight",  # TorchSpec
-    "context_norm.weight": "hidden_norm.weight",
-    "final_norm.weight": "norm.weight",
+    # TorchSpec
+    "context_proj.": "fc.",
+    "context_norm.": "hidden_norm.",
+    "final_norm.": "norm.",
+    # NVIDIA's Model Optimizer
+    "markov_w1.": "markov_head.markov_w1.",
+    "markov_w2.": "markov_head.markov_w2.",
+    "gate_proj.": "markov_head.gate_proj.",
+    "joint_proj.": "markov_head.joint_proj.",
+    "confidence_proj.": "confidence_head.proj.",
+    # Others that vLLM and SGLang read
+    "encoder.fc.": "fc.",
+    "encoder.output_norm_enc.": "hidden_norm.",
+    "midlayer.": "layers.0.",
     "candidate_selector.predecessor_codebook.weight": "candidate_selector.predecessor_codebook",
     "candidate_selector.successor_codebook.weight": "candidate_selector.successor_codebook",
 }
@@ -28,12 +41,25 @@ def standard_names(tensors: Mapping[str, T]) -> dict[str, T]:
     """Any trainer's tensors under z-lab's names."""
     renamed: dict[str, T] = {}
     for name, tensor in tensors.items():
-        bare = name.removeprefix("model.")
-        if (standard := ALIASES.get(bare, bare)) in renamed:
+        standard = name.removeprefix("model.")
+        if alias := next(filter(standard.startswith, ALIASES), None):
+            standard = ALIASES[alias] + standard.removeprefix(alias)
+        if standard in renamed:
             raise DDTreeError(f"the drafter holds {standard} twice, once as {name}")
         if standard not in TRAINING_ONLY:
             renamed[standard] = tensor
     return renamed
+
+
+def empty_backbone(config: DraftConfig, stored_names: Collection[str]) -> Backbone:
+    """A backbone on the meta device, with an embedding and an lm_head if the checkpoint has its own."""
+    with torch.device("meta"):
+        backbone = Backbone(config)
+        if "embed_tokens.weight" in stored_names:
+            backbone.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        if "lm_head.weight" in stored_names or 0 < config.draft_vocab_size < config.vocab_size:
+            backbone.lm_head = nn.Linear(config.hidden_size, config.lm_head_rows, bias=False)
+    return backbone
 
 
 def load_heads(
@@ -41,21 +67,25 @@ def load_heads(
 ) -> DraftHeads:
     """The draft heads among a checkpoint's `tensors`, which have standard names."""
     weights = {name: tensor for name, tensor in tensors.items() if name.startswith(DRAFT_HEAD_NAMES)}
-    in_draft = weights.pop("t2d", None)
+    weights.pop("t2d", None)
     with torch.device("meta"):
         draft_heads = DraftHeads(config, min_confidence, kernels)
     fill(draft_heads, weights)
     if draft_heads.d2t is not None:
         draft_heads.d2t = draft_heads.d2t.long()
-        _check_mapping(draft_heads.d2t, in_draft, config.vocab_size)
-    elif in_draft is not None and not in_draft.all():
-        raise DDTreeError("the drafter's t2d leaves tokens out, but it has no d2t")
+    check_token_map(tensors, config.vocab_size)
     return draft_heads
 
 
 def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Give `module` exactly these tensors, or name those that are wrong."""
-    expected = module.state_dict()
+    check_match(tensors, module.state_dict())
+    module.load_state_dict(tensors, assign=True)
+    module.requires_grad_(False)
+
+
+def check_match(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    """Raise unless the tensors have the expected names, shapes and kinds of number."""
     both = [key for key in expected if key in tensors]
     faults = {
         "unknown tensors": sorted(tensors.keys() - expected.keys()),
@@ -79,11 +109,15 @@ def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     ]
     if report:
         raise DDTreeError(f"the drafter's weights do not match its config; {'; '.join(report)}")
-    module.load_state_dict(tensors, assign=True)
-    module.requires_grad_(False)
 
 
-def _check_mapping(offsets: Tensor, in_draft: Tensor | None, vocab_size: int) -> None:
+def check_token_map(tensors: Mapping[str, Tensor], vocab_size: int) -> None:
+    """Raise unless a checkpoint's `d2t` and `t2d`, if it has them, name the same distinct target ids."""
+    offsets, in_draft = tensors.get("d2t"), tensors.get("t2d")
+    if offsets is None:
+        if in_draft is not None and not in_draft.all():
+            raise DDTreeError("the drafter's t2d leaves tokens out, but it has no d2t")
+        return
     ids = (offsets + torch.arange(len(offsets), device=offsets.device)).unique()
     valid = len(ids) == len(offsets) and bool(ids[0] >= 0) and bool(ids[-1] < vocab_size)
     if not valid or (in_draft is not None and not torch.equal(in_draft.nonzero()[:, 0], ids)):

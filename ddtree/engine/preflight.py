@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..drafters.backbone import Backbone
-from ..drafters.config import is_block_drafter, parse_config
+from ..drafters.config import parse_config
+from ..drafters.families import is_block_drafter, refuse_other_families
 from ..drafters.heads import DraftHeads
 from ..drafters.load import NGRAM, check_fit, check_vocabulary
 from ..errors import DDTreeError, Misfit
@@ -163,6 +164,7 @@ def _drafter_footprint(
     """Also refuses a drafter that is not for the target, whose text config is `target`."""
     folder = locate(name, CONFIG_FILES)
     raw = read_config(name, folder)
+    refuse_other_families(raw)
     if not is_block_drafter(raw):
         check_architecture(name, raw)
         model = text_config(folder)

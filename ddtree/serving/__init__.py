@@ -22,6 +22,10 @@ def register() -> None:
         logging.getLogger(f"vllm.{__name__}").warning(_wrong_release())
         return
     register_speculative_method(METHOD, f"{__name__}.TreeConfig")
+    if is_supported():
+        from .startup.named_target import take_only_the_target
+
+        take_only_the_target()
 
 
 def __getattr__(name: str) -> type:

@@ -79,6 +79,14 @@ def in_layout(layout, raw, tensors):
     if layout == "specforge":
         drafting = raw["dflash_config"] | heads | {"projector_type": "dspark"}
         return {key: raw[key] for key in raw if key not in heads} | {"dflash_config": drafting}, tensors
+    if layout == "model optimizer":
+        drafting = raw["dflash_config"] | heads | {"projector_type": "dspark", "shift_label": True}
+        drafting["use_confidence_head"] = drafting.pop("enable_confidence_head")
+        renamed = {
+            name.removeprefix("markov_head.").replace("confidence_head.", "confidence_"): tensor
+            for name, tensor in tensors.items()
+        }
+        return {key: raw[key] for key in raw if key not in heads} | {"dflash_config": drafting}, renamed
     if layout == "deepspec":
         return flat | {"architectures": ["Qwen3DSparkModel"]}, tensors
     if layout == "torchspec":

@@ -10,7 +10,8 @@ from ddtree import DDTreeError
 from ddtree.drafters import load_drafter
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.block import BlockDrafter
-from ddtree.drafters.config import is_block_drafter, parse_config
+from ddtree.drafters.config import parse_config
+from ddtree.drafters.families import is_block_drafter
 from ddtree.drafters.heads import DraftHeads
 from ddtree.drafters.keys import unknown_keys
 from ddtree.kernels.backend import TORCH
@@ -26,6 +27,7 @@ from tests.drafters.common import (
     random_text,
     save_random,
 )
+from tests.drafters.faulty import FAULTY, GUESSED, save_faulty, save_guessed
 from tests.tiny import HIDDEN, drafter_config, save_drafter
 
 FULL, TWO_WAY, CAUSAL = (0,), (False,), (True,)
@@ -88,7 +90,7 @@ def target(checkpoint):
     return load_target(checkpoint("qwen3")[0], "cpu")
 
 
-@pytest.mark.parametrize("layout", ["specforge", "deepspec", "torchspec", "speculators"])
+@pytest.mark.parametrize("layout", ["specforge", "deepspec", "torchspec", "speculators", "model optimizer"])
 def test_every_layout_gives_the_same_lattice(tmp_path, target, layout):
     raw, (tokens, taps) = drafter_config(**dspark("gated")), random_text(9)
     expected, ours = (
@@ -97,7 +99,40 @@ def test_every_layout_gives_the_same_lattice(tmp_path, target, layout):
         ).lattices_at(tokens, taps, torch.tensor([8]), 5, 4)
         for name in ("z-lab", layout)
     )
+    torch.testing.assert_close(ours.logq, expected.logq)
+    assert torch.equal(ours.tokens, expected.tokens)
+
+
+@pytest.mark.filterwarnings("error")
+def test_dflash2_under_model_optimizers_label_gives_the_same_lattice(tmp_path, target):
+    drafting = drafter_config()["dflash_config"] | DFLASH2
+    tokens, taps = random_text(9)
+    expected, ours = (
+        load_drafter(save_random(tmp_path / name, dflash_config=drafting | label), target).lattices_at(
+            tokens, taps, torch.tensor([8]), 5, 4
+        )
+        for name, label in (("plain", {}), ("labelled", {"projector_type": "dflash2"}))
+    )
+    assert ours.logq.shape[2] > 1  # the selector's states
     assert torch.equal(ours.logq, expected.logq) and torch.equal(ours.tokens, expected.tokens)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_other_families_and_faulty_checkpoints_are_refused_by_name(tmp_path, target, name):
+    with pytest.raises(DDTreeError, match=save_faulty(tmp_path, name)):
+        load_drafter(tmp_path, target)
+
+
+@pytest.mark.parametrize("name", GUESSED)
+def test_a_guess_names_the_key_that_would_settle_it(tmp_path, target, name):
+    with pytest.warns(UserWarning, match=save_guessed(tmp_path, name)):
+        load_drafter(tmp_path, target)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_markov_head_on_a_backbone_that_is_stated_to_fill_in_draws_no_warning(tmp_path, target):
+    drafter = load_drafter(save_random(tmp_path, **dspark(sample_from_anchor=False)), target)
+    assert drafter.depth(5) == 4
 
 
 def test_a_missing_block_size_warns_and_is_15_for_dspark(tmp_path, target):

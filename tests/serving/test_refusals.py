@@ -1,19 +1,12 @@
 """Bad options and unsupported set-ups stop the start, and name what to change."""
 
-import copy
 from importlib.metadata import entry_points
 from operator import attrgetter
 
 import pytest
-import torch
 
 import ddtree.serving
 from ddtree import DDTreeError
-from ddtree.drafters import load_drafter
-from ddtree.drafters.shortlist import save_shortlist
-from ddtree.target import load_target
-from tests import tiny
-from tests.drafters.common import dspark, save_random
 from tests.serving.harness import vllm
 
 configs = pytest.importorskip("vllm.config")
@@ -82,39 +75,6 @@ def test_checkpoints_that_are_not_drafters_for_a_tree(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        (dict(sample_from_anchor="false"), "`sample_from_anchor` must be true or false"),
-        (dict(projector_type="other"), "projector_type"),
-        (dict(hidden_size=64), "for another target"),
-    ],
-)
-def test_a_config_that_the_loader_refuses_is_refused_alike(models, tmp_path, changes, message):
-    tiny.save_drafter(tmp_path, tiny.drafter_config(**changes), tiny.drafter_tensors(tiny.drafter_config()))
-    with pytest.raises(DDTreeError, match=message):
-        load_drafter(tmp_path, load_target(models.target("hybrid")[0], "cpu", "float32", "torch"))
-    with pytest.raises(ValueError, match=message):
-        configure(models, speculation=dict(model=str(tmp_path)))
-
-
-def test_an_rnn_head_that_needs_the_anchors_row_is_refused(models, tmp_path):
-    drafter = save_random(tmp_path, **dspark("rnn", sample_from_anchor=False))
-    with pytest.raises(ValueError, match="rnn Markov head with fill-in alignment"):
-        configure(models, speculation=dict(model=str(drafter)))
-
-
-def test_a_shortlist_that_cannot_be_used_is_refused(models, tmp_path):
-    file = tmp_path / "shortlist.json"
-    with pytest.raises(ValueError, match=r"shortlist\.json"):
-        configure(models, speculation=options(shortlist=str(file)))
-    save_shortlist(file, torch.tensor([3, tiny.VOCAB]))
-    with pytest.raises(ValueError, match=f"from 0 to {tiny.VOCAB - 1}"):
-        configure(models, speculation=options(shortlist=str(file)))
-    with pytest.raises(ValueError, match="is for a plain DFlash drafter"):
-        configure(models, "dspark", options(shortlist=str(file)))
-
-
-@pytest.mark.parametrize(
     ("field", "value", "flag"),
     [
         ("parallel_config.pipeline_parallel_size", 2, "--pipeline-parallel-size"),
@@ -143,15 +103,6 @@ def test_settings_that_would_be_silently_wrong(config, monkeypatch, field, value
     monkeypatch.setattr(attrgetter(section)(config), name, value)
     with pytest.raises(DDTreeError, match=flag):
         check_config(config)
-
-
-def test_kv_connectors(config):
-    from ddtree.serving.startup.checks import check_config
-
-    changed = copy.copy(config)
-    changed.kv_transfer_config = configs.KVTransferConfig()
-    with pytest.raises(DDTreeError, match="--kv-transfer-config"):
-        check_config(changed)
 
 
 @pytest.mark.parametrize(

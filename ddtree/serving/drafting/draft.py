@@ -5,13 +5,14 @@ vLLM runs the backbone and holds the weights. The standalone engine's heads then
 
 import copy
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
 from ddtree.drafters.heads import DraftHeads
@@ -19,6 +20,7 @@ from ddtree.kernels.backend import Kernels
 from ddtree.tree import History, Lattice
 
 from ..startup.draft_config import draft_config, shortlist_ids
+from .watch import FiniteWatch
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -31,16 +33,19 @@ class BlockSpeculator(DFlashSpeculator):
     kernels: Kernels
     heads: DraftHeads
     lm_head: "VocabProjection"
+    finite_watch: FiniteWatch
 
     @property
-    def attn_vllm_config(self) -> Any:
+    def attn_vllm_config(self) -> VllmConfig:
         """Backends decide which queries count as decodes from the number of drafts."""
         config = super().attn_vllm_config
         config.speculative_config = copy.copy(config.speculative_config)
         config.speculative_config.num_speculative_tokens = self.num_speculative_steps
         return config
 
-    def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> Any:
+    def load_draft_model(
+        self, target_model: nn.Module, target_attn_layer_names: set[str]
+    ) -> DFlashQwen3ForCausalLM:
         model = super().load_draft_model(target_model, target_attn_layer_names)
         config = draft_config(self.speculative_config)
         with torch.device("meta"):
@@ -48,9 +53,10 @@ class BlockSpeculator(DFlashSpeculator):
         _share_weights(self.heads, model)
         self.lm_head = VocabProjection(model.lm_head, model.logits_processor)
         if (ids := shortlist_ids(self.speculative_config)) is not None:
-            ids = ids.to(self.device)
-            self.lm_head = self.lm_head.select(ids, config.hidden_size, self.dtype)
-            self.heads.d2t = ids - torch.arange(len(ids), device=self.device)
+            self.lm_head = ShortlistProjection(self.lm_head, ids, self.device)
+            model.refresh_derived_weights = self.lm_head.copy_rows
+            self.heads.d2t = (ids - torch.arange(len(ids), device="cpu")).to(self.device)
+        self.finite_watch = FiniteWatch(self.dtype, self.device)
         offered = config.vocab_size if self.heads.d2t is None else len(self.heads.d2t)
         logger.info("%s drafter on layers %s, drafting from %d tokens", config.family, config.taps, offered)
         return model
@@ -64,36 +70,56 @@ class BlockSpeculator(DFlashSpeculator):
 class VocabProjection(nn.Module):
     """One of vLLM's projections onto a vocabulary, which may be sharded and quantised."""
 
-    def __init__(self, layer: Any, apply_layer: Any) -> None:
+    def __init__(self, layer: ParallelLMHead, apply_layer: LogitsProcessor) -> None:
         super().__init__()
         self.layer = layer
         self.apply_layer = apply_layer
 
     def forward(self, features: Tensor) -> Tensor:
         """[..., features] to [..., vocabulary], gathered from all ranks."""
-        logits: Tensor = self.apply_layer(self.layer, features.flatten(0, -2))
+        rows = features.flatten(0, -2).to(self.layer.params_dtype)  # The target's may not be the drafter's.
+        logits: Tensor = self.apply_layer(self.layer, rows)
         return logits.unflatten(0, features.shape[:-1])
 
+
+class ShortlistProjection(VocabProjection):
+    """An unquantised copy of the rows `ids` [V'] of another projection, sharded evenly."""
+
+    def __init__(self, whole: VocabProjection, ids: Tensor, device: torch.device) -> None:
+        with device:
+            layer = ParallelLMHead(len(ids), whole.layer.embedding_dim, params_dtype=whole.layer.params_dtype)
+        super().__init__(layer, _in_layers_dtype(len(ids)))
+        self.whole = whole
+        self.ids = ids
+        self.copy_rows()
+
     @torch.no_grad()
-    def select(self, ids: Tensor, features: int, dtype: torch.dtype) -> "VocabProjection":
-        """An unquantised copy with the rows `ids`, sharded evenly.
+    def copy_rows(self) -> None:
+        """Take the rows anew. They are written in place, since CUDA graphs hold their address.
 
         The projection of the identity gives the weights, however they are packed and wherever they lie.
         """
-        identity = torch.eye(features, dtype=dtype, device=ids.device)
-        columns = [self(part)[:, ids].to(dtype) for part in identity.split(COLUMNS_AT_ONCE)]
-        with ids.device:
-            layer = ParallelLMHead(len(ids), features, params_dtype=dtype)
-        layer.weight_loader(layer.weight, torch.cat(columns).T)
-        return VocabProjection(layer, LogitsProcessor(len(ids)))
+        weight = self.layer.weight
+        ids = self.ids.to(weight.device)
+        identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
+        columns = [self.whole(part)[:, ids].to(weight.dtype) for part in identity.split(COLUMNS_AT_ONCE)]
+        self.layer.weight_loader(weight, torch.cat(columns).T)
 
 
-def _share_weights(heads: Any, model: Any) -> None:
+def _in_layers_dtype(vocab_size: int) -> LogitsProcessor:
+    """What applies a projection as it is stored. By default vLLM casts it to the dtype of the target's."""
+    apply_layer = LogitsProcessor(vocab_size)
+    apply_layer.head_dtype = None
+    return apply_layer
+
+
+def _share_weights(heads: DraftHeads, model: DFlashQwen3ForCausalLM) -> None:
     """Point our heads, which have no weights yet, at those that vLLM has loaded."""
-    if heads.markov_head:
-        markov, loaded = heads.markov_head, model.model.markov_head
+    if markov := heads.markov_head:
+        loaded = model.model.markov_head
         markov.markov_w1 = loaded.markov_w1
-        markov.markov_w2 = VocabProjection(loaded.markov_w2, model.logits_processor)
+        to_bias = VocabProjection(loaded.markov_w2, _in_layers_dtype(heads.config.lm_head_rows))
+        markov.add_module("markov_w2", to_bias)
         if markov.kind == "gated":
             markov.gate_proj = loaded.gate
         if markov.kind == "rnn":

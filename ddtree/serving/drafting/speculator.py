@@ -58,7 +58,7 @@ class TreeSpeculator(BlockSpeculator):
         # A recording must hold the candidates of other trees too, which may be wider.
         self.lattice_width = max(self.builder.width, LATTICE_WIDTH if config.recording else 1)
         unused = VLLM_KERNELS if vllm_config.model_config.is_hybrid else VLLM_KERNELS | DELTANET_KERNELS
-        self.kernels = load_kernels(config.options["kernels"], device, self.dtype, unused)
+        self.kernels = load_kernels(config.options["kernels"], device, vllm_config.model_config.dtype, unused)
         self.use_draft_logits = False  # The walk doesn't need the drafter's probabilities.
 
         nodes = config.num_speculative_tokens + 1
@@ -127,6 +127,7 @@ class TreeSpeculator(BlockSpeculator):
         )
         # A dummy batch names slots that live requests may hold.
         if not kwargs.get("dummy_run") and kwargs["num_speculative_tokens"]:
+            self.finite_watch.count(self.drafted(input_batch.num_reqs))
             self._finish_trees(input_batch)
         return tokens
 
