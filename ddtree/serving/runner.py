@@ -25,6 +25,7 @@ from .scheduling.scheduler import TreeOutput
 from .scheduling.sizing import FREE_ROWS, Ladder, StepCosts
 from .startup.capture import allow_small_cache, covering
 from .startup.checks import check_config, check_model
+from .startup.connectors import paused
 from .startup.costs import measure_step_costs
 from .traffic.log import check_folder
 from .traffic.recorder import TrafficRecorder
@@ -72,7 +73,7 @@ class TreeWorker(Worker):
     def _measure_step_costs(self) -> StepCosts | None:
         runner = self.model_runner
         try:
-            with runner.eplb.suppress():
+            with runner.eplb.suppress(), paused(runner.kv_connector):
                 costs: StepCosts = measure_step_costs(self)
         except Exception:  # Sizes only affect speed, so no failure here is worth the server.
             logger.exception(

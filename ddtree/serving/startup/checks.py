@@ -14,6 +14,7 @@ from ddtree.errors import DDTreeError
 
 from ..verifying.attention import FP8_DTYPES
 from ..verifying.deltanet import TreeDeltaNet
+from .connectors import check_connector
 
 # These keep a layer's cache as [pages, KV heads, page size, K then V], and write it before attending.
 BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
@@ -72,8 +73,7 @@ def _check_cache(config: Any) -> None:
         _refuse("ReplaySSM", "drop --use-replayssm")
     if cache.kv_sharing_fast_prefill:
         _refuse("the fast prefill of shared KV caches", "drop --kv-sharing-fast-prefill")
-    if config.kv_transfer_config is not None:
-        _refuse("KV connectors", "drop --kv-transfer-config and --kv-offloading-size")
+    check_connector(config.kv_transfer_config)
 
 
 def _check_cache_dtype(cache_dtype: str, model_dtype: torch.dtype) -> None:
