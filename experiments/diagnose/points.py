@@ -14,9 +14,9 @@ from ddtree.analysis.speeds import PLAIN, Cost, PointResult, Setting
 from ddtree.analysis.statistics import Estimate
 from ddtree.builders import Builder, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
+from ddtree.costs import StepCosts
 from ddtree.recordings.served import ServedRecording, ServedTrace
 from ddtree.recordings.served.format import Server
-from ddtree.serving.scheduling.sizing import StepCosts
 
 
 @dataclass(frozen=True)

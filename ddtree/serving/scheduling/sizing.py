@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...costs import StepCosts
+
 # With the root, these fill the tiles of a matrix product.
 TILE_SIZES = (3, 7, 15, 31, 63, 127, 255, 511)
 # Passes larger than these are bound by arithmetic on any GPU, so `auto` spends no memory on them.
@@ -73,27 +75,6 @@ class Ladder:
         """The most rows that a step's trees take together."""
         rows = (most * (size + 1) for size, most in self.most_requests.items() if size)
         return min(max(rows, default=1), self.max_tokens)
-
-
-@dataclass(frozen=True)
-class StepCosts:
-    """Measured seconds of a whole step: verifying, sampling, committing and drafting."""
-
-    seconds: Mapping[int, Mapping[int, float]]  # by size, then by a rising count of requests
-
-    def at(self, size: int, requests: int) -> float:
-        """Linear between the measured counts, and in proportion past the last."""
-        counts = list(self.seconds[size])
-        within = np.interp(requests, counts, list(self.seconds[size].values()))
-        return float(within) * max(1, requests / counts[-1])
-
-    def __str__(self) -> str:
-        counts = sorted({count for row in self.seconds.values() for count in row})
-        lines = ["requests  " + "".join(f"{count:8}" for count in counts)]
-        for size, row in sorted(self.seconds.items()):
-            cells = (f"{row[count] * 1000:8.1f}" if count in row else " " * 8 for count in counts)
-            lines.append(f"{size:4} nodes" + "".join(cells).rstrip())
-        return "\n".join(lines)
 
 
 class Acceptance:
