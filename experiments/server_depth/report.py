@@ -1,15 +1,19 @@
 """The result of `+experiment=server_depth`, and its report."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ddtree.analysis.acceptance import Acceptance
 from ddtree.analysis.diagnosis import Verdict
+from ddtree.analysis.forecast import Forecast
 from ddtree.analysis.report import Report, Section, Table, from_stored
 from ddtree.analysis.report.conclusion import verdict_section
 from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
 
+from .metrics import Counters
+
 SERVER_FILE = "server.json"
-TITLE = "From a vLLM server's metrics"
+TITLE = "From a server's counters"
 
 
 @dataclass(frozen=True)
@@ -18,29 +22,123 @@ class ServedModel:
     accept_length: float
     survival: list[float]
 
+    @classmethod
+    def of(cls, counters: Counters, reached: list[int]) -> "ServedModel":
+        """One empty depth is kept, and no more."""
+        survival = counters.survival(reached[: sum(map(bool, reached)) + 1])
+        return cls(counters.rounds, 1 + sum(survival), survival)
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return Acceptance.pooled(self.rounds, self.survival)
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What ddtree's own series say of a server."""
+
+    served: list[dict[str, str]]  # the tree, budget, head and kernels
+    chain: ServedModel  # the drafter's, in the same rounds
+    accept_gain: float
+    steps: dict[int, int]  # by size
+    fallbacks: dict[str, int]  # by cause
+    # The estimated speed over the best fixed chain's, at the mean load. None if that can't be priced.
+    speed: float | None = None
+    requests: int | None = None
+    costs: str | None = None
+
 
 @dataclass(frozen=True)
 class ServerResult:
-    arms: dict[str, ServedModel]  # by the model's name
-    # Version 0.1.0 stored neither of these.
+    """Everything is by the model's name. Earlier releases stored less."""
+
+    arms: dict[str, ServedModel]
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     trees: list[str] = field(default_factory=list)  # the models that are taken to draft trees
+    forecasts: dict[str, Forecast] = field(default_factory=dict)
+    proofs: dict[str, Proof] = field(default_factory=dict)
 
 
-def server_report(result: ServerResult) -> Report:
-    sections = [
-        verdict_section(verdict, [f"For {model}, from {result.arms[model].rounds} rounds."])
-        for model, verdict in result.verdicts.items()
+def swap_advice(forecast: Forecast) -> str:
+    """Whether to serve trees, with the gain and the loads at which it pays."""
+    if not forecast.paying:
+        return "Keep the chain: no tree is forecast to be clearly faster at any load."
+    first = forecast.paying[0]
+    length = forecast.accept_gain[str(first.nodes)].times(forecast.accept_length)
+    return (
+        'Serve the drafter with "method": "ddtree", and drop num_speculative_tokens. With '
+        f"{first.requests} at once, that is forecast to take the accept length from "
+        f"{forecast.accept_length:.2f} to {length}, and to be {first} times as fast as the best fixed chain. "
+        f"It pays with {', '.join(str(row.requests) for row in forecast.paying)} at once."
+    )
+
+
+def server_report(result: ServerResult, whole: bool = True) -> Report:
+    """Without `whole`, only what a terminal shows."""
+    sections: list[Section] = []
+    for index, (model, verdict) in enumerate(result.verdicts.items()):
+        suffix = f"_{index + 1}" if index else ""
+        about = f"For {model}, from {result.arms[model].rounds} rounds."
+        if proof := result.proofs.get(model):
+            sections.append(_proof_section(result.arms[model], proof, suffix))
+            about += " It judges the drafter's chain in those rounds."
+        elif model not in result.trees:
+            about += " They are taken for a chain's; if the server drafts trees, set server.tree=true."
+        sections.append(verdict_section(verdict, [about]))
+        if model in result.forecasts:
+            sections += _forecast_sections(result.forecasts[model], suffix)
+    return Report(TITLE, [*sections, _depths(result)] if whole else sections)
+
+
+def _forecast_sections(forecast: Forecast, suffix: str) -> Iterator[Section]:
+    text = [
+        f"This is no measurement: it replays stand-in drafters that are fitted to the curve. Trees are the "
+        f"DDTree paper's, no deeper than the chain's {forecast.depth} tokens. A range's low end is for "
+        "a drafter that continues only its first choice. ddtree serves block drafters, not MTP or EAGLE."
     ]
-    curves = [
-        Curve(
-            model,
-            "ddtree" if model in result.trees else "chain",
-            Acceptance.pooled(arm.rounds, arm.survival),
-            place,
+    gains = [
+        {"budget": budget, "accept length": gain.times(forecast.accept_length), "over the chain's": gain}
+        for budget, gain in forecast.accept_gain.items()
+    ]
+    yield Section(f"accept_gain{suffix}", "Forecast: a tree's accept length", text, table=Table(gains))
+    text = [
+        f"Over the best fixed chain, without prefill. Priced with {forecast.costs}; server.costs takes your "
+        "own. Sizes that were not timed are interpolated, and attention on longer contexts is estimated."
+    ]
+    speeds: dict[int, dict[str, object]] = {}
+    for row in forecast.speed:
+        speeds.setdefault(row.requests, {"requests": row.requests, "nodes": row.nodes})[
+            f"context {row.context}"
+        ] = row
+    yield Section(f"speed{suffix}", "Forecast: its speed", text, table=Table(list(speeds.values())))
+
+
+def _proof_section(arm: ServedModel, proof: Proof, suffix: str) -> Section:
+    text = [
+        "Served: " + ", ".join(f"{name} {value}" for name, value in each.items()) + "."
+        for each in proof.served
+    ]
+    text.append(
+        f"Measured: the trees' accept length is {arm.accept_length:.2f}. In the same rounds the drafter's "
+        f"whole chain would have had {proof.chain.accept_length:.2f}, so the gain is {proof.accept_gain:.2f}."
+    )
+    if proof.speed:
+        text.append(
+            f"Estimated: at the mean load of {proof.requests} that is {proof.speed:.2f} times as fast as the "
+            f"best fixed chain, on short contexts. Priced with {proof.costs}; server.costs takes your own."
         )
-        for place, (model, arm) in enumerate(result.arms.items())
-    ]
+    causes = ", ".join(f"{count} for {cause}" for cause, count in proof.fallbacks.items())
+    text.append(f"Fall-backs: {causes or 'none'}.")
+    steps = [{"nodes": size or "plain", "steps": count} for size, count in sorted(proof.steps.items())]
+    return Section(f"steps{suffix}", "Is it helping?", text, table=Table(steps) if steps else None)
+
+
+def _depths(result: ServerResult) -> Section:
+    curves = []
+    for index, (model, arm) in enumerate(result.arms.items()):
+        curves.append(Curve(model, "ddtree" if model in result.trees else "chain", arm.acceptance, index))
+        if proof := result.proofs.get(model):
+            curves.append(Curve(f"{model}, its chain", "chain", proof.chain.acceptance, index))
     rows = [
         {"model": curve.label, "depth": depth, "rounds": round(share * curve.acceptance.rounds)}
         | {"share of all rounds": share, "given the depth before": given}
@@ -52,8 +150,7 @@ def server_report(result: ServerResult) -> Report:
     cliff = next((verdict.depth for verdict in result.verdicts.values() if verdict.depth), None)
     text = ["Counters don't say why a round stopped; +experiment=sweep on the same pair does."]
     figure = acceptance_vs_depth(curves, TITLE, cliff=cliff)
-    sections.append(Section("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows)))
-    return Report(TITLE, sections)
+    return Section("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))
 
 
 REPORTS = {SERVER_FILE: from_stored(ServerResult, server_report)}

@@ -1,29 +1,58 @@
-"""Acceptance versus depth, and a verdict, from the counters of a vLLM server."""
+"""From a server's counters: a verdict on its drafter, and what a tree would gain or has gained."""
 
+import csv
 import time
-from itertools import accumulate, takewhile
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field
+import numpy as np
+from pydantic import Field, model_validator
 
-from ddtree.analysis.diagnosis.counters import judge_counters
+from ddtree.analysis.diagnosis import Verdict
+from ddtree.analysis.diagnosis.counters import NOT_JUDGED, judge_counters
+from ddtree.analysis.diagnosis.verdict import MIN_ROUNDS, MISCONFIGURED, TOO_FEW
+from ddtree.analysis.forecast import forecast
+from ddtree.analysis.prices import H200, Prices
 from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.speeds import Cost
+from ddtree.analysis.statistics import Estimate
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.schema import Section
+from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
 from ddtree.files import write_stored
 
-from .metrics import Counters, by_model, fetch, parse
-from .report import SERVER_FILE, ServedModel, ServerResult, server_report
+from .metrics import UNNAMED, Counters, by_model, read_samples
+from .report import SERVER_FILE, Proof, ServedModel, ServerResult, server_report, swap_advice
 
 LONGEST_CHAIN = 16  # that servers usually draft
-NEARLY_ALL = 0.98  # A position is judged if this share of rounds drafted it.
+MOST_DEPTHS = 64  # A forecast's time and memory grow with the depth.
+COST_COLUMNS = "concurrency, context, tree, nodes and ms"
 
 
 class ServerSection(Section):
     metrics: str | None = None
     seconds: float = Field(default=0, ge=0)
     tree: bool | None = None
+    survival: list[Annotated[float, Field(ge=0, le=1)]] | None = Field(default=None, min_length=1)
+    rounds: Count | None = None
+    histogram: list[Annotated[int, Field(ge=0)]] | None = Field(default=None, min_length=2)
+    costs: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "ServerSection":
+        if sum(source is not None for source in (self.metrics, self.survival, self.histogram)) > 1:
+            raise ValueError("give one of server.metrics, server.survival and server.histogram")
+        if (self.survival is None) != (self.rounds is None):
+            raise ValueError("server.survival and server.rounds go together")
+        if self.survival and self.survival != sorted(self.survival, reverse=True):
+            raise ValueError(
+                "server.survival is the share of all rounds that accept each depth, so it can't rise; "
+                "if yours are rates given the depth before, multiply them up"
+            )
+        if self.seconds and self.metrics is None:
+            raise ValueError("server.seconds needs server.metrics")
+        return self
 
 
 class ServerDepthSettings(Settings):
@@ -32,58 +61,109 @@ class ServerDepthSettings(Settings):
 
 def run(settings: ServerDepthSettings, folder: Path) -> None:
     server = settings.server
+    prices = H200 if server.costs is None else _read_prices(Path(server.costs).expanduser())
+    models = _read_counters(server)
+    if not models:
+        raise DDTreeError("the server has run no speculative round in that time; send it some requests")
+    result = ServerResult(arms={})
+    for name, counters in models.items():
+        result.arms[name] = ServedModel.of(counters, counters.reached)
+        is_tree = _looks_like_trees(counters) if server.tree is None else server.tree
+        if is_tree or counters.chain:
+            result.trees.append(name)
+        if counters.chain:
+            result.verdicts[name] = judge_counters(counters.rounds, counters.chain, is_tree=False)
+            result.proofs[name] = _proof(counters, prices)
+            continue
+        drafted = counters.reached[: counters.drafted]
+        verdict = judge_counters(counters.rounds, drafted, is_tree)
+        if not is_tree and _can_be_forecast(verdict):
+            result.forecasts[name] = forecast(counters.survival(drafted[:MOST_DEPTHS]), prices)
+            verdict = replace(verdict, next_step=f"{swap_advice(result.forecasts[name])} {verdict.next_step}")
+        result.verdicts[name] = verdict
+    write_stored(folder / SERVER_FILE, result, RESULT_FORMAT)
+    server_report(result).write(folder)
+    print(f"{server_report(result, whole=False).text()}\n\nResults are in {folder}")
+
+
+def _read_counters(server: ServerSection) -> dict[str, Counters]:
+    if server.survival and server.rounds:
+        reached = [round(share * server.rounds) for share in server.survival]
+        return {UNNAMED: Counters(server.rounds, reached, len(reached))}
+    if server.histogram:
+        rounds, *reached = np.cumsum(server.histogram[::-1])[::-1].tolist()
+        return {UNNAMED: Counters(rounds, reached, len(reached))} if rounds else {}
     if server.metrics is None:
-        raise DDTreeError("set server.metrics to the server's address, such as http://127.0.0.1:8000")
-    samples = parse(fetch(server.metrics))
+        raise DDTreeError(
+            "set server.metrics to the server's log or its address, such as http://127.0.0.1:8000; "
+            "or give server.survival and server.rounds"
+        )
+    samples = read_samples(server.metrics)
     if server.seconds:
         time.sleep(server.seconds)
         earlier = samples
-        samples = parse(fetch(server.metrics))
+        samples = read_samples(server.metrics)
         samples.subtract(earlier)
     if min(samples.values()) < 0:
         raise DDTreeError("the server's counters went down, so it was restarted; try again")
-    models = by_model(samples)
-    if not models:
-        raise DDTreeError("the server has run no speculative round in that time; send it some requests")
-
-    trees = [
-        name
-        for name, own in models.items()
-        if (_looks_like_trees(own) if server.tree is None else server.tree)
-    ]
-    result = ServerResult(
-        arms={name: _served_model(own) for name, own in models.items()},
-        verdicts={
-            name: judge_counters(own.rounds, _always_drafted(own), name in trees)
-            for name, own in models.items()
-        },
-        trees=trees,
-    )
-    write_stored(folder / SERVER_FILE, result, RESULT_FORMAT)
-    report = server_report(result)
-    report.write(folder)
-    print(f"{report.text()}\n\nResults are in {folder}")
+    return by_model(samples)
 
 
-def _deepest(counters: Counters) -> int:
-    return sum(map(bool, counters.accepted))
+def _read_prices(file: Path) -> Prices:
+    """From a table in the form of a sweep's tables/cost.csv."""
+    try:
+        with file.open(encoding="utf-8-sig", newline="") as lines:
+            costs = [
+                Cost(
+                    concurrency=int(row["concurrency"]),
+                    context=int(row["context"]),
+                    tree=row["tree"],
+                    nodes=int(row["nodes"]),
+                    block_size=int(row.get("block_size") or 0),
+                    ms=Estimate(float(row["ms"])),
+                )
+                for row in csv.DictReader(lines)
+            ]
+    except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
+        raise DDTreeError(f"server.costs must be a CSV file with {COST_COLUMNS}: {error!r}") from error
+    prices = Prices.of(costs, f"the steps in {file.name}")
+    if prices is None or not all(0 < cost.ms.value < np.inf and cost.concurrency > 0 for cost in costs):
+        raise DDTreeError(
+            f"{file} needs times above 0 for each of the trees plain (0 nodes), chain and ddtree"
+        )
+    return prices
 
 
 def _looks_like_trees(counters: Counters) -> bool:
     """A tree's counters go up to its budget, far past its depth."""
-    return len(counters.accepted) > max(LONGEST_CHAIN, 2 * _deepest(counters))
+    deepest = sum(map(bool, counters.reached))
+    return counters.says_trees or len(counters.reached) > max(LONGEST_CHAIN, 2 * deepest)
 
 
-def _always_drafted(counters: Counters) -> list[int]:
-    """The accepted counts, as far as drafts reach. A draft that ends early would look like a rejection."""
-    if not any(counters.verified):
-        return counters.accepted
-    drafted = takewhile(lambda count: count >= NEARLY_ALL * counters.rounds, counters.verified)
-    return counters.accepted[: len(list(drafted))]
+def _can_be_forecast(verdict: Verdict) -> bool:
+    return verdict.name not in (TOO_FEW, NOT_JUDGED, MISCONFIGURED)
 
 
-def _served_model(counters: Counters) -> ServedModel:
-    """One empty depth is kept, and no more."""
-    rounds, *reached = accumulate([counters.rounds, *counters.accepted[: _deepest(counters) + 1]], min)
-    survival = [count / rounds for count in reached]
-    return ServedModel(rounds, 1 + sum(survival), survival)
+def _proof(counters: Counters, prices: Prices) -> Proof:
+    survival = counters.survival(counters.chain)
+    chain = ServedModel.of(counters, counters.chain)
+    accept_length = 1 + sum(counters.survival(counters.reached))
+    proof = Proof(
+        counters.served, chain, accept_length / chain.accept_length, counters.steps, counters.fallbacks
+    )
+    drafting = {size: steps for size, steps in counters.steps.items() if size}
+    if counters.rounds < MIN_ROUNDS or not drafting:
+        return proof
+    requests = max(round(counters.rounds / sum(drafting.values())), 1)
+    if not prices.chains.covers(1, requests):
+        return proof
+    seconds = np.average(
+        [prices.trees.at(size, requests) for size in drafting], weights=list(drafting.values())
+    )
+    lengths = {
+        ("chain", nodes): np.array([length]) for nodes, length in enumerate(1 + np.cumsum(survival), 1)
+    }
+    _, best_chain = prices.fastest(lengths, "chain", requests)
+    return replace(
+        proof, requests=requests, speed=float(accept_length / seconds / best_chain[0]), costs=prices.source
+    )

@@ -10,6 +10,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from ddtree.analysis.diagnosis import Verdict, judge, summarise, tally
+from ddtree.analysis.prices import H200, Prices
 from ddtree.analysis.recommendation import Recommendation, recommend
 from ddtree.analysis.replay import replay
 from ddtree.analysis.report.decoded import Decoded, write_decoded
@@ -130,10 +131,13 @@ class _Sweep:
             device=timings.device,
             costs=timings.costs,
         )
+        prices = Prices.of(result.costs, f"this sweep's rounds on {result.device}") or H200
+        if result.diagnosis:
+            result = replace(result, verdict=judge(result.diagnosis, result.drafter, prices))
         where = deployment(settings, self.diagnosed.facts)
         chain = served_chain(settings, self.points)
         recommendations = recommend(result.points, merged.draws, result.costs, where, chain)
-        return replace(result, recommendations=self._with_verdicts(recommendations, result))
+        return replace(result, recommendations=self._with_verdicts(recommendations, result, prices))
 
     def decoded(self) -> Iterator[Decoded]:
         for file, request in zip(self.files, self.requests, strict=True):
@@ -143,7 +147,7 @@ class _Sweep:
             )
 
     def _with_verdicts(
-        self, recommendations: list[Recommendation], result: SweepResult
+        self, recommendations: list[Recommendation], result: SweepResult, prices: Prices
     ) -> list[Recommendation]:
         """Each recommended setting takes a pass of its own, since only the costs tell which it is."""
         if result.verdict is None:
@@ -152,17 +156,17 @@ class _Sweep:
         verdicts = {result.diagnosed.label: result.verdict}
         for chosen in recommendations:
             if chosen.nodes and chosen.label not in verdicts:
-                verdicts[chosen.label] = self._diagnose(points[chosen.label], result.markers)
+                verdicts[chosen.label] = self._diagnose(points[chosen.label], result.markers, prices)
         return [replace(chosen, verdict=verdicts.get(chosen.label)) for chosen in recommendations]
 
-    def _diagnose(self, point: Point, markers: Markers) -> Verdict:
+    def _diagnose(self, point: Point, markers: Markers, prices: Prices) -> Verdict:
         window = point.facts.window
         traces = tqdm(self._traces(point.facts.block_size), "diagnosing the recommendation", len(self.files))
         tallies = [
             tally(trace, point.builder, replay(trace, [point.builder])[0], window, markers)
             for trace in traces
         ]
-        return judge(summarise(tallies, window), point.facts)
+        return judge(summarise(tallies, window), point.facts, prices)
 
     def _traces(self, block_size: int) -> Iterator[Trace]:
         """From where each shard left them. What isn't there is looked up or recorded by this one."""

@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 import torch
 
+import ddtree
 from ddtree import diagnose
 from ddtree.analysis.diagnosis import judge, summarise, tally
+from ddtree.analysis.diagnosis.counters import judge_counters
 from ddtree.analysis.diagnosis.simulation import SimulatedDrafter, false_alarms, outcomes, steps_found
 from ddtree.analysis.replay import replay
+from ddtree.analysis.stand_in import StandIn
 from ddtree.analysis.statistics import Bootstrap, Estimate
 from ddtree.builders import TreeSpec
 from ddtree.recordings import DrafterFacts, Trace
 from ddtree.recordings.splits import Markers
 from ddtree.tree import Lattice
 from tests.analysis.constructed import END_THINK, PROMPT, THINK, constructed
+from tests.analysis.real_curves import BROKEN, WORKING
 
 FACTS = DrafterFacts("constructed", 16, 16, 15, window=0, replayable=True)
 MARKERS = Markers(reasoning=(THINK, END_THINK))
@@ -51,7 +55,7 @@ def test_constant_acceptance_is_no_cliff(chance, budget):
 def test_a_drafter_that_fails_is_blamed_at_that_depth(depth, stated):
     _, verdict = study(fails_at(depth), stated)
     assert (verdict.name, verdict.depth) == ("drafter cliff", depth)
-    assert f"block_size={depth}" in verdict.next_step
+    assert "block_size" not in verdict.next_step
 
 
 def test_an_underconfident_drafter_makes_a_budget_cliff():
@@ -205,3 +209,45 @@ def test_simulated_steps_are_found_and_constant_drafters_are_left_alone(rate, sp
     assert np.mean(steps_found(rate, spread, 0.15, 4, rng)) >= 0.9
     assert false_alarms(rate, spread, 40, rng) <= 0.05
     assert outcomes(SimulatedDrafter(rate, spread, decline=0.04), 5, rng)["drafter decline", None] >= 4
+
+
+def counted(survival, rounds):
+    return judge_counters(rounds, [round(share * rounds) for share in survival], is_tree=False)
+
+
+@pytest.mark.parametrize("rounds", [1000, 1_000_000])
+def test_real_drafters_have_no_cliff_and_the_broken_one_is_called_broken(rounds):
+    assert {name: counted(curve, rounds).name for name, curve in WORKING.items()} == dict.fromkeys(
+        WORKING, "no cliff"
+    )
+    broken = counted(BROKEN, rounds)
+    assert broken.name == "suspected misconfiguration" and "is broken" in broken.evidence[1]
+
+
+@pytest.mark.parametrize("depth", [2, 3, 4, 7])
+@pytest.mark.parametrize("rounds", [5000, 1_000_000])
+def test_a_real_cliff_is_found_after_the_usual_first_step(depth, rounds):
+    rates = np.array([0.91] + [0.82] * 14) - 0.15 * (np.arange(1, 16) >= depth)
+    assert counted(rates.cumprod(), rounds).headline == f"drafter cliff at depth {depth}"
+
+
+def test_two_judged_depths_are_too_little_data():
+    verdict = counted(0.45 ** np.arange(1, 16), 150)
+    assert (verdict.name, verdict.judged_depth) == ("too little data", 2)
+
+
+def test_each_advised_tree_gains_what_is_said_and_none_is_advised_where_all_lose():
+    rng = np.random.default_rng(0)
+    drafter = StandIn.fitted(np.cumprod([0.85] * 5 + [0.3] * 10))
+    traces = [drafter.trace(400, rng) for _ in range(8)]
+    verdict = diagnose(traces, "chain").verdict
+    assert verdict.headline == "drafter cliff at depth 6" and "block_size" not in verdict.next_step
+    chain, tree = ddtree.replay(traces, "chain"), ddtree.replay(traces, "ddtree", 63, 32)
+    advice = (
+        f"tree.budget=63 takes the accept length from {chain.accept_length:.2f} to {tree.accept_length:.2f}"
+    )
+    assert (
+        verdict.next_step.startswith(f"With 1 at once, tree=ddtree {advice}") and "H200" in verdict.next_step
+    )
+    assert verdict.next_step.count("tree.budget=63") == 1  # Under load it loses.
+    assert "tree=" not in diagnose(traces, "ddtree", 63, 32).verdict.next_step

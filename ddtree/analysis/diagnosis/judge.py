@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from ddtree.recordings import DrafterFacts
 
+from ..prices import H200, Prices
 from ..statistics import Estimate
+from .advice import priced_steps
 from .summary import Depth, Diagnosis
 from .trend import MIN_TRIED, Trend
 from .verdict import (
@@ -17,7 +19,7 @@ from .verdict import (
     Verdict,
     conclude,
     costly_fall,
-    level_evidence,
+    no_fall,
     poor_start,
 )
 
@@ -29,8 +31,8 @@ OFTEN = 0.2  # of rounds that accept the whole block
 MORE_DATA = "Raise data.limit or sampling.max_tokens, or let a server record more."
 
 
-def judge(diagnosis: Diagnosis, facts: DrafterFacts) -> Verdict:
-    """A misconfiguration comes first, then a weak drafter, the shallower cliff and a decline."""
+def judge(diagnosis: Diagnosis, facts: DrafterFacts, prices: Prices = H200) -> Verdict:
+    """The verdict: a misconfiguration first, then a weak drafter, the shallower cliff and a decline."""
     trend = diagnosis.trend
     assert trend is not None
     rows = diagnosis.drafted
@@ -49,7 +51,10 @@ def judge(diagnosis: Diagnosis, facts: DrafterFacts) -> Verdict:
         _budget_cliff(diagnosis),
     ]
     findings = sorted(filter(None, candidates), key=_precedence)
-    return conclude(findings or [_nothing_found(diagnosis, trend, facts)], trend, len(rows))
+    verdict = conclude(findings or [_nothing_found(diagnosis, trend, facts)], trend, len(rows))
+    if verdict.name == MISCONFIGURED:
+        return verdict
+    return replace(verdict, next_step=" ".join([*priced_steps(diagnosis, prices), verdict.next_step]).strip())
 
 
 def _precedence(finding: Verdict) -> tuple[int, int]:
@@ -94,25 +99,21 @@ def _in_reasoning(diagnosis: Diagnosis) -> Verdict | None:
 
 
 def _drafter_fall(trend: Trend, facts: DrafterFacts) -> Verdict | None:
-    if trend.fall is None:
-        return None
-    # This is the smallest block that drafts the step's depth.
-    failing_block = (trend.fall.depth or 0) + facts.block_size - facts.depth
-    found = costly_fall(
-        trend.fall, f"Use drafter.block_size={failing_block - 1} and spend the budget on width."
-    )
-    if found is None:
+    verdict = costly_fall(trend.fall)
+    if verdict is None:
         return None
     evidence = [
-        *found.evidence,
+        *verdict.evidence,
         "That is measured on the drafts alone, with no tree, so no budget changes it.",
     ]
     trained = facts.trained_block_size
     # Only drafters that read the target are trained on blocks.
-    if found.depth and facts.reads_target and failing_block > trained:
+    if verdict.depth and facts.reads_target and verdict.depth > facts.at(trained).depth:
         evidence.append(f"It runs at block size {facts.block_size}, but was trained at {trained}.")
-        found = replace(found, name=MISCONFIGURED, next_step=f"Set drafter.block_size={trained}.")
-    return replace(found, evidence=evidence)
+        verdict = replace(
+            verdict, name=MISCONFIGURED, next_step=f"Compare a run with drafter.block_size={trained}."
+        )
+    return replace(verdict, evidence=evidence)
 
 
 def _loss(row: Depth) -> str:
@@ -150,28 +151,29 @@ def _budget_cliff(diagnosis: Diagnosis) -> Verdict | None:
             f"The drafter is under-confident, which keeps a best-first tree shallow: at depth 1 it states "
             f"{stated:.0%} and is right {right:.0%} of the time."
         )
-    step = "Raise tree.budget or lower tree.width"
-    step += ", or use tree=chain." if chain_length > accept_length else "."
-    return Verdict(BUDGET_CLIFF, evidence, step, row.depth, tokens_lost=tokens_lost)
+    return Verdict(
+        BUDGET_CLIFF, evidence, "The drafter needs no repair there.", row.depth, tokens_lost=tokens_lost
+    )
 
 
 def _nothing_found(diagnosis: Diagnosis, trend: Trend, facts: DrafterFacts) -> Verdict:
     rows = diagnosis.drafted
-    if trend.judged_depth < min(2, len(rows)):
-        return Verdict(TOO_FEW, ["The prompts are too few, or too unlike, to compare two depths."], MORE_DATA)
-    evidence = level_evidence([row.first_choice.value for row in rows], trend)
+    verdict = no_fall([row.first_choice.value for row in rows], trend, MORE_DATA)
+    if verdict.name != NO_CLIFF:
+        return verdict
+    evidence, step = list(verdict.evidence), verdict.next_step
     if thin := next((row for row in rows if _collapses(row.fall, row.tried)), None):
         evidence.append(f"The tree thins out at depth {thin.depth}. {_loss(thin)}")
-    step = "Choose the budget by speed; going deeper takes a more accurate drafter."
     whole_blocks = sum(diagnosis.stops["end of block"]) / diagnosis.rounds
     if whole_blocks >= OFTEN:
         evidence.append(f"{whole_blocks:.0%} of rounds accept the whole block.")
+        # Another block size is another pass of the drafter, which only a sweep can price.
         if not facts.reads_target:
-            step = "A larger drafter.block_size would go deeper. Choose it and the budget by speed."
+            step = "Sweep whether a larger drafter.block_size would pay."
         elif facts.block_size < facts.trained_block_size:
-            step = f"Try a larger drafter.block_size, up to the {facts.trained_block_size} it was trained at."
+            step = f"Sweep larger block sizes, up to the {facts.trained_block_size} it was trained at."
         else:
-            step = "Choose the budget by speed; going deeper takes a drafter trained on longer blocks."
+            step = "Going deeper takes a drafter trained on longer blocks."
     if trend.judged_depth < len(rows):
         step += " To judge deeper, raise data.limit or sampling.max_tokens."
-    return Verdict(NO_CLIFF, evidence, step)
+    return replace(verdict, evidence=evidence, next_step=step)

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from ..report.tables import Table
+from ..stand_in import draw_luck
 from ..statistics import Bootstrap, Estimate
 from .tally import first_choices
 from .trend import FirstChoices
@@ -17,7 +18,6 @@ PROMPTS, TOKENS, BLOCK = 40, 512, 15
 STEP_DEPTHS = range(3, 10)
 RATES = (0.5, 0.6, 0.7, 0.85, 0.95)
 SPREADS = (0.0, 0.1)
-SHARED_LUCK = 0.5  # the share of guesses that are decided by how hard their token is, from any anchor
 
 Outcome = tuple[str, int | None]  # a verdict's name and depth
 
@@ -38,22 +38,20 @@ class SimulatedDrafter:
             rate = rng.beta(rate * weight, (1 - rate) * weight)
         depths = np.arange(1, BLOCK + 1)
         chance = rate - self.decline * (depths - 1) - self.step * (depths >= self.step_depth)
-        of_token = rng.random(TOKENS + BLOCK + 1)[np.arange(TOKENS)[:, None] + depths]
-        of_guess = rng.random(of_token.shape)
-        return np.where(rng.random(of_token.shape) < SHARED_LUCK, of_token, of_guess) < chance
+        return draw_luck(TOKENS, BLOCK, rng) < chance
 
 
 def outcomes(drafter: SimulatedDrafter, trials: int, rng: np.random.Generator) -> Counter[Outcome]:
     """The rules on first choices, which are all that decide a verdict on a chain through the whole block."""
     bootstrap = Bootstrap(PROMPTS)
-    found: Counter[Outcome] = Counter()
+    verdicts: Counter[Outcome] = Counter()
     for _ in range(trials):
         counts = np.array([np.sum(first_choices(drafter.guesses(rng)), 1) for _ in range(PROMPTS)])
         tried, right = bootstrap.totals(counts).transpose(1, 0, 2)
         trend = FirstChoices(right, tried, PROMPTS).trend()
-        verdict = poor_start(Estimate.share(right[:, 0], tried[:, 0])) or costly_fall(trend.fall, "")
-        found[(verdict.name, verdict.depth) if verdict else (NO_CLIFF, None)] += 1
-    return found
+        verdict = poor_start(Estimate.share(right[:, 0], tried[:, 0])) or costly_fall(trend.fall)
+        verdicts[(verdict.name, verdict.depth) if verdict else (NO_CLIFF, None)] += 1
+    return verdicts
 
 
 def false_alarms(rate: float, spread: float, trials: int, rng: np.random.Generator) -> float:
@@ -81,15 +79,15 @@ def main() -> None:
     rng = np.random.default_rng(arguments.seed)
     rows = []
     for rate, spread in product(RATES, SPREADS):
-        found = steps_found(rate, spread, 0.15, trials, rng)
+        shares = steps_found(rate, spread, 0.15, trials, rng)
         declines = outcomes(SimulatedDrafter(rate, spread, decline=0.03), trials, rng)[DECLINE, None]
         rows.append(
             {
                 "first choice right": f"{rate:.0%}",
                 "spread": f"{100 * spread:.0f} points",
                 "false alarms": f"{false_alarms(rate, spread, 4 * trials, rng):.1%}",
-                "15-point step found": f"{np.mean(found):.1%}",
-                "at the worst depth": f"{min(found):.0%} (depth {STEP_DEPTHS[np.argmin(found)]})",
+                "15-point step found": f"{np.mean(shares):.1%}",
+                "at the worst depth": f"{min(shares):.0%} (depth {STEP_DEPTHS[np.argmin(shares)]})",
                 "3-point decline found": f"{declines / trials:.0%}",
             }
         )

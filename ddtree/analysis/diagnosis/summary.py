@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from ..acceptance import Acceptance
+from ..prices import Size
 from ..statistics import Bootstrap, CountedShare, Estimate, ratio
 from .tally import CAUSES, Counts, Tally, context_names, recall_widths
 from .trend import FirstChoices, Trend
@@ -70,6 +71,10 @@ class Diagnosis(Overview):
     past_window: Contrast | None
     in_reasoning: Contrast | None
     trend: Trend | None = None  # Results of version 0.1.0 have none.
+    priced_as: Size | None = None
+    gains: list[tuple[Size, Estimate]] = field(
+        default_factory=list
+    )  # the usual sizes' accept length over this
 
     @property
     def drafted(self) -> list[Depth]:
@@ -125,7 +130,19 @@ def summarise(tallies: Sequence[Tally], window: int) -> Diagnosis:
         past_window=_contrast(splits["context"], past_window),
         in_reasoning=_contrast(splits["phase"], ["reasoning"]),
         trend=FirstChoices(total("first_right"), total("first_tried"), len(tallies)).trend(),
+        priced_as=tallies[0].priced_as,
+        gains=_gains(bootstrap, tallies),
     )
+
+
+def _gains(bootstrap: Bootstrap, tallies: Sequence[Tally]) -> list[tuple[Size, Estimate]]:
+    if not all(each.other_rounds for each in tallies):
+        return []
+    rounds = bootstrap.totals(
+        np.array([[each.rounds, *dict(each.other_rounds).values()] for each in tallies])
+    )
+    sizes = dict(tallies[0].other_rounds)
+    return [(size, Estimate.of(rounds[:, 0] / rounds[:, column])) for column, size in enumerate(sizes, 1)]
 
 
 def _splits(bootstrap: Bootstrap, tallies: Sequence[Tally], window: int) -> dict[str, dict[str, _Part]]:

@@ -4,7 +4,7 @@ A counts the anchors that have candidates and R the rounds. `block` is the depth
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from ddtree.builders import Builder
 from ddtree.recordings import Rounds, Trace
 from ddtree.recordings.served import ServedRounds, ServedTrace
 from ddtree.recordings.splits import Markers, split_name
+
+from ..forecast import usual_rounds
+from ..prices import Size
 
 CAUSES = ("not a candidate", "cut by the budget", "end of block", "end of text")
 MISS, BUDGET, BLOCK, TEXT = range(4)
@@ -44,10 +47,13 @@ class Tally(Counts):
     ceiling_rounds: list[int]  # of a perfect selector, at the tree's width and at each recall width
     ceiling_accepted: list[int]  # at the tree's width
     splits: dict[str, dict[str, Counts]]  # by kind and label
+    priced_as: Size | None = None
+    # The rounds that the usual sizes would take. A server's trace can't be replayed exactly, and has none.
+    other_rounds: list[tuple[Size, int]] = field(default_factory=list)
 
     def labelled(self, labels: Mapping[str, str]) -> "Tally":
         """With further splits, in each of which the whole prompt has one label."""
-        whole = Counts(**{field.name: getattr(self, field.name) for field in fields(Counts)})
+        whole = Counts(**{each.name: getattr(self, each.name) for each in fields(Counts)})
         further = {split_name(name): {label: whole} for name, label in labels.items()}
         return replace(self, splits=self.splits | further)
 
@@ -131,6 +137,8 @@ def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: 
             kind: {label: count(of_anchor == label) for label in dict.fromkeys(of_anchor.tolist())}
             for kind, of_anchor in labels.items()
         },
+        priced_as=("chain" if builder.width == 1 else "ddtree", builder.budget),
+        other_rounds=[] if isinstance(trace, ServedTrace) else list(usual_rounds(trace).items()),
     )
 
 

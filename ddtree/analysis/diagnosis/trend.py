@@ -2,6 +2,9 @@
 
 The rates are pooled over prompts. Easy text gets deeper than hard text, so a drafter that is constant on each
 text has a pooled rate that is level or rises. Any fall in it is therefore the drafter's.
+
+Working drafters step down a little after depth 1, the one position whose parent they know. So that step is
+judged by itself, and the other tests start at depth 2.
 """
 
 from dataclasses import dataclass
@@ -16,6 +19,9 @@ MIN_TRIED = 30  # A depth with fewer drafts is left out.
 BEFORE, AFTER = 2, 3  # the depths that are pooled on each side of a step
 VISIBLE_STEP = 0.15  # A depth is judged if the data show a fall there, or rule out one this large.
 MISSES = 0.05  # the level at which it is ruled out
+FIRST_STEP = 0.12  # Working drafters lose up to 9 points after depth 1, so only more than this is a fall.
+LEAST_STEP = 0.09  # Deeper, they step down by up to 7.5 points,
+LEAST_SLOPE = 0.008  # and slide by about half a point a depth.
 CLEAR_STEP = 0.10  # A step this large is called one even if a decline beside it is larger.
 USUAL_SLOPE = 0.02  # per depth; this prior tells a step from a slope where depths are few
 
@@ -72,26 +78,32 @@ class FirstChoices:
         blurred = (depth for depth, drop in drops.items() if not drop.is_conclusive)
         judged = next(blurred, self.usable + 1) - 1
 
+        if drops.pop(2).is_significant:
+            return Trend(judged, self._fall(2, *self._sides(2)))
         steps = [depth for depth, drop in drops.items() if drop.is_significant]
-        if steps:
-            depth = min(steps, key=self._misfit)
-            if self._is_step(depth):
-                return Trend(max(judged, depth), self._fall(depth, *self._sides(depth)))
-        if steps or self._test(-self._fit(None)[1]).is_significant:
+        if steps and self._is_step(depth := min(steps, key=self._misfit)):
+            if drops[depth].size < LEAST_STEP:
+                return Trend(judged, None)
+            return Trend(max(judged, depth), self._fall(depth, *self._sides(depth)))
+        slope = self._test(-self._fit(None)[1])
+        if (steps or slope.is_significant) and slope.size >= LEAST_SLOPE:
             last = slice(max(judged - 2, 1), max(judged, 2))
             return Trend(judged, self._fall(None, slice(0, 1), last))
         return Trend(judged, None)
 
     def _sides(self, depth: int) -> tuple[slice, slice]:
-        place = depth - 1
-        return slice(max(place - BEFORE, 0), place), slice(place, min(place + AFTER, self.usable))
+        """The columns that are pooled before `depth`, and from there on."""
+        column = depth - 1
+        if depth == 2:
+            return slice(0, 1), slice(1, 2)
+        return slice(max(column - BEFORE, 1), column), slice(column, min(column + AFTER, self.usable))
 
     def _drop(self, depth: int) -> _Test:
-        """The pooled rate just before `depth`, less that from there on."""
+        """The pooled rate just before `depth`, less that from there on and what is usual there."""
         weights = np.zeros(self.usable)
         for sign, side in zip((1, -1), self._sides(depth), strict=True):
             weights[side] = sign * self.tried[0, side] / self.tried[0, side].sum()
-        return self._test(weights)
+        return self._test(weights, usual=FIRST_STEP if depth == 2 else 0)
 
     def _rates(self) -> np.ndarray:
         """[1 + DRAWS, usable]. A resample with no draft at some depth gets the true rate there."""
@@ -105,8 +117,8 @@ class FirstChoices:
         rate = (right + 2) / (tried + 4)
         return rate * (1 - rate) / tried
 
-    def _test(self, weights: np.ndarray) -> _Test:
-        """Of a weighted sum of the rates."""
+    def _test(self, weights: np.ndarray, usual: float = 0) -> _Test:
+        """Tests whether a weighted sum of the rates is above `usual`."""
         draws = self._rates() @ weights
         error_over_prompts = draws[1:].std() * np.sqrt(self.clusters / (self.clusters - 1))
         error_over_drafts = np.sqrt(weights**2 @ self._variances())
@@ -115,7 +127,7 @@ class FirstChoices:
             over_prompts = -t_quantile(level, self.clusters - 1) * error_over_prompts
             return float(max(over_prompts, -NormalDist().inv_cdf(level) * error_over_drafts))
 
-        size = float(draws[0])
+        size = float(draws[0]) - usual
         return _Test(size, margin(FALSE_ALARMS / self.usable), upper_bound=size + margin(MISSES))
 
     def _design(self, step: int | None) -> np.ndarray:
@@ -123,22 +135,26 @@ class FirstChoices:
         depths = np.arange(1, self.usable + 1)
         return np.stack([np.ones(self.usable), depths, -1.0 * (depths >= (step or np.inf))], 1)
 
+    def _weights(self) -> np.ndarray:
+        """[usable]: of each rate in a fit. Depth 1 has none."""
+        return np.append(0, 1 / self._variances()[1:])
+
     def _fit(self, step: int | None) -> np.ndarray:
         """[3, usable]: the weights on the rates that give the level, slope and step, by least squares."""
         design = self._design(step)
-        weighted = design.T / self._variances()
+        weighted = design.T * self._weights()
         return np.linalg.pinv(weighted @ design + np.diag([0, USUAL_SLOPE**-2, 0])) @ weighted
 
     def _misfit(self, step: int) -> float:
         rates = self._rates()[0]
         fitted = self._fit(step) @ rates
         residuals = rates - self._design(step) @ fitted
-        return float((residuals**2 / self._variances()).sum() + (fitted[1] / USUAL_SLOPE) ** 2)
+        return float((residuals**2 * self._weights()).sum() + (fitted[1] / USUAL_SLOPE) ** 2)
 
     def _is_step(self, depth: int) -> bool:
         """Whether most of the fall is at `depth`, or a clear part of it."""
         _, slope, step = (self._test(weights) for weights in self._fit(depth))
-        along_the_slope = max(-slope.size * (self.usable - 1), 0)
+        along_the_slope = max(-slope.size * (self.usable - 2), 0)
         return step.size > along_the_slope or (step.size >= CLEAR_STEP and step.is_significant)
 
     def _fall(self, depth: int | None, before: slice, after: slice) -> Fall:

@@ -10,6 +10,7 @@ from ..statistics import Estimate
 from .trend import VISIBLE_STEP, Fall, Trend
 
 TOO_FEW = "too few rounds"
+TOO_LITTLE = "too little data"
 MISCONFIGURED = "suspected misconfiguration"
 WEAK = "weak drafter"
 DRAFTER_CLIFF = "drafter cliff"
@@ -18,13 +19,17 @@ DECLINE = "drafter decline"
 NO_CLIFF = "no cliff"
 
 MIN_ROUNDS = 100
+MIN_JUDGED = 3  # "No cliff" is said only of this many depths, or of the whole block.
 BROKEN = 0.05  # No working drafter's first token is right less often.
 WEAK_BELOW = 0.25
 SURELY_WEAK_BELOW = 0.35  # for the top of its interval
 COSTLY = 0.03  # Any fall that takes this share of the tokens per round is reported.
-SHARP_STEP = 0.05  # So is a step of this size,
-NEGLIGIBLE = 0.0005  # unless it takes less than this share.
+NEGLIGIBLE = 0.0005  # So is a step, unless it takes less than this share.
 
+CHECK_THE_PAIR = (
+    "Check that the drafter was trained for this target, that its taps, mask token and alignment are those "
+    "of its training, and that it doesn't overflow (try float32)."
+)
 LIKELY_CAUSES = (
     "Likely causes: the drafter was trained for another model or fine-tune; its taps, mask token or "
     "alignment are not those of its training; it was trained on another kind of text, chat template or "
@@ -67,12 +72,7 @@ def poor_start(first: Estimate) -> Verdict | None:
     """From how often the first choice is right at depth 1."""
     evidence = [f"Even at depth 1, the drafter's first choice is right in only {first:.0%} of drafts."]
     if first.high < BROKEN:
-        return Verdict(
-            MISCONFIGURED,
-            evidence,
-            "Check that the drafter was trained for this target, that its taps and alignment are those of "
-            "its training, and that it doesn't overflow (try target.dtype=float32).",
-        )
+        return Verdict(MISCONFIGURED, [*evidence, "The drafter is broken."], CHECK_THE_PAIR)
     if first.value < WEAK_BELOW and first.high < SURELY_WEAK_BELOW:
         evidence.append(
             f"At that rate a chain of any length emits {1 / (1 - first.value):.2f} tokens a round."
@@ -81,23 +81,21 @@ def poor_start(first: Estimate) -> Verdict | None:
     return None
 
 
-def costly_fall(fall: Fall | None, shorten: str) -> Verdict | None:
-    """`shorten` tells the reader how to stop drafting before the depth of a step."""
-    if fall is None:
+def costly_fall(fall: Fall | None) -> Verdict | None:
+    """The verdict on a fall of the first choice, unless it is too cheap to matter."""
+    if fall is None or fall.share_lost < (NEGLIGIBLE if fall.depth else COSTLY):
         return None
-    is_sharp = fall.depth is not None and fall.before.value - fall.after.value >= SHARP_STEP
-    if fall.share_lost < (NEGLIGIBLE if is_sharp else COSTLY):
-        return None
-    repair = "training on text like this, or a head that reads each token's parent"
-    if fall.depth is None:
-        name = DECLINE
-        step = f"No one depth fails, so choose the budget by speed. To hold up, the drafter needs {repair}."
-    else:
-        name = DRAFTER_CLIFF
-        step = f"{shorten} To get deeper, the drafter needs {repair}."
-    if fall.share_lost < COSTLY:
-        step = f"Few rounds get that deep, so a repair would gain little. {step}"
-    return Verdict(name, [describe_fall(fall)], step, fall.depth, tokens_lost=fall.tokens_lost)
+    evidence = [describe_fall(fall)]
+    if fall.depth == 2 and fall.after.high < BROKEN:
+        evidence.append("The drafter is broken: it drafts nothing of use past its first position.")
+        return Verdict(MISCONFIGURED, evidence, CHECK_THE_PAIR, fall.depth, tokens_lost=fall.tokens_lost)
+    step = (
+        f"Mending the fall would add up to {fall.share_lost / (1 - fall.share_lost):.1%} to a chain at any "
+        "load, and takes training on text like this, or a drafter that reads each token's parent."
+    )
+    return Verdict(
+        DRAFTER_CLIFF if fall.depth else DECLINE, evidence, step, fall.depth, None, fall.tokens_lost
+    )
 
 
 def describe_fall(fall: Fall) -> str:
@@ -113,14 +111,20 @@ def describe_fall(fall: Fall) -> str:
     )
 
 
-def level_evidence(rates: Sequence[float], trend: Trend) -> list[str]:
-    """Why nothing was found. `rates` are the first choice's, by depth."""
+def no_fall(rates: Sequence[float], trend: Trend, more_data: str) -> Verdict:
+    """The verdict where nothing was found. `rates` are the first choice's, at each depth of the block."""
+    if trend.judged_depth < min(MIN_JUDGED, len(rates)):
+        return Verdict(
+            TOO_LITTLE, [f"The first choice is right {rates[0]:.0%} of the time at depth 1."], more_data
+        )
     judged = rates[: trend.judged_depth]
     span = " to ".join(dict.fromkeys([f"{min(judged):.0%}", f"{max(judged):.0%}"]))
     evidence = [
         f"Down to depth {trend.judged_depth}, the drafter's first choice is right {span} of the time, given "
         "the ones before. The curve falls because that compounds."
     ]
+    if len(judged) > 1 and judged[0] > judged[1] + 0.02:
+        evidence.append("It steps down a little after depth 1, as working drafters do.")
     if trend.fall:
         evidence.append(f"There is a fall that is too cheap to matter. {describe_fall(trend.fall)}")
-    return evidence
+    return Verdict(NO_CLIFF, evidence, "The drafter needs no repair.")

@@ -1,0 +1,89 @@
+"""The stand-in drafter against a real one's statistics, and the forecast against gains that were measured."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ddtree.analysis.diagnosis.tally import true_ranks
+from ddtree.analysis.forecast import accept_gains
+from ddtree.analysis.prices import H200
+from ddtree.analysis.stand_in import StandIn
+from ddtree.recordings import Rounds
+from tests.analysis.real_curves import WORKING
+
+GSM8K = np.array(WORKING["4B, GSM8K"])
+
+
+def test_the_stand_in_has_its_curve_and_a_real_drafters_statistics():
+    """The figures are of z-lab's drafter for Qwen3-4B, from github.com/tranphuc15122004/Guided-DFlash."""
+    rank, stated = true_ranks(StandIn.fitted(GSM8K).trace(16000, np.random.default_rng(5)))
+    matched = (rank == 0).cumprod(1).sum(1)
+    starts = Rounds.walk(matched.tolist().__getitem__, len(matched)).anchors
+    rank, stated, matched = rank[starts], stated[starts], matched[starts]
+    assert (matched[:, None] > np.arange(15)).mean(0) == pytest.approx(GSM8K, abs=0.03)
+    assert np.corrcoef(matched[1:], matched[:-1])[0, 1] == pytest.approx(0.3, abs=0.12)
+    assert (stated >= 0.9).mean() == pytest.approx(1 / 3, abs=0.05)
+    rejected = rank[matched < 15, matched[matched < 15]] + 1
+    assert [(rejected <= k).mean() for k in (5, 10)] == pytest.approx([0.83, 0.92], abs=0.04)
+    known = np.pad(
+        rank[:, :-1] < 32, ((0, 0), (1, 0)), constant_values=True
+    )  # Ranks end after a missing token.
+    right = [(rank == 0)[known & (abs(stated - chance) < 0.05)].mean() for chance in (0.25, 0.55, 0.85)]
+    assert right == pytest.approx([0.19, 0.44, 0.73], abs=0.08)
+
+
+def replayed(name):
+    """The chain's curve and the trees' gains over it, from a stored sweep at its largest block."""
+    points = json.loads((Path(__file__).parents[2] / "paper_figures" / name / "sweep.json").read_text())[
+        "points"
+    ]
+    block = max(point["block_size"] for point in points)
+    points = [point for point in points if point["block_size"] == block and point["width"] is None]
+    chain = max((point for point in points if point["tree"] == "chain"), key=lambda point: point["nodes"])
+    trees = [point for point in points if point["tree"] == "ddtree" and point["nodes"] in (3, 7, 15, 31, 63)]
+    return chain["survival"], {
+        tree["nodes"]: tree["accept_length"] / chain["accept_length"] for tree in trees
+    }
+
+
+def with_accept_length(length):
+    """Papers give no curve, so a real one is bent to their accept length."""
+    return min(
+        (GSM8K**power for power in np.linspace(0.3, 2, 400)), key=lambda curve: abs(1 + curve.sum() - length)
+    )
+
+
+CASES = {
+    "the shipped pair": replayed("smollm2_135m"),
+    "SmolLM2-360M with 135M": replayed("smollm2_360m"),
+    # By the command in docs/cliff.md.
+    "SmolLM2-1.7B with 135M": (
+        [0.72, 0.5365, 0.4376, 0.3388, 0.2824, 0.2494, 0.2259, 0.1906],
+        {3: 0.7228, 7: 1.0216, 15: 1.1708, 31: 1.204, 63: 1.2178},
+    ),
+    # arXiv 2604.12989, whose budgets are one larger. The curve is another Qwen's on the same prompts.
+    "Qwen3-8B on MATH-500": (WORKING["27B, MATH-500"], {15: 1.11, 31: 1.19, 63: 1.25, 127: 1.31}),
+    # arXiv 2611.13017, at a budget of 64
+    "Qwen3.6-27B, greedy": (with_accept_length(5.81), {63: 1.31}),
+    "Qwen3.6-27B at temperature 1": (with_accept_length(5.04), {63: 1.36}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_range_from_the_chains_curve_holds_the_measured_gain(case):
+    survival, measured = CASES[case]
+    gains = accept_gains(survival)
+    for budget, gain in measured.items():
+        _, low, high = gains["ddtree", budget]
+        assert low <= gain <= high <= 1.25 * low, budget
+
+
+def test_steps_that_were_not_timed_are_estimated_from_those_that_were():
+    trees = H200.trees
+    assert [trees.at(63, requests) for requests in (3, 32)] == pytest.approx([0.029, 2 * 0.1469])
+    assert [trees.at(size, 16) for size in (3, 31)] == pytest.approx([0.01995, 0.07497], abs=1e-5)
+    added = [1000 * (trees.at(size, 1, 101_024) - trees.at(size, 1)) for size in (15, 63, 127)]
+    assert added == pytest.approx([1.5, 3.6, 7.1], rel=0.05)
+    assert trees.covers(31, 16) and not trees.covers(127, 1) and not trees.covers(7, 17)
