@@ -61,7 +61,7 @@ def read_samples(source: str) -> Samples:
         address = urlsplit(source)
         if address.scheme not in ("http", "https"):
             with Path(source).expanduser().open(encoding="utf-8-sig", errors="replace") as lines:
-                return _parse(lines)
+                return parse(lines)
         if "@" in address.netloc:
             shown = "that address"
             raise ValueError("it holds a password; save the page with curl, and pass the file")
@@ -71,14 +71,15 @@ def read_samples(source: str) -> Samples:
             content = stream.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ValueError(f"it has more than {MAX_BYTES >> 20} MiB")
-        return _parse(io.StringIO(content.decode(errors="replace")))
+        return parse(io.StringIO(content.decode(errors="replace")))
     except DDTreeError:
         raise
     except (OSError, ValueError, HTTPException) as error:
         raise DDTreeError(f"can't read metrics from {shown}: {error}") from error
 
 
-def _parse(lines: Iterable[str]) -> Samples:
+def parse(lines: Iterable[str]) -> Samples:
+    """The counters in the lines of a page or a log."""
     page, log = [], []
     for line in lines:
         if line.startswith(tuple(LABELS)):

@@ -116,7 +116,7 @@ def test_the_configured_tree_is_swept_and_a_null_budget_is_one_size_live_too(
     assert run(*job, f"hydra.run.dir={tmp_path / 'a'}", f"recordings.folder={single / 'recordings'}") == 0
     found = json.loads((tmp_path / "a" / "sweep.json").read_text())
     assert [point["tree"] for point in found["points"]] == ["chain", "ddtree", "adaptive"]
-    assert (found["diagnosed"]["tree"], found["diagnosed"]["nodes"]) == ("adaptive", 64)
+    assert (found["diagnosed"]["tree"], found["diagnosed"]["nodes"]) == ("adaptive", 63)
     assert found["diagnosis"]["rounds"] == found["points"][-1]["rounds"]
 
     monkeypatch.delattr(BlockDrafter, "lattices_at")

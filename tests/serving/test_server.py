@@ -95,7 +95,7 @@ def test_concurrent_completions_streamed_and_not(site):
         assert values == pytest.approx(expected.tolist(), abs=1e-4)
     # Every third token is drafted in second place, so only a branch can reach depth 3.
     with urlopen(f"{site.url}/metrics") as page:
-        assert parse(page.read().decode())["tiny", ACCEPTED, 2] > 0
+        assert parse(page.read().decode().splitlines(True))["tiny", ACCEPTED, "2"] > 0
 
 
 def test_tool_calls_and_reasoning(site):
