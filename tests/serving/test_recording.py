@@ -29,7 +29,7 @@ LIMITS = dict(max_num_seqs=2, max_model_len=64)
 SERVER = """
 import json, pathlib, sys, vllm
 job = pathlib.Path(sys.argv[1])
-from ddtree.serving import sizing
+from ddtree.serving.scheduling import sizing
 sizing.TILE_SIZES = ()  # Each size takes seconds to time here.
 engine, prompts, length = json.loads(job.read_text())
 llm = vllm.LLM(**engine)
