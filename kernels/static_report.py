@@ -16,12 +16,13 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from tabulate import tabulate
 
 from . import launch as launching
 from .backend import triton_kernels
@@ -165,10 +166,7 @@ def main() -> None:
     if args.json:
         print(json.dumps([asdict(launch) for launch in report]))
         return
-    rows = [[field.name for field in fields(Launch)], *([str(x) for x in astuple(row)] for row in report)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(tabulate(map(asdict, report), headers="keys", tablefmt="plain", disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Recording in two cached stages: the target's continuations, then a drafter's candidates along them."""
 
-import shutil
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +17,7 @@ from ddtree.files import read_stored, write_json, write_stored
 from ddtree.recordings.facts import DrafterFacts
 from ddtree.recordings.stored import TRACE_FORMAT, Recording, Text, TraceFiles, digest
 from ddtree.sampling import SamplingParams, continuation_settings
+from ddtree.space import disk_shortage, size_text
 
 from .backend import Backend, with_seed
 
@@ -108,14 +108,14 @@ class Recorder:
         seconds = len(undecoded.difference(batch)) * seconds_per_text + times_the_first * drafting_seconds
         size = times_the_first * written_bytes
         print(
-            f"record:  {len(missing) - 1:,} more texts will take about {_bytes(size)} and "
-            f"{tqdm.format_interval(seconds)}, at {_bytes(written_bytes / lengths[0])} a token",
+            f"record:  {len(missing) - 1:,} more texts will take about {size_text(size)} and "
+            f"{tqdm.format_interval(seconds)}, at {size_text(written_bytes / lengths[0])} a token",
             flush=True,
         )
-        if size > (free := shutil.disk_usage(self.folder).free):
+        if shortage := disk_shortage(self.folder, size):
             warnings.warn(
-                f"the recordings may not fit in the {_bytes(free)} that are free; set recordings.folder to "
-                "another disk, or record fewer prompts, tokens or block sizes",
+                f"the recordings may need {shortage}; set recordings.folder to another disk, or record fewer "
+                "prompts, tokens or block sizes",
                 stacklevel=1,
             )
 
@@ -154,7 +154,3 @@ class Recorder:
         for size, lattice in self._load().candidates(text.tokens[:-1], text.prompt_length - 1, lacking):
             self._files(file, size).write_lattice(lattice, widths[size], text)
         return sum(self._files(file, size).lattice.stat().st_size for size in lacking)
-
-
-def _bytes(count: float) -> str:
-    return str(tqdm.format_sizeof(count, "B"))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import KernelError
-from ..launch import blocks, launch, padded, processors, shared_memory
+from ..launch import blocks, launch, padded, processors, shared_memory, strided
 from ..nodes import Nodes
 from .attention_jit import attend, merge
 from .move import paging
@@ -90,25 +90,18 @@ def tree_attention(
         visible = nodes.visible.expand(batch, size, size).contiguous()
         depth = nodes.depth.expand(batch, size).contiguous() if nodes.window else None
     k_scale, v_scale = _scales(kv_scales, kv_heads)
-    table, table_stride, page = paging(nodes, page_size)
     context = nodes.context.contiguous()
     launch(
         attend,
         (blocks(rows, tiling.rows), splits, batch * kv_heads),
-        q_ptr=q,
-        q_strides=q.stride(),
-        k_ptr=k_cache,
-        k_strides=k_cache.stride(),
-        v_ptr=v_cache,
-        v_strides=v_cache.stride(),
+        **strided(q=q, k=k_cache, v=v_cache),
         k_scale_ptr=k_scale,
         v_scale_ptr=v_scale,
         sinks_ptr=None if sinks is None else sinks.contiguous(),
         context_ptr=context,
         depth_ptr=depth,
         visible_ptr=visible,
-        table_ptr=table,
-        table_stride=table_stride,
+        **paging(nodes, page_size),
         context_out_ptr=context_part.out.contiguous() if context_part else None,
         context_log_sum_ptr=context_part.log_sum.contiguous() if context_part else None,
         log_sum_stride=batch * size,
@@ -117,7 +110,6 @@ def tree_attention(
         scale=scale,
         size=size,
         splits=splits,
-        PAGE=page,
         WINDOW=nodes.window,
         SOFTCAP=float(softcap),
         FP8_EXPONENT=fp8_exponent,

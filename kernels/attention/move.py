@@ -12,12 +12,12 @@ from ..layered import Layered, addresses, stacks
 from ..nodes import Nodes
 
 
-def paging(nodes: Nodes, page_size: int) -> tuple[Tensor | None, int, int]:
-    """The arguments `table_ptr`, `table_stride` and `PAGE` of `locate`."""
-    if nodes.table is None:
-        return None, 0, 0  # a dense cache's capacity must not cause a recompilation
+def paging(nodes: Nodes, page_size: int) -> dict[str, Any]:
+    """The keywords of `locate` that describe the block table."""
+    if nodes.table is None:  # A dense cache's capacity must not cause a recompilation.
+        return dict(table_ptr=None, table_stride=0, PAGE=0)
     table = nodes.table if nodes.table.stride(1) == 1 else nodes.table.contiguous()
-    return table, table.stride(0), page_size
+    return dict(table_ptr=table, table_stride=table.stride(0), PAGE=page_size)
 
 
 @triton.jit
@@ -93,7 +93,6 @@ def move_kv(cache: Layered, nodes: Nodes, path: Tensor, count: Tensor) -> None:
     """
     _, heads, page_size, dim = addresses(cache).first.shape
     columns = min(padded(dim), 128)
-    table, table_stride, page = paging(nodes, page_size)
     launch(
         _move,
         (len(cache) * heads, blocks(dim, columns), len(path)),
@@ -102,9 +101,7 @@ def move_kv(cache: Layered, nodes: Nodes, path: Tensor, count: Tensor) -> None:
         path_ptr=path.contiguous(),
         count_ptr=count.contiguous(),
         longest=path.shape[1],
-        table_ptr=table,
-        table_stride=table_stride,
-        PAGE=page,
+        **paging(nodes, page_size),
         HEADS=heads,
         DIM=dim,
         STEPS=16,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import blocks, launch, padded
+from ..launch import blocks, launch, padded, strided
 from ..nodes import Nodes
 from ..pointwise.gate import TILE, load_rows
 from .move import locate, paging
@@ -157,15 +157,11 @@ def rotate_and_store(
     kv_heads = k.shape[2]
     rows = max(1, TILE // padded(dim))
     q_programs = blocks(batch * size * heads, rows)
-    table, table_stride, page = paging(nodes, k_cache.shape[2])
     out = q.new_empty(q.shape)
     launch(
         _rotate,
         (q_programs + blocks(batch * size * kv_heads, rows),),
-        k_ptr=k,
-        k_strides=k.stride(),
-        v_ptr=v,
-        v_strides=v.stride(),
+        **strided(k=k, v=v, k_cache=k_cache, v_cache=v_cache),
         q_ptr=q if heads else None,
         q_strides=q.stride(),
         q_weight_ptr=norms[0].contiguous() if norms else None,
@@ -174,17 +170,11 @@ def rotate_and_store(
         cos_ptr=cos.expand(batch, size, -1).contiguous(),
         sin_ptr=sin.expand(batch, size, -1).contiguous(),
         out_ptr=out if heads else None,
-        k_cache_ptr=k_cache,
-        k_cache_strides=k_cache.stride(),
-        v_cache_ptr=v_cache,
-        v_cache_strides=v_cache.stride(),
         context_ptr=nodes.context.contiguous(),
         batch=batch,
         size=size,
         q_programs=q_programs,
-        table_ptr=table,
-        table_stride=table_stride,
-        PAGE=page,
+        **paging(nodes, k_cache.shape[2]),
         NORM_V=v_norm and norms is not None,
         HEADS=heads,
         KV_HEADS=kv_heads,

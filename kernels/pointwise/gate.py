@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import blocks, four_dims, launch, padded
+from ..launch import blocks, four_dims, launch, padded, strided
 
 TILE = 1024  # elements a program
 INTERPRETED: bool = triton.knobs.runtime.interpret  # fixed when the kernels are defined
@@ -60,10 +60,7 @@ def _apply(x: Tensor, gate: Tensor, kind: str) -> Tensor:
     launch(
         _gate,
         (blocks(rows, TILE // columns), blocks(width, columns)),
-        x_ptr=x,
-        x_strides=four_dims(x).stride(),
-        gate_ptr=gate,
-        gate_strides=four_dims(gate).stride(),
+        **strided(x=four_dims(x), gate=four_dims(gate)),
         out_ptr=out,
         rows=rows,
         middle=middle,

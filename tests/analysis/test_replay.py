@@ -212,8 +212,8 @@ def test_the_size_is_foretold_before_most_is_recorded(tmp_path, models, monkeypa
     monkeypatch.setattr("shutil.disk_usage", disk_usage)
     one_at_a_time = recorder(tmp_path, models, replace(GREEDY, ignore_eos=True))
     one_at_a_time.batch_size = 1
-    with pytest.warns(UserWarning, match="may not fit in the 100B"):
+    with pytest.warns(UserWarning, match="has 100.0 B free"):
         recording = one_at_a_time.record(REQUESTS, {3: 8})[3]
     size = sum(files.lattice.stat().st_size for files in recording.requests[1:])
-    kilobytes = capsys.readouterr().out.split("2 more texts will take about ")[1].split("kB")[0]
-    assert 1000 * float(kilobytes) == pytest.approx(size, rel=0.1)
+    kilobytes = capsys.readouterr().out.split("2 more texts will take about ")[1].split("KiB")[0]
+    assert 1024 * float(kilobytes) == pytest.approx(size, rel=0.1)

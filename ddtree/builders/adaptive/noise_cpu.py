@@ -7,10 +7,11 @@ from numba import njit
 
 from ddtree.kernels.compiling import cached
 
-from .noise import COMPILED_NOISES, SECOND_DOMAIN
+from .noise import COMPILED_NOISES, SECOND_DOMAIN, murmur3
 
 NO_NOISE, ENGINE, VLLM_32, VLLM_64 = range(len(COMPILED_NOISES))
 compiled = cached(njit)
+_murmur3 = compiled(murmur3)
 
 
 @compiled
@@ -29,20 +30,6 @@ def _mix(x: Any) -> Any:
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> np.uint64(31)
-
-
-@compiled
-def _murmur3(seed: int, position: int, token: int, domain: int) -> int:
-    low_32 = 2**32 - 1
-    hashed = domain
-    for word in (seed, seed >> 32, position, token):
-        word = word * 0xCC9E2D51 & low_32
-        hashed ^= (word << 15 | word >> 17) * 0x1B873593 & low_32
-        hashed = (hashed << 13 | hashed >> 19) * 5 + 0xE6546B64 & low_32
-    hashed ^= 16
-    hashed = (hashed ^ hashed >> 16) * 0x85EBCA6B & low_32
-    hashed = (hashed ^ hashed >> 13) * 0xC2B2AE35 & low_32
-    return hashed ^ hashed >> 16
 
 
 @compiled
