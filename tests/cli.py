@@ -11,10 +11,14 @@ from ddtree.experiments.harness.config import read_settings
 from ddtree.run import main
 
 
+def config(*overrides):
+    with initialize_config_module("ddtree.conf", version_base="1.3"):
+        return compose("config", list(overrides))
+
+
 def settings(*overrides):
     """What the study would be given."""
-    with initialize_config_module("ddtree.conf", version_base="1.3"):
-        return read_settings(compose("config", list(overrides)))
+    return read_settings(config(*overrides))
 
 
 def run(*args):

@@ -16,7 +16,7 @@ NO_SUCH_KEY = "see --help; a key that no preset lists takes a plus, as in +my_st
 
 
 def explain(error: Exception, keys: Callable[[], Iterable[str]]) -> str | None:
-    """None means a bug, which deserves its traceback. `keys` are suggested in place of a typo."""
+    """The line for `error`, or None for a bug, which needs its traceback. `keys` are offered for a typo."""
     text = " ".join(str(error).split())
     if isinstance(error, (DDTreeError, KernelError)):
         return text
@@ -45,11 +45,13 @@ def _config_fault(error: Exception, keys: list[str]) -> str:
         return f"unknown {group} {name!r}; choose from {', '.join(error.options)}{hint}"
     if isinstance(error, MissingConfigException) and (group := str(error.missing_cfg_file).split("/")[0]):
         return first + (f"; a hub id or a path goes in {group}.path" if f"{group}.path" in keys else "")
-    if found := re.match(r"(?:In '\w+': )?Could not override '([^']*)'", first):
-        if found[1] == "experiment":
+    if unknown := re.match(r"(?:In '\w+': )?Could not override '([^']*)'", first):
+        if unknown[1] == "experiment":
             return "a preset needs a plus: +experiment=NAME"
-        close = get_close_matches(found[1], keys, 1) or [key for key in keys if key.endswith(f".{found[1]}")]
-        return f"unknown key {found[1]!r}; " + (f"did you mean {close[0]}?" if close else NO_SUCH_KEY)
+        close = get_close_matches(unknown[1], keys, 1) or [
+            key for key in keys if key.endswith(f".{unknown[1]}")
+        ]
+        return f"unknown key {unknown[1]!r}; " + (f"did you mean {close[0]}?" if close else NO_SUCH_KEY)
     if first.startswith("Ambiguous value"):
         return f"{first}; write a list as [a,b], quote text with commas, or add -m to run each value"
     if override := getattr(error, "override", None):

@@ -1,96 +1,82 @@
-"""The settings of a run that may have begun earlier, and under other defaults."""
+"""The settings of a resumed run: those in its run.json, whatever the defaults and presets now say.
 
-import copy
+The command keeps the keys that it sets, and everything that names a file, a model, an address or code, since
+a run's folder may come from someone else. `open_run` refuses the run if one of those differs.
+"""
+
 import secrets
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import is_dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
-
-from ddtree.hub import fingerprint
-
-from .saved import CHANGED_DEFAULTS, FIRST_SHIPPED_HEAD, FREE_KEYS, as_saved, differences
-from .store import MERGED_PREFIX, RunRecord, read_record
+from .saved import FREE_KEYS, as_saved, completed, differences
+from .store import RunRecord, environment, read_record
 
 if TYPE_CHECKING:
     from .settings import Settings
 
+NEVER_READ_BACK = ("study", "target.vllm", *FREE_KEYS)
+
 
 def resumed(
-    settings: "Settings", folder: Path, is_given: Callable[[str], bool], in_multirun: bool
+    settings: "Settings", config: Mapping[str, Any], overrides: Sequence[str], folder: Path
 ) -> "Settings":
-    """`settings`, with the defaults that the run in `folder` began under, and its seed if that was drawn.
-
-    `is_given` tells whether the command line sets a dotted key. Such a key keeps the user's value.
-    """
-    own = read_record(folder)
-    records = [own] if own else []
-    if in_multirun:  # A job that had not begun follows the others, or shards would never be merged.
-        siblings = [job for job in sorted(folder.parent.glob("*/")) if not job.name.startswith(MERGED_PREFIX)]
-        records += filter(None, map(read_record, siblings))
-    if records:
-        oldest = min(records, key=lambda record: record.defaults_version)
-        settings = with_earlier_defaults(settings, oldest, is_given)
-        if own or not is_given("drafter.head"):  # A multirun's other jobs may have named that head.
-            settings = _with_earlier_head(settings, own or oldest)
+    """The settings to run in `folder` with. `settings` were read from `config`, which `overrides` made."""
+    kept_keys = [*NEVER_READ_BACK, *map(_key_set_by, overrides)]
+    record = read_record(folder)
+    followed = record or _earlier_shard(settings, folder)
+    if followed and followed.settings.get("study", settings.study) == settings.study:
+        earlier = settings.read(_read_back(config, completed(followed.settings, settings), kept_keys))
+        if changes := list(differences(as_saved(earlier), as_saved(settings))):
+            print(f"resume:  keeping the settings that this run began with ({'; '.join(changes)})")
+        settings = earlier
     if settings.sampling.seed is None:
-        seed = _look_up(own.settings, "sampling.seed") if own else None
-        settings = settings.changed(
-            sampling={"seed": seed if isinstance(seed, int) else secrets.randbits(31)}
-        )
+        seed = record.settings.get("sampling", {}).get("seed") if record else None
+        return settings.changed(sampling={"seed": secrets.randbits(31) if seed is None else seed})
     return settings
 
 
-def with_earlier_defaults(
-    settings: "Settings", record: RunRecord, is_given: Callable[[str], bool]
-) -> "Settings":
-    values = copy.deepcopy(dict(settings.given))
-    # Without the preset's value, a later key has its class's default, which is the earlier behaviour.
-    for key in _later_keys(settings, record.settings):
-        group, _, name = key.rpartition(".")
-        if not is_given(key) and key not in FREE_KEYS:
-            (_look_up(values, group) or {}).pop(name, None)
-    for key, old, new in reversed(CHANGED_DEFAULTS[record.defaults_version :]):
-        group, _, name = key.rpartition(".")
-        saved_group = _look_up(record.settings, group)
-        saved_another = isinstance(saved_group, dict) and saved_group.get(name, new) != new
-        if saved_another and not is_given(key) and _look_up(values, key) == new:
-            _look_up(values, group)[name] = old
-
-    earlier = type(settings).read(values)
-    if changes := list(differences(as_saved(earlier), as_saved(settings))):
-        print(f"resume:  keeping the defaults that this run began with ({'; '.join(changes)})")
-    return earlier
+def _earlier_shard(settings: "Settings", folder: Path) -> RunRecord | None:
+    """A shard of this sweep that another release began. Under other defaults, the two would never merge."""
+    if getattr(getattr(settings, "sweep", None), "shards", 1) == 1 or not folder.name.isdigit():
+        return None
+    for shard in filter(None, map(read_record, sorted(folder.parent.glob("[0-9]*/")))):
+        # A multirun's other jobs may be shards of another model's sweep, or another tree's.
+        is_same_sweep = _subject(shard.settings) == _subject(as_saved(settings))
+        if is_same_sweep and shard.environment.get("ddtree") != environment().get("ddtree"):
+            return shard
+    return None
 
 
-def takes_shipped_head(settings: "Settings") -> bool:
-    return settings.drafter.head is None and str(settings.drafter.path).startswith("shipped:")
+def _subject(saved: Mapping[str, Any]) -> tuple[str, ...] | None:
+    if saved.get("study") != "sweep":
+        return None
+    return saved["target"]["path"], saved["drafter"]["path"], saved["tree"]["name"]
 
 
-def _with_earlier_head(settings: "Settings", record: RunRecord) -> "Settings":
-    if not takes_shipped_head(settings) or record.revisions.get("head") != fingerprint(FIRST_SHIPPED_HEAD):
-        return settings
-    print("resume:  keeping the head of version 0.1.0, which this run began with")
-    return settings.changed(drafter={"head": str(FIRST_SHIPPED_HEAD)})
+def _key_set_by(override: str) -> str:
+    """The dotted key or group that an override sets. `tree=NAME` leaves the sizes to a preset."""
+    key, _, value = override.lstrip("+~").partition("=")
+    return "tree.name" if key == "tree" and not value.startswith("{") else key
 
 
-def _later_keys(group: Any, saved: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """The dotted keys that have a default, and that `saved` lacks."""
-    if not isinstance(group, BaseModel):
-        yield from (prefix + name for name in vars(group) if name not in saved)
-        return
-    for name, field in type(group).model_fields.items():
-        value = getattr(group, name)
-        if name not in saved and not field.is_required():
-            yield prefix + name
-        elif isinstance(saved.get(name), dict) and (isinstance(value, BaseModel) or is_dataclass(value)):
-            yield from _later_keys(value, saved[name], f"{prefix}{name}.")
+def _read_back(configured: Any, saved: Any, kept_keys: Sequence[str], key: str = "") -> Any:
+    """The value of the dotted `key` to resume with. The empty key is the whole config."""
+    if key in kept_keys:
+        return configured
+    if isinstance(configured, Mapping) and isinstance(saved, Mapping):
+        return configured | {
+            name: _read_back(configured[name], saved[name], kept_keys, f"{key}.{name}".lstrip("."))
+            for name in configured.keys() & saved.keys()
+        }
+    sets_an_item = any(kept.startswith(f"{key}.") for kept in kept_keys)  # as fit.held_out.0.prompts does
+    return saved if _is_plain(saved) and _is_plain(configured) and not sets_an_item else configured
 
 
-def _look_up(values: Any, key: str) -> Any:
-    """The value of a dotted key, or None. The empty key is all of `values`."""
-    for name in filter(None, key.split(".")):
-        values = values.get(name) if isinstance(values, dict) else None
-    return values
+def _is_plain(value: Any) -> bool:
+    """Whether `value` holds only numbers, switches and single words, such as `adaptive` or `float32`."""
+    if isinstance(value, Mapping):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not isinstance(value, str) or value.isidentifier()

@@ -12,7 +12,6 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
-    PrivateAttr,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -160,20 +159,10 @@ class Settings(Section):
     recordings: RecordingsSettings
     split_by: OneOrMore[str] | None = None
 
-    _given: Mapping[str, Any] = PrivateAttr(default_factory=dict)
-
     @classmethod
     def read(cls: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
         """From a resolved config. A bad value is refused in one line that names its key."""
-        values = with_backend_chosen(values)
-        settings = parse(cls, values)
-        settings._given = values
-        return settings
-
-    @property
-    def given(self) -> Mapping[str, Any]:
-        """The config that these were read from, with every value in the form that the user wrote."""
-        return self._given
+        return parse(cls, with_backend_chosen(values))
 
     @property
     def tree_spec(self) -> TreeSpec:
@@ -194,9 +183,7 @@ class Settings(Section):
                 updates[name] = replace(group, **changes)
             else:
                 updates[name] = group.model_copy(update=changes)
-        copy = self.model_copy(update=updates)
-        copy._given = {**self.given} | {name: {**self.given.get(name, {}), **groups[name]} for name in groups}
-        return copy
+        return self.model_copy(update=updates)
 
     def needed_drafter(self) -> str:
         """The drafter's checkpoint, for work that can't do without one."""

@@ -18,30 +18,30 @@ from .store import NO_HEAD, RUN_FILE, open_run
 
 def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
     """Which version of each checkpoint is in use. A missing or truncated one is refused here."""
-    found = {}
+    versions = {}
     for role, name in (("target", settings.target.checkpoint), ("drafter", settings.drafter.checkpoint)):
         if name is not None and name != "ngram":
             check_weights(locate(name, CONFIG_FILES))
-            found[role] = revision(name)
+            versions[role] = revision(name)
     if settings.drafter.shortlist:
-        found["shortlist"] = fingerprint(Path(settings.drafter.shortlist).expanduser())
+        versions["shortlist"] = fingerprint(Path(settings.drafter.shortlist).expanduser())
     # The main job reads the head only for an adaptive arm.
     if with_head and (settings.study != "compare" or "adaptive" in (settings.tree.name, *settings.baselines)):
         file = head_file(settings.drafter.checkpoint, settings.drafter.head)
-        found["head"] = fingerprint(file) if file else NO_HEAD
-    return found | _builder_sources(settings)
+        versions["head"] = fingerprint(file) if file else NO_HEAD
+    return versions | _builder_sources(settings)
 
 
 def _builder_sources(settings: Settings) -> dict[str, str]:
-    """A researcher edits a builder between runs, and its earlier rounds must not pass for the new one's."""
+    """A fingerprint of each user's builder, so that an edited one doesn't resume on its earlier rounds."""
     swept = getattr(getattr(settings, "sweep", None), "trees", ())
-    found = {}
+    fingerprints = {}
     for name in (settings.tree.name, *settings.baselines, *swept):
         if name != "plain" and name not in TREES:
             module = inspect.getmodule(TreeSpec(name).factory())
             if file := getattr(module, "__file__", None):
-                found[f"tree {name}"] = fingerprint(Path(file))
-    return found
+                fingerprints[f"tree {name}"] = fingerprint(Path(file))
+    return fingerprints
 
 
 def start_run(

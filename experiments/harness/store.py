@@ -1,9 +1,10 @@
 """A run's folder: its lock, and its record, run.json, which stops a resume onto other settings."""
 
+import hashlib
 import platform
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,15 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from ddtree.errors import DDTreeError
-from ddtree.files import read_stored, write_json
+from ddtree.files import read_stored, write_stored
 
 from .redact import redact
-from .saved import CHANGED_DEFAULTS, as_saved, differences, with_defaults, without
+from .saved import FREE_KEYS, as_saved, completed, differences, without
 
 RUN_FILE = "run.json"
 RUN_FORMAT = 1
 MERGED_PREFIX = "merged-"  # of the folder that the shards of a sweep share
+PER_SHARD_KEYS = ("sweep.shard", "target.device", "recordings")  # The shards of a sweep may differ in these.
 NO_HEAD = "unfitted"
 LOCK_FILE = ".run.lock"
 PACKAGES = ("ddtree", "torch", "transformers", "tokenizers", "triton", "datasets")
@@ -38,6 +40,9 @@ RESUMED_FILES = (
     "[0-9]*/ddtree-*.json",
 )
 SHOWN_DIFFERENCES = 4
+# The keys that choose a file which `revisions` knows by its content, so a run may resume with another name
+# for it: the commit of a branch that has moved, or a copy of a head.
+NAMING_KEYS = {"target": "target.revision", "drafter": "drafter.revision", "head": "drafter.head"}
 
 
 @dataclass(frozen=True)
@@ -45,17 +50,19 @@ class RunRecord:
     settings: dict[str, Any]
     revisions: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
-    defaults_version: int = 0  # how many of CHANGED_DEFAULTS had been made when the run began
+
+    @classmethod
+    def of(cls, settings: BaseModel, revisions: Mapping[str, str], facts: Mapping[str, str]) -> "RunRecord":
+        return cls(redact(as_saved(settings) | dict(facts)), dict(revisions), environment())
 
 
 def environment() -> dict[str, str]:
-    found = {"python": platform.python_version(), "platform": platform.platform()}
+    """The platform, and the versions of Python and of those PACKAGES that are installed."""
+    versions = {"python": platform.python_version(), "platform": platform.platform()}
     for name in PACKAGES:
-        try:
-            found[name] = version(name)
-        except PackageNotFoundError:
-            continue
-    return found
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
 
 
 @contextmanager
@@ -84,46 +91,60 @@ def read_record(folder: Path) -> RunRecord | None:
 
 
 def open_run(
-    folder: Path,
-    settings: BaseModel,
-    revisions: Mapping[str, str] | None = None,
-    leave_out: Sequence[str] = (),
-    **facts: str,
+    folder: Path, settings: BaseModel, revisions: Mapping[str, str] | None = None, **facts: str
 ) -> None:
     """Start a run in `folder`, or check that the one there has the same settings and checkpoints.
 
-    The dotted keys `leave_out` may differ. `facts`, such as a digest of the prompts, count as settings.
+    `facts`, such as a digest of the prompts, count as settings.
     """
-    current = RunRecord(
-        settings=redact(as_saved(settings, leave_out) | facts),
-        revisions=dict(revisions or {}),
-        environment=environment(),
-        defaults_version=len(CHANGED_DEFAULTS),
-    )
+    current = RunRecord.of(settings, revisions or {}, facts)
     saved = read_record(folder)
     if saved is None:
-        # A merged folder's name is a digest of its settings, so it needs no record to vouch for it.
-        has_results = any(any(folder.glob(pattern)) for pattern in RESUMED_FILES)
-        if has_results and not folder.name.startswith(MERGED_PREFIX):
-            raise DDTreeError(f"{folder} holds results but no run.json; set another hydra.run.dir")
-        write_json(folder / RUN_FILE, {"format": RUN_FORMAT, **vars(current)})
-        return
-
-    # The commits are compared below, so a run whose branch has moved resumes with its own commit pinned.
-    pins = [f"{role}.revision" for role in ("target", "drafter") if role in current.revisions]
-    earlier_settings = with_defaults(saved.settings, settings, [*leave_out, *pins])
-    changes = list(differences(earlier_settings, without(current.settings, pins)))
-    earlier = {"head": NO_HEAD} | saved.revisions  # Version 0.1.0 named a head only if there was one.
-    for role, now in current.revisions.items():
-        if earlier.get(role, now) != now:
-            changes.append(f"the {role}'s files changed")
-    if changes:
+        _begin(folder, current)
+    elif changes := _changes(saved, current, settings):
         shown = "; ".join(changes[:SHOWN_DIFFERENCES])
         raise DDTreeError(f"{folder} holds a run with other settings ({shown}); set another hydra.run.dir")
 
 
+def open_merged(parent: Path, settings: BaseModel, revisions: Mapping[str, str], **facts: str) -> Path:
+    """The folder in `parent` that this shard of a sweep shares with the others. The first one makes it."""
+    current = RunRecord.of(settings, revisions, facts)
+    with FileLock(parent / ".merge.lock"):
+        for folder in sorted(parent.glob(f"{MERGED_PREFIX}*/")):
+            saved = read_record(folder)
+            if saved and not _changes(saved, current, settings, PER_SHARD_KEYS):
+                return folder
+        shared = replace(current, settings=without(current.settings, PER_SHARD_KEYS))
+        name = hashlib.sha256(repr((shared.settings, shared.revisions)).encode()).hexdigest()[:8]
+        folder = parent / f"{MERGED_PREFIX}{name}"
+        _begin(folder, shared)
+    return folder
+
+
+def _begin(folder: Path, record: RunRecord) -> None:
+    if any(any(folder.glob(pattern)) for pattern in RESUMED_FILES):
+        raise DDTreeError(f"{folder} holds results but no run.json; set another hydra.run.dir")
+    write_stored(folder / RUN_FILE, record, RUN_FORMAT)
+
+
+def _changes(
+    saved: RunRecord, current: RunRecord, settings: BaseModel, may_differ: Sequence[str] = ()
+) -> list[str]:
+    """What keeps the `saved` run from going on as `current`, whose `settings` these are."""
+    ignored = [
+        *may_differ,
+        *FREE_KEYS,
+        *(key for role, key in NAMING_KEYS.items() if role in current.revisions),
+    ]
+    earlier_settings = without(completed(saved.settings, settings), ignored)
+    changes = list(differences(earlier_settings, without(current.settings, ignored)))
+    earlier = {"head": NO_HEAD} | saved.revisions  # Version 0.1.0 named a head only if there was one.
+    changed_roles = [role for role, now in current.revisions.items() if earlier.get(role, now) != now]
+    return changes + [f"the {role}'s files changed" for role in changed_roles]
+
+
 def _remove_leftovers(folder: Path) -> None:
-    """Of writes that were killed. Deeper folders may be shared with jobs that are still writing."""
+    """Delete what killed writes left. Deeper folders may be shared with jobs that are still writing."""
     for pattern in (".*.partial", "*/.*.partial", "results/*/.*.partial"):
         for leftover in folder.glob(pattern):
             leftover.unlink(missing_ok=True)

@@ -20,10 +20,8 @@ from ddtree.analysis.sweep.merge import merge
 from ddtree.analysis.sweep.prompt import Point, PromptResult, prompt_files
 from ddtree.analysis.sweep.result import SweepResult
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.resume import takes_shipped_head
-from ddtree.experiments.harness.saved import first_form
 from ddtree.experiments.harness.setup import revisions, start_run
-from ddtree.experiments.harness.store import MERGED_PREFIX, open_run
+from ddtree.experiments.harness.store import open_merged
 from ddtree.experiments.record.models import Models, lazy_models
 from ddtree.experiments.record.recorder import Recorder
 from ddtree.experiments.record.recordings import has_recordings, identify, make_recorder
@@ -40,27 +38,20 @@ from .prompts import decode_prompts, replay_prompts
 from .settings import SweepSettings
 from .speed import measure
 
-OWN_TO_A_SHARD = ("sweep.shard", "target.device", "recordings")
 NOT_KEPT = "(An earlier version decoded this, and kept no text.)"
 
 
 def run(settings: SweepSettings, folder: Path) -> None:
-    sweep(settings, folder, lazy_models(settings))
-
-
-def sweep(settings: SweepSettings, folder: Path, models: Callable[[], Models]) -> SweepResult | None:
-    """None while other shards have prompts to finish."""
+    models = lazy_models(settings)
     # Recordings may come from a larger machine, and replaying them loads no model.
     requests = start_run(settings, folder, models, needs_models=not has_recordings(settings))
     labels = field_labels([request.fields for request in requests], settings.split_by)
     recorder = make_recorder(settings, models)
     points, diagnosed = make_points(settings, recorder)
-    is_sharded = settings.sweep.shards > 1
-    if is_sharded:
-        shared = first_form(settings, OWN_TO_A_SHARD) | _shared_facts(settings, requests)
-        if takes_shipped_head(settings):  # The settings alone don't tell it from an earlier version's.
-            shared["head"] = revisions(settings)["head"]
-        folder = folder.parent / f"{MERGED_PREFIX}{digest(shared)[:8]}"
+    if settings.sweep.shards > 1:
+        folder = open_merged(
+            folder.parent, settings, revisions(settings), **_shared_facts(settings, requests)
+        )
 
     job = _Sweep(settings, folder, requests, points, diagnosed, recorder, models)
     job.count_own_prompts()
@@ -69,13 +60,9 @@ def sweep(settings: SweepSettings, folder: Path, models: Callable[[], Models]) -
             f"Shard {settings.sweep.shard} is done. The last shard merges {folder}; "
             f"{waiting} prompts are to come."
         )
-        return None
+        return
 
     with FileLock(folder / ".lock"):  # Two shards can end together.
-        if is_sharded:
-            open_run(
-                folder, settings, revisions(settings), OWN_TO_A_SHARD, **_shared_facts(settings, requests)
-            )
         result = job.result(labels)
         result.write(folder)
         write_text(folder / "sweep.csv", points_csv(result))
@@ -83,7 +70,6 @@ def sweep(settings: SweepSettings, folder: Path, models: Callable[[], Models]) -
         if settings.sweep.report:
             sweep_report(result).write(folder)
     print(f"\n{conclusion(result).text()}\n\nResults are in {folder}")
-    return result
 
 
 @dataclass(frozen=True)

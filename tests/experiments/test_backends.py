@@ -8,19 +8,19 @@ from unittest import mock
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 from ddtree import DDTreeError
 from ddtree.engine import preflight
 from ddtree.experiments.benchmarks.serve_bench.server import started
 from ddtree.experiments.harness import backends
-from ddtree.experiments.harness.resume import with_earlier_defaults
+from ddtree.experiments.harness.resume import resumed
 from ddtree.experiments.harness.saved import as_saved, without
-from ddtree.experiments.harness.store import RunRecord
 from ddtree.experiments.record import recordings, step_times
 from ddtree.serving.offline import launch
 from ddtree.target import load_target
 from ddtree.target.config import stop_ids
-from tests.cli import run, settings
+from tests.cli import config, run, settings
 from tests.experiments.conftest import FIT
 from tests.target.quantise import change_config
 from tests.tiny import drafter_config, save_drafter
@@ -57,10 +57,13 @@ def test_without_vllm_a_quantised_preset_takes_our_engine(monkeypatch, pair):
     assert "pip install" in run(*pair, "target.device=auto", "target.backend=vllm")
 
 
-def test_a_quantised_presets_earlier_run_resumes_in_our_engine(with_vllm):
-    now = settings("+experiment=qwen36_27b_fp8")
-    record = RunRecord(without(as_saved(now), ["target.backend", "target.vllm"]))
-    assert with_earlier_defaults(now, record, lambda key: False).target.backend == "engine"
+def test_a_quantised_presets_earlier_run_resumes_in_our_engine(with_vllm, tmp_path):
+    preset = "+experiment=qwen36_27b_fp8"
+    now = settings(preset)
+    saved = without(as_saved(now), ["target.backend", "target.vllm"])
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "settings": saved}))
+    earlier = resumed(now, OmegaConf.to_container(config(preset)), [preset], tmp_path)
+    assert (now.target.backend, earlier.target.backend) == ("vllm", "engine")
 
 
 @pytest.mark.parametrize(

@@ -9,21 +9,27 @@ from unittest import mock
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
-from ddtree import DDTreeError, Engine, SamplingParams, load_recording, replay
-from ddtree.builders.adaptive import AdaptiveHead, head_file
-from ddtree.experiments.harness.resume import resumed, with_earlier_defaults
-from ddtree.experiments.harness.store import RUN_FILE, open_run, read_record
-from ddtree.hub import fingerprint
-from tests.cli import read_jsonl, run, settings
+from ddtree import Engine, SamplingParams, load_recording, replay
+from ddtree.builders.adaptive import AdaptiveHead
+from ddtree.experiments.harness.resume import resumed
+from ddtree.experiments.harness.store import RUN_FILE, open_run
+from tests.cli import config, read_jsonl, run, settings
 
 STORED = Path(__file__).parent / "v0.1.0"
 SECOND = STORED.with_name("v0.2.0")
-PRESETS = {row["choice"]: row["settings"] for row in read_jsonl(STORED / "presets.jsonl")}
-NEVER_RESUMED = {f"+experiment={name}" for name in ("gpu_bench", "server_depth", "paper_figures")}
+# These keep no run.json, or are gone.
+NEVER_RESUMED = {"gpu_bench", "round_work", "server_depth", "paper_figures", "compare_runs"}
+NEVER_RESUMED |= {"memory", "long_context", "diagnose_benchmark", "replay_benchmark", "recommendation_check"}
+PRESETS = [
+    pytest.param(row["choice"], row["settings"], id=f"{release.name}-{row['choice']}")
+    for release in (STORED, SECOND)
+    for row in read_jsonl(release / "presets.jsonl")
+    if row["settings"]["study"] not in NEVER_RESUMED
+]
 ROW_KEYS = ("arm", "index", "turn", "prompt_token_ids", "token_ids", "accept_lengths")
-FIRST_HEAD = {"head": "43784f814d325a58151bc113d2374db73a2c1dfc4dd3b8230db112bf63920558"}
 POINT_KEYS = ("tree", "nodes", "tokens", "rounds")
 
 
@@ -85,15 +91,21 @@ def test_a_changed_default_is_kept_and_named_but_never_overrules_the_user(stored
     assert settings(*command("preset")).tree.budget == 63
     assert "tree.budget was 64, is 63" in run(*command("preset"), "tree.budget=63")
     assert "sampling.min_tokens was 0, is 2" in run(*command("preset"), "sampling.min_tokens=2")
-    assert "keeping the defaults that this run began with (" in capsys.readouterr().out
+    assert "keeping the settings that this run began with (" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("choice", sorted(PRESETS.keys() - NEVER_RESUMED))
-def test_every_preset_resumes_with_the_settings_that_it_had(choice, tmp_path):
-    """If this fails, give the new key the old behaviour as its default, or add to CHANGED_DEFAULTS."""
-    (tmp_path / RUN_FILE).write_text(json.dumps({"format": 1, "settings": PRESETS[choice]}))
+@pytest.mark.parametrize(("choice", "saved"), PRESETS)
+def test_every_preset_resumes_with_the_settings_that_it_had(choice, saved, tmp_path):
+    """If this fails, give the new key the earlier behaviour as the default in its class."""
     today = settings(choice)
-    open_run(tmp_path, with_earlier_defaults(today, read_record(tmp_path), is_given=lambda key: False))
+    if saved["target"].get("backend") == "auto":  # A run saves what that stood for.
+        saved = saved | {"target": saved["target"] | {"backend": "engine"}}
+    if saved["study"] == "train":  # So does training, for its keys.
+        chosen = {key: getattr(today.train, key) for key, value in saved["train"].items() if value == "auto"}
+        saved = saved | {"train": saved["train"] | chosen}
+    (tmp_path / RUN_FILE).write_text(json.dumps({"format": 1, "settings": saved}))
+    values = OmegaConf.to_container(config(choice), resolve=True)
+    open_run(tmp_path, resumed(today, values, [choice], tmp_path))
 
 
 def test_a_sweep_resumes_from_its_recordings_with_no_model(stored, no_models):
@@ -110,10 +122,18 @@ def test_a_new_sweep_reuses_the_recordings(stored, no_models):
 def test_a_shard_that_had_not_begun_joins_the_one_that_had_ended(stored, no_models):
     (merged,) = Path("shards").glob("merged-*")
     shutil.rmtree("shards/1")
-    remove(f"{merged}/prompts/000001.json", f"{merged}/sweep.json", f"{merged}/run.json")
+    remove(f"{merged}/prompts/000001.json", f"{merged}/sweep.json")
     assert run(*command("shards")) == 0
     assert list(Path("shards").glob("merged-*")) == [merged]
     assert points(merged) == points(stored / merged)
+
+
+def test_shards_that_had_not_merged_count_their_prompts_again_from_the_recordings(stored, no_models):
+    (earlier,) = Path("shards").glob("merged-*")
+    remove(f"{earlier}/prompts/000001.json", f"{earlier}/sweep.json", f"{earlier}/run.json")
+    assert run(*command("shards")) == 0
+    (merged,) = Path("shards").glob("merged-*/sweep.json")
+    assert points(merged.parent) == points(stored / earlier)
 
 
 def test_training_resumes_to_the_drafter_that_it_had(stored):
@@ -189,27 +209,3 @@ def test_the_drafter_and_its_head_give_the_rounds_that_they_gave(stored):
 )
 def test_what_the_docs_named_still_imports(name):
     assert resolve_name(name) is not None
-
-
-def test_a_run_that_began_with_the_first_shipped_head_keeps_it(tmp_path):
-    def head_of(chosen):
-        return {"head": fingerprint(head_file(chosen.drafter.checkpoint, chosen.drafter.head))}
-
-    record = {"format": 1, "settings": PRESETS["tree=adaptive"], "revisions": FIRST_HEAD}
-    (tmp_path / RUN_FILE).write_text(json.dumps(record))
-    today = settings()
-    earlier = resumed(today, tmp_path, is_given=lambda key: False, in_multirun=False)
-    assert head_of(earlier) == FIRST_HEAD
-    open_run(tmp_path, earlier, head_of(earlier))
-    assert AdaptiveHead.load(earlier.drafter.head).adapter is None
-    with pytest.raises(DDTreeError, match="the head's files changed"):
-        open_run(tmp_path, today, head_of(today))
-
-
-def test_a_job_that_names_its_head_does_not_take_another_jobs(tmp_path):
-    record = {"format": 1, "settings": PRESETS["tree=adaptive"], "revisions": FIRST_HEAD}
-    (tmp_path / "0").mkdir()
-    (tmp_path / "0" / RUN_FILE).write_text(json.dumps(record))
-    follows = resumed(settings(), tmp_path / "1", is_given=lambda key: False, in_multirun=True)
-    names = resumed(settings(), tmp_path / "1", is_given=lambda key: key == "drafter.head", in_multirun=True)
-    assert follows.drafter.head.endswith("0.1.0.head") and names.drafter.head is None

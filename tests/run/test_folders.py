@@ -58,11 +58,12 @@ def test_a_damaged_record_is_named_and_kept(job, content):
     assert Path("out/run.json").read_text() == content
 
 
-def test_a_new_run_keeps_no_earlier_default(job):
-    """Only a run from before the presets' budget changed may differ from them unasked."""
-    preset = ["+experiment=qwen36_27b", *job, "baselines=[]", "data.limit=1"]
-    assert run(*preset, "tree.budget=64") == 0
-    assert "tree.budget was 64, is 63" in run(*preset)
+def test_a_run_resumes_with_a_copy_of_its_head_and_no_other(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+    command = json.loads(Path("commands.json").read_text())["adaptive"]
+    Path("train/drafter/adaptive.head").rename("earlier.head")
+    assert "the head's files changed" in run(*command)
+    assert run(*command, "drafter.head=earlier.head") == 0
 
 
 def test_a_run_whose_branch_has_moved_resumes_with_its_commit_pinned(job, tmp_path, monkeypatch):

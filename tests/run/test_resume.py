@@ -75,3 +75,17 @@ def test_a_run_is_not_resumed_onto_changes(job):
     assert "has format 99" in run(*job)
     Path("out/run.json").unlink()
     assert "holds results but no run.json" in run(*job)
+
+
+def test_a_resumed_run_reads_its_settings_from_its_record_but_never_overrules_the_command(job, capsys):
+    began = ["tree=chain", "tree.budget=2", "sampling.temperature=0.5", "baselines=[]", "data.limit=1"]
+    job = [override for override in job if override != "tree=ddtree"]
+    assert run(*job, *began) == 0
+    expected = outcome("out")
+    Path("out/results/chain/000000.json").unlink()
+    assert run(*job) == 0 and outcome("out") == expected
+    assert "began with (baselines was [], is ['plain', 'chain']; data.limit was 1," in capsys.readouterr().out
+    assert "tree.name was 'chain', is 'ddtree'" in run(*job, "tree=ddtree")
+    assert "sampling.temperature was 0.5, is 0.0" in run(*job, "sampling=greedy")
+    assert "tree.budget was 2, is 3" in run(*job, "tree={budget:3}")
+    assert "data.path was 'a.jsonl', is None" in run(*(key for key in job if key != "data.path=a.jsonl"))

@@ -11,7 +11,7 @@ from ddtree import experiments
 from ddtree.experiments.harness import studies
 from ddtree.experiments.harness.settings import Settings
 from ddtree.run import CONF
-from tests.cli import read_jsonl, run, settings
+from tests.cli import config, read_jsonl, run, settings
 
 STUDY = """
 from pathlib import Path
@@ -71,11 +71,11 @@ def test_a_key_that_the_study_does_not_read_draws_a_warning(own_study):
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_studys_preset_lists_the_keys_of_its_class(name):
     """Hydra takes `KEY=VALUE`, and `--cfg job` shows a key, only if a config file has it."""
-    typed = settings(f"+experiment={name}")
+    typed, listed = settings(f"+experiment={name}"), config(f"+experiment={name}")
     assert not typed.model_extra
     for group, value in typed.model_dump().items():
         if group not in Settings.model_fields and isinstance(value, dict):
-            assert typed.given[group].keys() == value.keys()
+            assert set(listed[group]) == value.keys()
 
 
 @pytest.mark.parametrize(
@@ -123,6 +123,6 @@ def test_a_tree_in_a_stored_record_is_never_imported(job, monkeypatch):
     assert run(*job, "drafter.path=null") == 0
     record = json.loads(Path("out/run.json").read_text())
     record["settings"]["tree"]["name"] = "stored_trees.Tree"
-    Path("out/run.json").write_text(json.dumps(record | {"defaults_version": 0}))
+    Path("out/run.json").write_text(json.dumps(record))
     assert "tree.name was 'stored_trees.Tree'" in run(*job, "drafter.path=null")
     assert not Path("imported").exists()
