@@ -3,6 +3,7 @@
 study: speed
 
 speed:
+  rivals: null  # some of chain, ddtree, transformers and llama.cpp, beside plain decoding; null is all
   repeats: 3
   pilot: null  # the prompts that budgets and block sizes are tuned on; null is the built-in set
   llama_server: llama-server

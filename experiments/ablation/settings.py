@@ -15,19 +15,10 @@ class AblationSampling(Section):
 
 
 class AblationSection(Section):
-    budgets: list[Size] = Field(default=[16, 64], min_length=1)
-    ingredient_limit: Count | None = 16
-    samplings: list[AblationSampling] = Field(
-        default=[
-            AblationSampling(name="greedy", ingredients=True, sampling={"temperature": 0.0}),
-            AblationSampling(name="temperature 1", limit=16, ingredients=True, sampling={"temperature": 1.0}),
-            AblationSampling(
-                name="temperature 0.6", limit=16, sampling={"temperature": 0.6, "top_p": 0.95, "top_k": 20}
-            ),
-        ],
-        min_length=1,
-    )
+    budgets: list[Size] = Field(min_length=1)
+    ingredient_limit: Count | None
+    samplings: list[AblationSampling] = Field(min_length=1)
 
 
 class AblationSettings(FitSettings):
-    ablation: AblationSection = AblationSection()
+    ablation: AblationSection

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from pydantic import Field
 
 from ddtree.analysis.acceptance import Acceptance, accept_length_draws, paired_gain
 from ddtree.analysis.report import RESULT_FORMAT, Report
@@ -25,7 +24,7 @@ OPEN_GROUPS = ("data.chat_template_kwargs.", "sampling.logit_bias.")
 
 
 class CompareRunsSettings(Settings):
-    runs: OneOrMore[str | int] = Field(default=[])  # A multirun's folders are named by numbers.
+    runs: OneOrMore[str | int]  # A multirun's folders are named by numbers.
 
 
 def run(settings: CompareRunsSettings, folder: Path) -> None:

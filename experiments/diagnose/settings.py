@@ -25,11 +25,11 @@ class JudgedTree(TreeSettings):
 
 
 class DiagnoseSection(Section):
-    trees: OneOrMore[str] = Field(default=["chain", "ddtree", "adaptive"], min_length=1)
+    trees: OneOrMore[str] = Field(min_length=1)
     budgets: Annotated[OneOrMore[Size], Field(min_length=1)] | None = None
     concurrency: OneOrMore[Count] | None = None
-    estimate_tokens: Count | None = 100_000
-    report: bool = True
+    estimate_tokens: Count | None
+    report: bool
 
     @model_validator(mode="after")
     def _check(self) -> "DiagnoseSection":
@@ -41,4 +41,4 @@ class DiagnoseSection(Section):
 class DiagnoseSettings(Settings):
     tree: JudgedTree
     recording: str | None = None
-    diagnose: DiagnoseSection = DiagnoseSection()
+    diagnose: DiagnoseSection

@@ -48,28 +48,21 @@ class HeldOut(Section):
 
 
 class FitSection(PromptMix):
-    prompts: Count = 384
     recording: str | None = None
     answers: str | None = None
-    contexts: Count = 150_000
+    contexts: Count
     earlier_head: str | None = None
-    held_out: list[HeldOut] = Field(
-        default=[
-            HeldOut(prompts=64, sampling={"temperature": 0.0, "top_p": 1.0, "top_k": 0}),
-            HeldOut(prompts=32, sampling={"temperature": 1.0, "top_p": 1.0, "top_k": 0}),
-            HeldOut(prompts=32, sampling={"temperature": 0.6, "top_p": 0.95, "top_k": 20}),
-        ]
-    )
-    steps: Count = 2000
+    held_out: list[HeldOut]
+    steps: Count
     temperature: float = Field(default=0.0, ge=0)
     adapter: AdapterSection = AdapterSection()
-    shortlist: Count | None = 64_000
+    shortlist: Count | None = None
 
 
 class FitSettings(Settings):
     """The keys of `fit`, which `ablation` has too."""
 
-    fit: FitSection = FitSection()
+    fit: FitSection
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,8 @@ class Section(BaseModel):
     """A group of keys.
 
     It is strict, because Hydra reads `no` and `off` as text, and adds any key that is given with a plus, even
-    a misspelt one. A key that is added later needs a default that keeps the old behaviour, since runs that
-    were saved without the key resume with that default.
+    a misspelt one. Defaults stand in conf/. A class gives a value only to a key that has no preset or that
+    earlier runs didn't save; they resume with that value, so it must keep their behaviour.
     """
 
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")

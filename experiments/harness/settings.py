@@ -61,10 +61,10 @@ SamplingChanges = Annotated[dict[str, Any], AfterValidator(_check_sampling_chang
 class TargetSettings(Section):
     path: str
     revision: Revision = None
-    device: str | None = "auto"
-    dtype: str | None = "auto"
-    kernels: str = "auto"
-    cuda_graphs: bool = True
+    device: str | None
+    dtype: str | None
+    kernels: str
+    cuda_graphs: bool
     backend: Literal["engine", "vllm", "auto"] = "engine"  # `Settings.read` replaces auto.
     vllm: dict[str, Any] = Field(default={})
 
@@ -94,7 +94,7 @@ class DrafterSettings(Section):
     path: str | None
     revision: Revision = None
     block_size: Size | None = None
-    min_confidence: float = 0.0
+    min_confidence: float
     head: str | None = None
     shortlist: str | None = None
 

@@ -16,14 +16,14 @@ from ddtree.hub import read_json
 
 
 class PaperSection(Section):
-    folder: str = "paper_figures"
+    folder: str
     add: OneOrMore[str] | None = None
     width: Width | None = None
-    titles: bool = True
+    titles: bool
 
 
 class PaperSettings(Settings):
-    paper: PaperSection = PaperSection()
+    paper: PaperSection
 
 
 def run(settings: PaperSettings, folder: Path) -> None:

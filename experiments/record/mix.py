@@ -23,11 +23,11 @@ class WeightedSource(Section):
 class PromptMix(Section):
     """The keys that `train` and `fit` share."""
 
-    sources: list[WeightedSource] = Field(default=[])
+    sources: list[WeightedSource]
     prompts: Count
-    max_prompt_tokens: Count = 192
-    max_tokens: Count = 256
-    seed: int = 0
+    max_prompt_tokens: Count
+    max_tokens: Count
+    seed: int
     salted: bool = False  # whether to learn from requests that had a `cache_salt`
 
 

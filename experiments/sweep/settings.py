@@ -21,13 +21,13 @@ Axis = Annotated[Distinct[Item], Field(min_length=1)]
 
 
 class SweepSection(Section):
-    trees: Axis[str] = Field(default=["chain", "ddtree", "adaptive"])
-    budgets: Axis[Any] = Field(default=[1, 3, 7, 15, 31, 63])
-    widths: Axis[Any] = Field(default=[2, 4, 8, None])
-    block_sizes: Axis[Size | None] = Field(default=[4, 8, None])
-    shards: Count = 1
-    shard: int = Field(default=0, ge=0)
-    report: bool = True
+    trees: Axis[str]
+    budgets: Axis[Any]
+    widths: Axis[Any]
+    block_sizes: Axis[Size | None]
+    shards: Count
+    shard: int = Field(ge=0)
+    report: bool
     served_chain: Size | None = None
 
     def grid(self) -> list[TreeSpec]:
@@ -50,12 +50,12 @@ class SweepSection(Section):
 class CostSection(Section):
     concurrency: Distinct[Count] | None = None
     contexts: Distinct[Count] | None = None
-    repeats: Count = 5
+    repeats: Count
 
 
 class SweepSettings(Settings):
-    sweep: SweepSection = SweepSection()
-    cost: CostSection = CostSection()
+    sweep: SweepSection
+    cost: CostSection
 
     @model_validator(mode="after")
     def _check_sweep(self) -> "SweepSettings":

@@ -35,16 +35,16 @@ MOST_STEPS = 4000
 
 
 class ModelSection(Section):
-    layers: Count = 3
-    heads: Count = 8
-    kv_heads: Count = 8
-    head_dim: Count = 64
-    mlp_size: Count = 640
-    window: NonNegativeInt | None = 384
-    block_size: Count = 16
-    rope_theta: float = Field(default=10000.0, gt=0)
-    taps: list[int] = Field(default=[1, 9, 17, 23, 28], min_length=1)
-    mask_token_id: NonNegativeInt = 16
+    layers: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    mlp_size: Count
+    window: NonNegativeInt | None
+    block_size: Count
+    rope_theta: float = Field(gt=0)
+    taps: list[int] = Field(min_length=1)
+    mask_token_id: NonNegativeInt
 
     def config_for(self, target: Target) -> DraftConfig:
         return DraftConfig(
@@ -65,26 +65,29 @@ class ModelSection(Section):
 
 
 class TrainSection(PromptMix):
+    """A key that may be `auto` has here what that stands for with a new drafter."""
+
     recording: str | None = None
-    prompts: Count = 1536
+    max_prompt_tokens: Count = 192
+    max_tokens: Count = 256
     context_tokens: Count | None = None
     held_out: NonNegativeInt | Auto = 0
     test_sources: OneOrMore[str] = Field(default=[])
     test_prompts: Count = 64
-    generation_batch: Count = 64
+    generation_batch: Count
     init: str | None = None
     markov_head: str | None = None
     markov_rank: Count | None = None
-    model: ModelSection = ModelSection()
+    model: ModelSection
     steps: NonNegativeInt | Auto = 800
-    answers_per_step: Count = 8
-    rows_per_answer: Count = 256
+    answers_per_step: Count
+    rows_per_answer: Count
     block_mix: Annotated[list[Count], Field(min_length=1)] | Auto = Field(default=[4, 6, 4, 8, 4, 6, 3, 16])
     weighting: Weighting = "decay"
     learning_rate: float = Field(default=0.012, ge=0)
-    weight_decay: float = Field(default=0.05, ge=0)
+    weight_decay: float = Field(ge=0)
     shortlist: NonNegativeInt | Auto | None = 12288
-    save_every: Count = 25
+    save_every: Count
 
     @field_validator("markov_head")
     @classmethod
@@ -120,7 +123,7 @@ class TrainSection(PromptMix):
 
 
 class TrainSettings(Settings):
-    train: TrainSection = TrainSection()
+    train: TrainSection
 
     @field_validator("train", mode="before")
     @classmethod

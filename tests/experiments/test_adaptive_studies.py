@@ -92,12 +92,15 @@ def test_a_shortlist_ranks_special_tokens_then_seen_ones_then_low_ids():
 
 
 def test_the_speed_benchmark_times_each_arm_on_the_same_text(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr("ddtree.experiments.benchmarks.speed.study.BASELINES", {"chain": [(1, 2), (3, 4)]})
+    monkeypatch.setattr(
+        "ddtree.experiments.benchmarks.speed.study.TUNED_SIZES", {"chain": [(1, 2), (3, 4)], "ddtree": []}
+    )
     settings = [
         "speed.pilot=fit.jsonl",
         "speed.repeats=2",
         "speed.profiles=[[20,4]]",
         "speed.llama_server=absent",
+        "speed.rivals=[chain,transformers,llama.cpp]",
     ]
     assert (
         run("+experiment=speed", *pair, *settings, "tree=adaptive", "tree.budget=4", "hydra.run.dir=out") == 0

@@ -38,8 +38,8 @@ def with_vllm(monkeypatch):
     ("more", "backend"),
     [
         ([], "vllm"),
-        (["study=sweep"], "vllm"),
-        (["study=train"], None),
+        (["study=compare"], "vllm"),
+        ([], None),
         (["drafter.path=ngram"], "engine"),
         (["target.device=cpu"], "engine"),
         (["target.backend=engine"], "engine"),

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 from ddtree import Engine, Lattice, SamplingParams, Trace
 from ddtree.analysis.acceptance import histogram
@@ -18,8 +19,7 @@ from ddtree.drafters import load_drafter
 from ddtree.drafters.config import parse_config
 from ddtree.drafters.shortlist import read_shortlist, save_shortlist
 from ddtree.experiments.data import Request
-from ddtree.experiments.harness.resume import with_earlier_defaults
-from ddtree.experiments.harness.store import RunRecord
+from ddtree.experiments.harness.resume import resumed
 from ddtree.experiments.record.answers import answer_requests
 from ddtree.experiments.record.backend import EngineBackend
 from ddtree.experiments.record.mix import conversations
@@ -27,13 +27,12 @@ from ddtree.experiments.train import shards, study
 from ddtree.experiments.train.gains import HELD_OUT, TrainingGain, report_gains
 from ddtree.experiments.train.measure import chain_histograms
 from ddtree.experiments.train.prompts import Prompts
-from ddtree.experiments.train.settings import TrainSection
 from ddtree.hub import read_json
 from ddtree.recordings import DrafterFacts, Rounds
 from ddtree.target import load_target
 from ddtree.training import answers
 from ddtree.training.drafter.loss import Distillation, effect_on_length
-from tests.cli import run, settings, write_jsonl
+from tests.cli import config, run, settings, write_jsonl
 from tests.drafters.common import in_layout, random_tensors, save_random
 from tests.recordings.imitation import imitated_server, write_as_served
 from tests.tiny import LAYERS, VOCAB, drafter_config, save_drafter
@@ -184,7 +183,7 @@ def test_long_prompts_are_read_whole_in_small_batches_and_kept_by_their_ends(
 
     monkeypatch.setattr(shards, "answer_requests", answer)
     monkeypatch.setattr(shards, "HELD_TOKENS", 40)
-    train = TrainSection(context_tokens=8, max_tokens=4)
+    train = settings("+experiment=train", "train.context_tokens=8", "train.max_tokens=4").train
     kept = shards.collect(backend, requests, train, tmp_path / "answers")
     assert batches == [(1, [30, 4, 25]), (4, [5, 6])] and len(list(tmp_path.glob("answers/*"))) == 2
     for ids, text, end in zip(prompts, whole, kept, strict=True):
@@ -253,9 +252,10 @@ def test_another_layout_is_exported_in_z_labs_and_gains_no_shortlist(tune, targe
 
 
 def test_auto_follows_the_start_and_the_texts_but_never_overrules_the_user():
-    assert settings("+experiment=train").train == TrainSection()
+    new = settings("+experiment=train").train
+    assert (new.max_prompt_tokens, new.steps, new.held_out) == (192, 800, 0)
     logged = settings("+experiment=train", "data.answers=logged").train
-    assert logged.max_prompt_tokens > 30_000 and logged.learning_rate == TrainSection().learning_rate
+    assert logged.max_prompt_tokens > 30_000 and logged.learning_rate == new.learning_rate
     tuned = settings("+experiment=train", "train.init=hub/drafter").train
     assert tuned.learning_rate < logged.learning_rate and tuned.max_tokens < logged.max_tokens
 
@@ -267,12 +267,15 @@ def test_auto_follows_the_start_and_the_texts_but_never_overrules_the_user():
     assert given.train.schedule(hub, 25_600) == replace(schedule, steps=7, shapes=[(64, 4)])
 
 
-def test_a_warm_start_of_version_0_1_resumes_with_the_settings_that_it_had():
+def test_a_warm_start_of_version_0_1_resumes_with_the_settings_that_it_had(tmp_path):
     later_keys = {"recording", "context_tokens", "held_out", "test_sources", "test_prompts", "weighting"}
-    old = TrainSection(init="hub/drafter")
-    saved = RunRecord({"target": "model", "dtype": "auto", "train": old.model_dump(exclude=later_keys)})
-    today = settings("+experiment=train", "train.init=hub/drafter")
-    assert with_earlier_defaults(today, saved, is_given=lambda key: key == "train.init").train == old
+    old = settings("+experiment=train").train.model_copy(update={"init": "hub/drafter"})
+    saved = {"target": "model", "dtype": "auto", "train": old.model_dump(exclude=later_keys)}
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "settings": saved}))
+    command = ["+experiment=train", "train.init=hub/drafter"]
+    assert (
+        resumed(settings(*command), OmegaConf.to_container(config(*command)), command, tmp_path).train == old
+    )
 
 
 def test_bad_input_is_refused(tune, checkpoint, tmp_path, monkeypatch):

@@ -108,6 +108,18 @@ def test_every_preset_resumes_with_the_settings_that_it_had(choice, saved, tmp_p
     open_run(tmp_path, resumed(today, values, [choice], tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("choice", "saved"),
+    [preset for preset in PRESETS if "0.1.0-+" in preset.id and preset.values[1]["study"] != "compare"],
+)
+def test_a_class_repeats_no_default_of_a_key_that_every_run_has_saved(choice, saved):
+    today, listed = settings(choice), config(choice)
+    for group in saved.keys() - {"data", "sampling"}:  # Python programs use these two classes' defaults.
+        for key, field in getattr(type(getattr(today, group)), "model_fields", {}).items():
+            if key in saved[group] and listed[group][key] != "auto":
+                assert field.is_required() or field.default is None, f"{group}.{key}"
+
+
 def test_a_sweep_resumes_from_its_recordings_with_no_model(stored, no_models):
     remove("sweep/prompts/00000[13].json", "sweep/sweep.json")
     assert run(*command("sweep")) == 0

@@ -9,17 +9,17 @@ from ddtree.experiments.harness.settings import Settings
 
 
 class BenchSection(Section):
-    seconds: float = Field(default=900, ge=0)
-    repeats: Count = 20
-    nodes: int = Field(default=64, ge=2)
-    contexts: list[Count] = Field(default=[1024, 4096, 16384, 32768], min_length=1)
-    round_context: Count = 1024
-    batches: list[Count] = Field(default=[1, 4, 16], min_length=1)
-    prefill_tokens: Count = 8192
-    kernels: str = "triton"
-    kernel_shape: dict[str, Any] = Field(default={})
-    models: dict[str, dict[str, Any] | None] = Field(default={})  # the preset has the real shapes
+    seconds: float = Field(ge=0)
+    repeats: Count
+    nodes: int = Field(ge=2)
+    contexts: list[Count] = Field(min_length=1)
+    round_context: Count
+    batches: list[Count] = Field(min_length=1)
+    prefill_tokens: Count
+    kernels: str
+    kernel_shape: dict[str, Any]
+    models: dict[str, dict[str, Any] | None]
 
 
 class GpuBenchSettings(Settings):
-    bench: BenchSection = BenchSection()
+    bench: BenchSection

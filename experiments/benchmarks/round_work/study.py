@@ -33,14 +33,14 @@ from .counter import Counter, Work
 
 
 class WorkSection(Section):
-    model: str = "qwen36_27b"
-    nodes: int = Field(default=64, ge=2, le=MAX_BUDGET + 1)
-    context: Count = 4096
-    requests: Count = 1
+    model: str
+    nodes: int = Field(ge=2, le=MAX_BUDGET + 1)
+    context: Count
+    requests: Count
 
 
 class RoundWorkSettings(Settings):
-    work: WorkSection = WorkSection()
+    work: WorkSection
 
 
 @dataclass(kw_only=True)

@@ -13,8 +13,8 @@ from ddtree.experiments.harness.settings import Settings
 class ArmsSection(Section):
     arms: list[str]
     concurrency: list[Count]
-    repeats: Count = 3
-    args: str | list[Any] | None = ""
+    repeats: Count
+    args: str | list[Any] | None
     speculation: dict[str, Any] = Field(default={})
 
     @property
@@ -33,10 +33,8 @@ class ArmsSection(Section):
 
 
 class ServeSection(ArmsSection):
-    arms: list[str] = Field(default=["plain", "dflash-5", "dflash-10", "dflash-15", "mtp-3", "ddtree"])
-    concurrency: list[Count] = Field(default=[1, 4, 16])
     url: str | None = None
-    start_timeout: Count = 1800
+    start_timeout: Count
 
     @field_validator("url")
     @classmethod
@@ -50,7 +48,7 @@ class ServeSection(ArmsSection):
 
 
 class ServeBenchSettings(Settings):
-    serve: ServeSection = ServeSection()
+    serve: ServeSection
 
     @model_validator(mode="after")
     def _refuse_what_a_server_would_ignore(self) -> "ServeBenchSettings":

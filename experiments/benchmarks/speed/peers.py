@@ -16,21 +16,21 @@ from ddtree.errors import DDTreeError
 from ddtree.hub import locate, read_json, read_tensors
 from ddtree.target import Target
 
-Peer = Callable[[list[int]], list[int]]
+Decoder = Callable[[list[int]], list[int]]
 LOOKUP_TOKENS = 10  # transformers' documented setting
 START_SECONDS = 120
 # A proxy from the environment could not reach our loopback.
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def transformers_peers(name: str, target: Target, max_tokens: int) -> dict[str, Peer]:
+def transformers_peers(name: str, target: Target, max_tokens: int) -> dict[str, Decoder]:
     from transformers import AutoModelForCausalLM  # slow to import
 
     model = AutoModelForCausalLM.from_pretrained(
         locate(name), dtype=target.dtype, device_map=target.device, use_safetensors=True, use_kernels=False
     )
 
-    def peer(**options: Any) -> Peer:
+    def peer(**options: Any) -> Decoder:
         @torch.inference_mode()
         def generate(prompt: list[int]) -> list[int]:
             ids = torch.tensor([prompt], device=target.device)
@@ -100,7 +100,7 @@ def write_gguf(name: str, target: Target, file: Path) -> None:
 
 
 @contextmanager
-def llama_cpp(program: str, model: Path, context: int, max_tokens: int) -> Iterator[Peer]:
+def llama_cpp(program: str, model: Path, context: int, max_tokens: int) -> Iterator[Decoder]:
     """A llama-server of our own on loopback, with our thread count and a float32 cache."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

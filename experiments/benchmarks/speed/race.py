@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
+import psutil
 from tqdm import tqdm
 
 from ddtree.experiments.data import Request
 
-from .peers import Peer
+from .peers import Decoder
 
 
 @dataclass
 class Timings:
-    """Of one arm."""
+    """One arm's outputs and times."""
 
     requests: Sequence[Request]
     outputs: dict[int, list[int]] = field(default_factory=dict)  # by request
@@ -31,7 +32,7 @@ class Timings:
 
     @property
     def median_seconds(self) -> float:
-        """For all the requests."""
+        """The time for all the requests."""
         return statistics.median(map(sum, self.seconds))
 
     def speeds(self, source: str) -> list[float]:
@@ -52,15 +53,36 @@ class Timings:
         return sum(output == other.outputs[index] for index, output in self.outputs.items())
 
 
-def race(arms: Mapping[str, Peer], requests: Sequence[Request], repeats: int) -> dict[str, Timings]:
-    """The arms take turns on each prompt, so that a slow spell hits them alike."""
+@dataclass(frozen=True)
+class Race:
+    timings: dict[str, Timings]  # by arm
+    busy_elsewhere: list[float]  # by repeat, the mean number of cores that other processes or the host took
+
+
+def race(arms: Mapping[str, Decoder], requests: Sequence[Request], repeats: int) -> Race:
+    """Time every arm on every request. They take turns on each, so that a slow spell hits them alike."""
     longest = max((request.ids for request in requests), key=len)
     for arm in arms.values():
         arm(longest)  # This warms it up.
     timings = {name: Timings(requests, seconds=[[] for _ in range(repeats)]) for name in arms}
-    turns = list(product(range(repeats), range(len(requests)), arms))
-    for repeat, index, name in tqdm(turns, "timing"):
-        start = time.perf_counter()
-        timings[name].outputs[index] = arms[name](requests[index].ids)
-        timings[name].seconds[repeat].append(time.perf_counter() - start)
-    return timings
+    busy_elsewhere = []
+    for repeat in range(repeats):
+        began, taken_before = time.perf_counter(), _seconds_taken_by_others()
+        for index, name in tqdm(list(product(range(len(requests)), arms)), f"repeat {repeat + 1}"):
+            start = time.perf_counter()
+            timings[name].outputs[index] = arms[name](requests[index].ids)
+            timings[name].seconds[repeat].append(time.perf_counter() - start)
+        taken = _seconds_taken_by_others() - taken_before
+        busy_elsewhere.append(max(taken, 0) / (time.perf_counter() - began))
+    return Race(timings, busy_elsewhere)
+
+
+def _seconds_taken_by_others() -> float:
+    """A clock of the processor time that went to other processes, or to a virtual machine's host.
+
+    On a CPU every matrix product waits for its slowest thread, so losing part of one core slows all of them.
+    """
+    machine = psutil.cpu_times()
+    busy = sum(machine) - machine.idle - getattr(machine, "iowait", 0)
+    ours = (process.cpu_times() for process in (psutil.Process(), *psutil.Process().children()))
+    return float(busy - sum(times.user + times.system for times in ours))

@@ -17,10 +17,21 @@ def speed_report(result: Mapping[str, Any]) -> Report:
         f"Medians of {result['repeats']} interleaved runs, with the lowest and highest. "
         "The ratio is the mean over the data sets.",
     ]
+    if busy := result.get("busy elsewhere"):
+        text.append(f"In each run, other processes took {', '.join(f'{cores:.2f}' for cores in busy)} cores.")
     speeds = [
         {"arm": arm["arm"], **{f"{source} tokens/s": cell for source, cell in arm["tokens/s"].items()}}
         | {f"{tree} over it": ours["over"][arm["arm"]], "texts equal to plain": arm["equal to plain"]}
         for arm in result["arms"]
+    ]
+    ratios = [
+        {f"{tree} over": arm["arm"]}
+        | {
+            source: ours["tokens/s"][source]["value"] / cell["value"]
+            for source, cell in arm["tokens/s"].items()
+        }
+        for arm in result["arms"]
+        if arm is not ours
     ]
     columns = ("arm", "nodes", "block", "tokens/round", "ms/round")
     rounds = [{name: arm[name] for name in columns} for arm in result["arms"] if "nodes" in arm]
@@ -31,6 +42,7 @@ def speed_report(result: Mapping[str, Any]) -> Report:
     ]
     sections = [
         Section("speed", "Tokens per second", text, table=Table(speeds)),
+        Section("ratios", "Ratios of those medians", table=Table(ratios)),
         Section("rounds", "Tokens and time per round", table=Table(rounds)),
     ]
     if shares:

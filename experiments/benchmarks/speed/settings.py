@@ -1,24 +1,29 @@
 """The keys of the speed benchmark."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.schema import Count, OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings
 
 PromptAndOutputTokens = Annotated[list[Count], Field(min_length=2, max_length=2)]
+Rival = Literal["chain", "ddtree", "transformers", "llama.cpp"]
 
 
 class SpeedSection(Section):
-    repeats: Count = 3
+    rivals: OneOrMore[Rival] | None = None
+    repeats: Count
     pilot: str | list[str] | None = None
-    llama_server: str = "llama-server"
-    profiles: list[PromptAndOutputTokens] = Field(default=[[200, 64], [2000, 640]])
+    llama_server: str
+    profiles: list[PromptAndOutputTokens]
+
+    def has(self, rival: str) -> bool:
+        return self.rivals is None or rival in self.rivals
 
 
 class SpeedSettings(Settings):
-    speed: SpeedSection = SpeedSection()
+    speed: SpeedSection
 
     @model_validator(mode="after")
     def _check_speed(self) -> "SpeedSettings":

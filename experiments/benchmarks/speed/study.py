@@ -25,17 +25,18 @@ from ddtree.experiments.record.turns import Workload
 from ddtree.files import write_json
 from ddtree.sampling import SamplingParams
 
-from .peers import Peer, fits_gguf, llama_cpp, transformers_peers, write_gguf
+from .peers import Decoder, fits_gguf, llama_cpp, transformers_peers, write_gguf
 from .profile import profile
 from .race import Timings, race
 from .report import speed_report
 from .settings import SpeedSection, SpeedSettings
 
 # (budget, block size); a short chain needs no more of a block than it verifies.
-BASELINES = {
+TUNED_SIZES = {
     "chain": [(n, n + 1) for n in (1, 2, 3, 5, 7, 15)],
     "ddtree": [(n, block) for block in (4, 8) for n in (3, 7, 11, 15, 23)],
 }
+TUNING_ROUNDS = 15  # timed for each size; a slow spell in a few could pick a slower baseline
 RECORDED_WIDTH = 32  # more candidates than any of those budgets can use
 
 
@@ -54,24 +55,24 @@ class EngineArm:
 
 
 def run(settings: SpeedSettings, folder: Path) -> None:
-    params = settings.sampling
+    params, speed = settings.sampling, settings.speed
     load_models = lazy_models(settings)
     requests = start_run(settings, folder, load_models)
     models = load_models()
 
     print("Budgets and block sizes are tuned on other prompts than those that are timed.")
-    pilot = settings.changed(data={"path": settings.speed.pilot, "sets": [], "limit": None})
+    pilot = settings.changed(data={"path": speed.pilot, "sets": [], "limit": None})
     tuning = Workload.read(pilot.target.checkpoint, pilot.data).first
     ours = models.engine(settings.tree.name)
     ours.warm_up([request.ids for request in tuning], params)
     engines = {"plain": models.engine("plain")}
-    engines |= {f"best {tree}": _best(tree, pilot, tuning, models) for tree in BASELINES}
+    engines |= {f"best {tree}": _best(tree, pilot, tuning, models) for tree in TUNED_SIZES if speed.has(tree)}
     engines[settings.tree.name] = ours
 
-    arms: dict[str, Peer] = {name: EngineArm(engine, params) for name, engine in engines.items()}
+    arms: dict[str, Decoder] = {name: EngineArm(engine, params) for name, engine in engines.items()}
     with ExitStack() as stack:
         arms |= _peers(settings, models, requests, folder, stack)
-        timings = race(arms, requests, settings.speed.repeats)
+        raced = race(arms, requests, speed.repeats)
     result = {
         "format": RESULT_FORMAT,
         "title": Path(settings.target.path).name,
@@ -79,10 +80,11 @@ def run(settings: SpeedSettings, folder: Path) -> None:
         "environment": environment(),
         "prompts": len(requests),
         "max_tokens": params.max_tokens,
-        "repeats": settings.speed.repeats,
+        "repeats": speed.repeats,
+        "busy elsewhere": raced.busy_elsewhere,
         "tree": settings.tree.name,
-        "arms": [_row(name, arm, timings) for name, arm in arms.items()],
-        "profiles": _profiles(ours, requests, params, settings.speed) if ours.speculation else [],
+        "arms": [_row(name, arm, raced.timings) for name, arm in arms.items()],
+        "profiles": _profiles(ours, requests, params, speed) if ours.speculation else [],
     }
     write_json(folder / "speed.json", result)
     report = speed_report(result)
@@ -94,7 +96,7 @@ def _best(tree: str, settings: SpeedSettings, requests: Sequence[Request], model
     """A baseline at its fastest budget and block size: accept length by replay, over measured round time."""
     assert models.drafter is not None
     speeds = {}
-    for budget, block in BASELINES[tree]:
+    for budget, block in TUNED_SIZES[tree]:
         block = min(block, models.drafter.block_size)
         at_this_block = settings.changed(drafter={"block_size": block})
         traces = list(record(at_this_block, requests, RECORDED_WIDTH, lambda: models))
@@ -102,7 +104,14 @@ def _best(tree: str, settings: SpeedSettings, requests: Sequence[Request], model
         emitted = [length for trace in traces for length in replay(trace, [builder])[0].emitted]
         text = traces[0].tokens[:-1].tolist()
         (seconds,) = round_seconds(
-            models.target, models.drafter, [builder], 1, len(text), block_size=block, texts=[text]
+            models.target,
+            models.drafter,
+            [builder],
+            1,
+            len(text),
+            block_size=block,
+            texts=[text],
+            repeats=TUNING_ROUNDS,
         )
         speeds[budget, block] = sum(emitted) / len(emitted) / statistics.median(seconds)
     budget, block = max(speeds, key=speeds.__getitem__)
@@ -111,10 +120,14 @@ def _best(tree: str, settings: SpeedSettings, requests: Sequence[Request], model
 
 def _peers(
     settings: SpeedSettings, models: Models, requests: Sequence[Request], folder: Path, stack: ExitStack
-) -> dict[str, Peer]:
+) -> dict[str, Decoder]:
     target = models.target
     max_tokens = settings.sampling.max_tokens
-    peers = transformers_peers(settings.target.checkpoint, target, max_tokens)
+    peers = {}
+    if settings.speed.has("transformers"):
+        peers = transformers_peers(settings.target.checkpoint, target, max_tokens)
+    if not settings.speed.has("llama.cpp"):
+        return peers
     program = shutil.which(settings.speed.llama_server)
     if program and find_spec("gguf") and fits_gguf(settings.target.checkpoint, target):
         file = folder / "model.gguf"
@@ -129,26 +142,26 @@ def _peers(
     return peers
 
 
-def _row(name: str, arm: Peer, timings: dict[str, Timings]) -> dict[str, Any]:
+def _row(name: str, arm: Decoder, timings: dict[str, Timings]) -> dict[str, Any]:
     """An arm in speed.json."""
-    own = timings[name]
+    timed = timings[name]
     row = {
         "arm": name,
-        "tokens": own.tokens,
-        "seconds": own.median_seconds,
-        "equal to plain": own.equal_outputs(timings["plain"]),
-        "tokens/s": {source: spread(own.speeds(source)) for source in own.sources},
-        "over": {other: spread(own.speed_ups(theirs)) for other, theirs in timings.items()},
+        "tokens": timed.tokens,
+        "seconds": timed.median_seconds,
+        "equal to plain": timed.equal_outputs(timings["plain"]),
+        "tokens/s": {source: spread(timed.speeds(source)) for source in timed.sources},
+        "over": {other: spread(timed.speed_ups(theirs)) for other, theirs in timings.items()},
     }
     if not isinstance(arm, EngineArm):
         return row
-    rounds = sum(arm.rounds[tuple(request.ids)] for request in own.requests)
+    rounds = sum(arm.rounds[tuple(request.ids)] for request in timed.requests)
     speculation = arm.engine.speculation
     return row | {
         "nodes": arm.engine.budget,
         "block": speculation.block_size if speculation else None,
-        "tokens/round": own.tokens / rounds,
-        "ms/round": 1000 * own.median_seconds / rounds,
+        "tokens/round": timed.tokens / rounds,
+        "ms/round": 1000 * timed.median_seconds / rounds,
     }
 
 
@@ -160,6 +173,6 @@ def _profiles(
     rows = []
     for context, output in speed.profiles:
         prompt = [*islice(cycle(filler), max(context - len(question), 0)), *question]
-        found = profile(engine, prompt, replace(params, max_tokens=output, ignore_eos=True))
-        rows.append({"prompt tokens": len(prompt), "output tokens": output, **found})
+        phases = profile(engine, prompt, replace(params, max_tokens=output, ignore_eos=True))
+        rows.append({"prompt tokens": len(prompt), "output tokens": output, **phases})
     return rows

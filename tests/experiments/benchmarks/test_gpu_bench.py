@@ -8,11 +8,10 @@ from omegaconf import OmegaConf
 
 from ddtree.experiments.benchmarks.gpu_bench import kernels, study
 from ddtree.experiments.benchmarks.gpu_bench.goals import against_goals
-from ddtree.experiments.benchmarks.gpu_bench.settings import BenchSection
 from ddtree.kernels.backend import TORCH
 from ddtree.run import CONF
 from tests import published
-from tests.cli import run
+from tests.cli import run, settings
 
 pytest.importorskip("triton")
 
@@ -73,7 +72,8 @@ def test_flash_attention_3_is_timed_where_it_is_installed(monkeypatch):
     monkeypatch.setattr(flash, "find", lambda device: flash.FlashAttention(varlen, 3))
     monkeypatch.setattr(kernels, "_dense_attention", lambda *arguments: {})
     shape = {"heads": 1, "kv_heads": 1, "dim": 16, "page_size": 16}
-    bench = BenchSection(nodes=3, contexts=[20], repeats=1, kernel_shape=shape)
+    bench = settings("+experiment=gpu_bench", "bench.nodes=3", "bench.contexts=[20]", "bench.repeats=1").bench
+    bench = bench.model_copy(update={"kernel_shape": shape})
     (row,) = kernels.attention(
         bench, torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float16
     )
