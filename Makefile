@@ -1,7 +1,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-VLLM_BIN := .venv-vllm/bin
+# The newest release that is served. `make test-vllm VLLM=0.35` tests the other.
+VLLM ?= 0.36
+VLLM_ENV := .venv-vllm-$(VLLM)
 
 .PHONY: run test test-install test-vllm lint
 
@@ -15,8 +17,8 @@ test-install:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/install/check.sh
 
 # Each server imports vLLM anew, which takes several times as long without cached bytecode.
-test-vllm: .venv-vllm/installed
-	PYTHONDONTWRITEBYTECODE= $(VLLM_BIN)/python -m pytest tests/serving $(ARGS)
+test-vllm: $(VLLM_ENV)/installed
+	PYTHONDONTWRITEBYTECODE= $(VLLM_ENV)/bin/python -m pytest -n 2 --dist loadfile tests/serving $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -36,9 +38,12 @@ lint: .venv/installed-dev
 	$(BIN)/pip install --no-deps dflash==0.1.0 speculators==0.9.0
 	touch $@
 
-# vLLM pins its own torch, so it gets its own environment, of about 9 GB.
-.venv-vllm/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-vllm
-	$(VLLM_BIN)/pip install uv
-	$(VLLM_BIN)/uv pip install --python .venv-vllm -e ".[vllm]" pytest
+# vLLM pins its own torch, so it gets its own environment, of about 9 GB. ddtree is installed second, as on a
+# server, and may change nothing that is there.
+$(VLLM_ENV)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(VLLM_ENV)
+	$(VLLM_ENV)/bin/pip install uv
+	$(VLLM_ENV)/bin/uv pip install --python $(VLLM_ENV) "vllm==$(VLLM).*"
+	$(VLLM_ENV)/bin/uv pip freeze --python $(VLLM_ENV) > $(VLLM_ENV)/server.txt
+	$(VLLM_ENV)/bin/uv pip install --python $(VLLM_ENV) --constraint $(VLLM_ENV)/server.txt -e . pytest pytest-xdist ray
 	touch $@

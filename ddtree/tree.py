@@ -30,6 +30,17 @@ class Lattice:
         logq = logq.nan_to_num(nan=-torch.inf, neginf=-torch.inf)  # An overflowed drafter offers nothing.
         return cls(tokens[:, :, None], logq[:, :, None], torch.zeros_like(tokens)[:, :, None])
 
+    def first_choices(self) -> Tensor:
+        """The drafter's own chain [B, depth]: the best edge of each state that the one before leads to."""
+        if self.tokens.shape[2] == 1:
+            return self.tokens[:, :, 0, 0]
+        state = torch.zeros_like(self.next[:, 0, :1, 0])  # [B, 1]
+        chain = []
+        for tokens, following in zip(self.tokens[..., 0].unbind(1), self.next[..., 0].unbind(1), strict=True):
+            chain.append(tokens.gather(1, state))
+            state = following.gather(1, state)
+        return torch.cat(chain, 1)
+
     def narrow(self, width: int) -> "Lattice":
         return Lattice(self.tokens[..., :width], self.logq[..., :width], self.next[..., :width], self.entropy)
 

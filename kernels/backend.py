@@ -22,6 +22,7 @@ DELTANET_KERNELS = frozenset(
     {"tree_conv", "tree_delta", "chain_delta", "commit_tails", "commit_states", "gated_norm"}
 )
 EXPERT_KERNELS = frozenset({"route", "mix_experts"})
+FP8_CASE = "fp8_attention"  # the self-check's case for an FP8 cache
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ def triton_kernels() -> Kernels:
     )
 
 
+@cache
 def simpler_kernels() -> dict[str, Kernel]:
     """What stands in for a Triton kernel that fails the self-check, before its reference has to."""
     from .attention import attention, move
@@ -150,8 +152,29 @@ def checked(
         candidates = [kernel, simpler[name]] if name in simpler else [kernel]
         if name == "tree_attention" and (with_flash := flash.find(device)):
             candidates.insert(0, with_flash)
-        working[name] = first_that_works(name, candidates, getattr(TORCH, name), device, dtype)
+        working[name] = first_that_works(name, candidates, getattr(TORCH, name), device, dtype, unused)
     return replace(kernels, **working)
+
+
+def stand_ins(kernels: Kernels, unused: frozenset[str]) -> dict[str, str]:
+    """What runs in place of each Triton kernel that has failed the self-check."""
+    if kernels.name != "triton":
+        return {}
+    used = {name: kernel for name, kernel in kernels.by_name().items() if name not in unused}
+    simpler = {name: "simpler form" for name, kernel in used.items() if kernel is simpler_kernels().get(name)}
+    return simpler | {
+        name: "torch reference" for name, kernel in used.items() if kernel is getattr(TORCH, name)
+    }
+
+
+def describe_kernels(kernels: Kernels, unused: frozenset[str]) -> str:
+    """What really runs, such as "triton, FlashAttention, simpler form of tree_delta"."""
+    replaced = stand_ins(kernels, unused)
+    parts = [kernels.name]
+    is_triton = kernels.name == "triton" and "tree_attention" not in replaced
+    if is_triton and kernels.tree_attention is not triton_kernels().tree_attention:
+        parts.append("FlashAttention")
+    return ", ".join(parts + [f"{stand_in} of {name}" for name, stand_in in replaced.items()])
 
 
 def numba_kernels() -> Kernels:
@@ -175,7 +198,8 @@ def load_kernels(
     """`name` is "torch", "triton", "numba", or "auto" for the fastest that can run.
 
     On a GPU the Triton kernels are first compared with the references, so call this outside graph capture.
-    Kernels named in `unused` are left as references there, which saves compiling them.
+    `unused` names the kernels, and the cases of the check, that the model never runs. They are not compiled,
+    and a fault in one costs nothing.
     """
     if name not in ("auto", "torch", "triton", "numba"):
         raise KernelError(f'Unknown kernels {name!r}: choose "auto", "torch", "triton" or "numba".')

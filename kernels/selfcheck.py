@@ -1,7 +1,7 @@
 """Compare kernels with their references, on the device that will run them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -64,11 +64,16 @@ def compare(
 
 
 def fault(
-    name: str, kernel: Kernel, reference: Kernel, device: torch.device, dtype: torch.dtype
+    name: str,
+    kernel: Kernel,
+    reference: Kernel,
+    device: torch.device,
+    dtype: torch.dtype,
+    unused: Collection[str] = (),
 ) -> str | None:
     """What is wrong with `kernel` in the first of its checked cases that fails, if one does."""
     for case in CASES[name]:
-        for shape in case.checked:
+        for shape in () if case.name in unused else case.checked:
             where = f"{case.name}, {shape.size} nodes, {dtype}, {device}"
             try:
                 error = compare(case, kernel, reference, shape, device, dtype)
@@ -80,11 +85,16 @@ def fault(
 
 
 def first_that_works(
-    name: str, candidates: Sequence[Kernel], reference: Kernel, device: torch.device, dtype: torch.dtype
+    name: str,
+    candidates: Sequence[Kernel],
+    reference: Kernel,
+    device: torch.device,
+    dtype: torch.dtype,
+    unused: Collection[str] = (),
 ) -> Kernel:
     """The first candidate that passes, else the reference. A warning names each one that fails."""
     for kernel, next_best in zip(candidates, [*candidates[1:], reference], strict=True):
-        failure = fault(name, kernel, reference, device, dtype)
+        failure = fault(name, kernel, reference, device, dtype, unused)
         if failure is None:
             return kernel
         problem = f"The Triton kernel {name} {failure}."

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from ..errors import DDTreeError
 from ..hub import CONFIG_FILES, locate
-from ..kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
+from ..kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, FP8_CASE, load_kernels
 from ..kernels.errors import KernelError
 from ..prompts import load_tokenizer
 from .config import check_architecture, read_config, text_config, warn_of_ignored
@@ -54,7 +54,7 @@ def load_target(
     warn_of_ignored(name, folder, raw)
     config = text_config(folder)
     try:
-        backend = load_kernels(kernels, device, dtype, unused_kernels(config))
+        backend = load_kernels(kernels, device, dtype, unused_kernels(config) | {FP8_CASE})
     except KernelError as error:
         raise DDTreeError(str(error)) from error
     folder = locate(name)

@@ -1,3 +1,4 @@
+import logging
 import tempfile
 from importlib.util import find_spec
 
@@ -15,3 +16,18 @@ def models(tmp_path_factory):
     from tests.serving.harness import Models
 
     return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """The lines that the plugin logs in this process."""
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    for name, logger in logging.root.manager.loggerDict.items():
+        if name.startswith("vllm.ddtree"):  # A command line that ran earlier has had Hydra disable them.
+            monkeypatch.setattr(logger, "disabled", False, raising=False)
+    plugin = logging.getLogger("vllm.ddtree")
+    monkeypatch.setattr(plugin, "handlers", [handler])
+    plugin.setLevel(logging.INFO)
+    return lines

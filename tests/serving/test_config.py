@@ -58,10 +58,34 @@ def test_a_chains_number_of_tokens_draws_a_notice(models, warnings):
     assert "num_speculative_tokens=7 suits a chain" in warnings[0]
 
 
-def test_ranks_that_share_experts_keep_one_size(models, warnings):
-    settings = dict(data_parallel_size=2, language_model_only=True)
-    config = configure(models, dict(num_speculative_tokens=20), target="moe", **settings)
-    assert set(ladder_of(config).prescribed) == {20} and "would deadlock" in warnings[0]
+def sharing_experts(models, speculation, **options):
+    settings = dict(data_parallel_size=2, language_model_only=True, max_num_batched_tokens=512)
+    return configure(models, speculation, options, target="moe", **settings)
+
+
+@pytest.mark.parametrize(("given", "size"), [(None, 7), (31, 7), (15, 15)])
+def test_ranks_that_share_experts_take_a_chains_rows(models, warnings, given, size):
+    config = sharing_experts(models, dict(num_speculative_tokens=given))
+    assert set(ladder_of(config).prescribed) == {size} and config.num_speculative_tokens == size
+    assert f"verifies {size} nodes at any load" in warnings[0]
+
+
+def test_ranks_that_share_experts_keep_the_users_sizes(models):
+    assert set(
+        ladder_of(sharing_experts(models, dict(num_speculative_tokens=31), size="fixed")).prescribed
+    ) == {31}
+    table = dict(num_speculative_tokens=None, num_speculative_tokens_per_batch_size=[(1, 2, 31), (3, 4, 3)])
+    assert ladder_of(sharing_experts(models, table)).prescribed[1:] == [31, 31, 3, 3]
+    table["num_speculative_tokens_per_batch_size"] = [(1, 2, 31), (3, 4, 0)]
+    with pytest.raises(ValueError, match="must all draft in every step"):
+        sharing_experts(models, table)
+
+
+def test_lora_is_judged_by_the_rows_that_a_step_can_take(models):
+    settings = dict(enable_lora=True, max_num_seqs=256, max_num_batched_tokens=8192)
+    config = configure(models, dict(num_speculative_tokens=None), **settings)
+    assert ladder_of(config).max_rows <= 8192 and config.scheduler_config.max_num_active_seqs is None
+    assert "verify_with_speculative_config" not in vars(config.lora_config)  # The patch would not pickle.
 
 
 def test_a_head_is_found_beside_a_hub_drafter_at_its_revision(models, tmp_path, monkeypatch):
@@ -118,12 +142,26 @@ def test_a_redirected_drafter_is_read_from_its_folder(models, tmp_path, monkeypa
     assert spec.speculator_config.drafter == folder
 
 
-def test_capture_sizes_that_the_user_sets_are_kept(models):
-    from ddtree.serving.startup.capture import covering
+@pytest.mark.parametrize(
+    ("limit", "in_graphs"),
+    [
+        ({}, {63: 16, 31: 32, 15: 64, 7: 64, 3: 64, 0: 64}),
+        (dict(max_cudagraph_capture_size=512), {63: 8, 31: 16, 15: 32, 7: 32, 3: 32, 0: 64}),
+        (dict(max_decode_cudagraph_capture_tokens=128), {63: 2, 31: 4, 15: 8, 7: 8, 3: 8, 0: 64}),
+        (dict(cudagraph_capture_sizes=[1, 16, 32]), {63: 0, 31: 1, 15: 2, 7: 2, 3: 2, 0: 32}),
+        (dict(max_decode_cudagraph_capture_requests=2), {63: 2, 31: 2, 15: 2, 7: 2, 3: 2, 0: 2}),
+    ],
+)
+def test_a_capture_size_caps_rows_and_not_whole_budgets(models, limit, in_graphs):
+    """Under each cap, trees of 15 have graphs as far as `dflash` with 15 tokens has. Blocks have 16 rows."""
+    from ddtree.serving.startup.capture import most_in_graphs
 
-    graphs = dict(cudagraph_mode="FULL_DECODE_ONLY", max_decode_cudagraph_capture_requests=2)
-    config = configure(models, enforce_eager=False, compilation_config=graphs)
-    assert covering(config, 4, 40).compilation_config.decode_cudagraph_capture_request_sizes == [1, 2]
+    graphs = dict(mode=3, backend="eager", cudagraph_mode="FULL_AND_PIECEWISE") | limit
+    settings = dict(
+        enforce_eager=False, compilation_config=graphs, max_num_seqs=64, max_num_batched_tokens=8192
+    )
+    config = configure(models, dict(num_speculative_tokens=None), dict(block_size=16), **settings)
+    assert most_in_graphs(config, ladder_of(config)) == in_graphs
 
 
 @pytest.mark.parametrize(

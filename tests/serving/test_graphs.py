@@ -5,7 +5,7 @@ import pytest
 from ddtree.serving.scheduling.sizing import Sizer, StepCosts
 from tests.serving.cpu.graphs import Graph
 from tests.serving.cpu.syncs import watch
-from tests.serving.harness import BUDGET, greedy, prompt, vllm
+from tests.serving.harness import BUDGET, greedy, prompt
 from tests.serving.test_recording import recorded
 
 NODES = BUDGET + 1
@@ -18,11 +18,10 @@ def engine(models, tmp_path_factory):
 
     Left to itself, vLLM would capture whole trees for one request only.
     """
-    from vllm.compilation import breakable_cudagraph
     from vllm.config.compilation import CUDAGraphCaptureDefaults
 
     from tests.serving.cpu.host import HostPlatform, constant
-    from tests.serving.cpu.stand_ins import gemma_add_rms_norm
+    from tests.serving.cpu.like_gpu import use_nvidias_model
 
     graphs = dict(
         cudagraph_mode="FULL_AND_PIECEWISE",
@@ -35,15 +34,7 @@ def engine(models, tmp_path_factory):
         # Each size and each timed batch takes seconds here.
         patch.setattr("ddtree.serving.scheduling.sizing.TILE_SIZES", ())
         patch.setattr("ddtree.serving.startup.costs._doubling_up_to", lambda most: [2])
-        patch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
-        for name in ("weak_ref_tensor", "weak_ref_tensors"):  # a CUDA extension
-            patch.setattr(breakable_cudagraph, name, lambda x: x)
-        patch.setattr("vllm.models.qwen3_5.nvidia.model.gemma_add_rms_norm", gemma_add_rms_norm)
-        patch.setattr("vllm.model_executor.model_loader.utils._MODEL_ARCH_BY_HASH", {})
-        patch.setitem(vllm.ModelRegistry.models, "Qwen3_5ForCausalLM", None)  # restored afterwards
-        vllm.ModelRegistry.register_model(
-            "Qwen3_5ForCausalLM", "vllm.models.qwen3_5.nvidia.model:Qwen3_5ForCausalLM"
-        )
+        use_nvidias_model(patch)
         auto = dict(speculator_options=dict(size="auto", record=str(tmp_path_factory.mktemp("traffic"))))
         with models.serve("hybrid", "dflash", auto, enforce_eager=False, compilation_config=graphs) as engine:
             yield engine

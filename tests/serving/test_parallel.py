@@ -1,5 +1,7 @@
 from dataclasses import astuple, replace
 
+import pytest
+
 from ddtree.serving.scheduling.sizing import StepCosts
 from tests.serving.harness import greedy, prompt
 
@@ -39,3 +41,12 @@ def test_two_ranks_verify_one_tree_and_accept_one_path(models, tmp_path):
     assert sizer.trees.accepted[1:].all()
     assert any(r.branched for r in first)
     assert list(map(astuple, first)) == list(map(astuple, second))
+
+
+def test_when_timing_fails_on_one_rank_all_stop(models, capfd):
+    """The first rank is then inside the step's all-reduce, and vLLM waits for its answer before any other."""
+    auto = dict(speculator_options=dict(size="auto"))
+    settings = dict(tensor_parallel_size=2, worker_cls="tests.serving.cpu.worker.FailsInTiming")
+    with pytest.raises(RuntimeError), models.serve("dense", "dflash", auto, **settings):
+        pytest.fail("the engine started")
+    assert "Timing steps failed, so all ranks stop" in "".join(capfd.readouterr())

@@ -1,6 +1,6 @@
 """Requests with a grammar or a thinking budget, on a target with a reasoning parser."""
 
-import logging
+import re
 import string
 
 import pytest
@@ -81,21 +81,31 @@ def test_once_masks_apply_a_chain_costs_only_its_own_rows(served):
         assert done.parent == list(range(-1, len(done.tokens)))
 
 
-def test_the_log_names_the_first_fall_back_and_counts_the_others(served, caplog, monkeypatch):
-    monkeypatch.setattr("ddtree.serving.verifying.chains.REPORT_SECONDS", 0)
-    # A command line that ran earlier in this process has had Hydra disable every logger.
-    monkeypatch.setattr("ddtree.serving.verifying.chains.logger.disabled", False)
-    chains = served.runner.rejection_sampler.chains
-    chains.counts.clear()
-    chains.reported_total = 0
-    logging.getLogger("vllm").addHandler(caplog.handler)
-    try:
-        answer(served, "A", None)
-        answer(served, "B", 2)
-        served.generate([[5, 6]], greedy(2, presence_penalty=1.0))
-    finally:
-        logging.getLogger("vllm").removeHandler(caplog.handler)
-    warnings = [r.message for r in caplog.records if "gets a chain" in r.message]
-    counts = [r.message for r in caplog.records if "fell back" in r.message]
-    assert len(warnings) == 1 and "a grammar" in warnings[0]
-    assert counts[-1].endswith("2 for a grammar")
+def test_only_the_verified_rows_masks_are_sent(served, monkeypatch):
+    """One request decodes while the other's prompt ends, so their rows differ."""
+    make_masks, sent = served.scheduler.get_grammar_bitmask, []
+
+    def watched(step):
+        if masks := make_masks(step):
+            drafts = step.scheduled_spec_decode_tokens
+            rows = [len(drafts.get(name, ())) + 1 for name in masks.structured_output_request_ids]
+            sent.append((rows, len(masks.grammar_bitmask)))
+        return masks
+
+    monkeypatch.setattr(served.scheduler, "get_grammar_bitmask", watched)
+    tokenizer = served.llm.get_tokenizer()
+    grammar = vllm.sampling_params.StructuredOutputsParams(regex=PATTERN)
+    prompts = [tokenizer.encode(text) for text in ("Hi</think>", "A long way to go" * 3 + "</think>")]
+    outputs = served.generate(prompts, greedy(ANSWER, logprobs=None, structured_outputs=grammar))
+    assert all(re.fullmatch(PATTERN, output.outputs[0].text) for output in outputs)
+    assert all(masks == sum(rows) for rows, masks in sent)
+    assert any(len(set(rows)) > 1 for rows, _ in sent) and max(max(rows) for rows, _ in sent) <= BUDGET
+
+
+def test_the_log_names_the_first_fall_back_and_the_others_are_counted(served, logged):
+    served.runner.fallbacks["grammar"] = 0
+    answer(served, "A", None)
+    answer(served, "B", 2)
+    served.generate([[5, 6]], greedy(2, presence_penalty=1.0))
+    (warning,) = (line for line in logged if "gets a chain" in line)
+    assert "a grammar" in warning and served.scheduler.tally.fallbacks["grammar"] == 2

@@ -99,3 +99,24 @@ def test_a_node_is_processed_as_the_end_of_its_own_path(seed):
         expected = sampler.apply_sampling_params(logits[:, path].flatten(0, 1), **chain)
         torch.testing.assert_close(processed[:, path].flatten(0, 1), expected)
     assert (processed != logits).flatten(1).any(1).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_log_probabilities_move_only_the_rows_and_the_tensor_that_are_read(mode):
+    """Each request accepted nodes 2 and 3 of its 4 rows, and only the second asks for log-probabilities."""
+    from ddtree.serving.drafting.trees import Trees
+    from ddtree.serving.verifying.sampler import TreeSampler
+
+    sampler = make_sampler([[1, 2, 3]] * len(REQUESTS))
+    sampler.logprobs_mode = mode
+    sampler.add_request(1, vllm.SamplingParams(logprobs=1))
+    walker = object.__new__(TreeSampler)
+    walker.sampler, walker.most_nodes = sampler, 3
+    walker.trees = trees = Trees(3, NODES, MAX_DEPTH, MAX_DEPTH, torch.device("cpu"))
+    trees.path[:, :3], trees.count[:] = torch.tensor([0, 2, 3]), 3
+
+    raw, processed = torch.arange(12.0).expand(2, VOCAB, 12).mT.clone()
+    walker._put_paths_first(raw, processed, torch.arange(3), np.arange(3), torch.arange(0, 13, 4))
+    read, unread = (raw, processed) if mode == "raw_logprobs" else (processed, raw)
+    assert read[:, 0].tolist() == [0, 1, 2, 3, 4, 6, 7, 7, 8, 9, 10, 11]
+    assert unread[:, 0].tolist() == list(range(12))

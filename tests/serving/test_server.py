@@ -2,15 +2,26 @@
 
 import json
 import re
+import shutil
+import socket
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
-from ddtree.experiments.benchmarks.serve_bench.server import VLLM, server
+import ddtree
+from ddtree.analysis.replay import build_at
+from ddtree.builders import TreeSpec
+from ddtree.experiments.benchmarks.serve_bench.server import VLLM, server, started
 from ddtree.experiments.server_depth.metrics import ACCEPTED, parse
+from ddtree.serving import series
 from tests import tiny
 from tests.serving.harness import BUDGET
 from tests.serving.test_requests_grammars import save_tokenizer
@@ -58,6 +69,7 @@ def site(tmp_path_factory):
         number.append(int(digits[model(torch.tensor([number])).logits[0, -1, digits].argmax()]))
 
     speculation = dict(method="ddtree", model=str(drafter), num_speculative_tokens=BUDGET)
+    speculation["speculator_options"] = dict(record=str(folder / "traffic"))
     command = [*VLLM, "serve", str(folder / "target"), "--served-model-name=tiny", *LIMITS]
     command += ["--attention-backend", "flash_attn", "--speculative-config", json.dumps(speculation)]
     command += ["--enable-auto-tool-choice", "--tool-call-parser=qwen3_coder", "--reasoning-parser=qwen3"]
@@ -96,6 +108,75 @@ def test_concurrent_completions_streamed_and_not(site):
     # Every third token is drafted in second place, so only a branch can reach depth 3.
     with urlopen(f"{site.url}/metrics") as page:
         assert parse(page.read().decode().splitlines(True))["tiny", ACCEPTED, "2"] > 0
+
+
+def own_series(site):
+    """The `ddtree:*` samples, by their name and the value of their first label."""
+    with urlopen(f"{site.url}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    labels = {one.name: one.labels for one in series.SERIES}
+    samples = (sample for family in families for sample in family.samples if sample.name in labels)
+    return Counter({(s.name, *(s.labels[name] for name in labels[s.name][:1])): s.value for s in samples})
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return result
+
+
+def test_the_series_agree_with_replay_of_the_servers_recording(site):
+    before = own_series(site)
+    complete(site, seed=25, max_tokens=40)  # The seed marks it in the recording.
+    counted = own_series(site) - before
+    (trace,) = wait_for(
+        lambda: [one for one in ddtree.load_recording(site.folder / "traffic") if one.seed == 25]
+    )
+
+    depth = trace.lattice.tokens.shape[1]
+    chains = build_at(trace, TreeSpec("chain", depth).builder(depth), trace.anchors).tokens[:, 1:]
+    right = (chains == trace.future(trace.anchors, depth)).cumprod(1).sum(0).tolist()
+    accepted = [int((trace.emitted > deep).sum()) for deep in range(1, depth + 1)]
+    assert counted[series.ROUNDS.name,] == len(trace.anchors)
+    assert [counted[series.CHAIN_ACCEPTED.name, str(deep + 1)] for deep in range(depth)] == right
+    # The last round may have accepted tokens past the answer's end.
+    served = [counted[series.ACCEPTED.name, str(deep + 1)] for deep in range(depth)]
+    assert served == pytest.approx(accepted, abs=1) and sum(served) > sum(right) > 0
+    assert sum(count for (name, *_), count in counted.items() if name == series.STEPS.name) >= len(
+        trace.anchors
+    )
+    assert own_series(site)[series.INFO.name, "ddtree"] == 1
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs the program prometheus")
+def test_each_query_of_the_dashboard_has_data_in_prometheus(site, tmp_path):
+    scrape = dict(job_name="vllm", static_configs=[dict(targets=[site.url.removeprefix("http://")])])
+    (tmp_path / "config.yml").write_text(
+        json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape]})
+    )
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    command = ["prometheus", f"--config.file={tmp_path / 'config.yml'}", f"--storage.tsdb.path={tmp_path}"]
+
+    def values(query):
+        query = query.replace("$model", ".*").replace("$__rate_interval", "10m")
+        with urlopen(f"http://{address}/api/v1/query?{urlencode({'query': query})}") as answer:
+            return [
+                row["value"][1] for row in json.load(answer)["data"]["result"] if row["value"][1] != "NaN"
+            ]
+
+    dashboard = json.loads((Path(__file__).parents[2] / "examples" / "grafana.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
+    complete(site, max_tokens=8)
+    with started([*command, f"--web.listen-address={address}"], tmp_path / "log"):
+        wait_for(lambda: "ready to receive" in (tmp_path / "log").read_text())
+        wait_for(lambda: values(series.ROUNDS.name))
+        complete(site, max_tokens=40)
+        assert len(queries) > 4
+        for query in queries:
+            assert wait_for(lambda query=query: values(query)), query
 
 
 def test_tool_calls_and_reasoning(site):

@@ -5,11 +5,10 @@ vLLM keeps them by request slot and as int32. A row here usually holds the same 
 the next, so a round copies only its new tokens.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from vllm.triton_utils import tl, triton
+from vllm.v1.worker.gpu.states import RequestState
 
 from ddtree.tree import History
 
@@ -59,7 +58,7 @@ def _catch_up(
 class Histories:
     """Fixed buffers for up to R requests, which a graph can refresh."""
 
-    def __init__(self, request_states: Any, requests: int) -> None:
+    def __init__(self, request_states: RequestState, requests: int) -> None:
         self.request_states = request_states
         self.capacity = request_states.all_token_ids.gpu.shape[1]
         with request_states.device:

@@ -1,22 +1,29 @@
 """vLLM's block drafter at its own block size, followed by the builder in the same CUDA graph."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.states import RequestState
 
 from ddtree.builders import Builder, raise_if_refused
 from ddtree.builders.adaptive import AdaptiveHead, find_head
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
-from ddtree.kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
+from ddtree.kernels.backend import describe_kernels, stand_ins
 from ddtree.tree import Lattice
 
-from ..startup.capture import covering
+from ..scheduling.tally import Serving
+from ..startup.capture import drafter_graphs
+from ..startup.config import TreeConfig
+from ..startup.kernels import load_server_kernels, unused_by
 from .draft import BlockSpeculator
 from .history import Histories
 from .noise import sampler_noise
@@ -28,26 +35,17 @@ logger = init_logger(f"vllm.{__name__}")
 # further ones before the replay. The first figure is about what a GPU does for free.
 GRAPH_CONTEXT_ROWS = 256
 GRAPH_CONTEXT_ROWS_PER_REQUEST = 4
-# vLLM does this work with its own kernels, so ours need not be compiled and checked at start-up.
-VLLM_KERNELS = EXPERT_KERNELS | {
-    "rotate_and_store",
-    "add_norm",
-    "gated_norm",
-    "silu_gate",
-    "gelu_gate",
-    "sigmoid_gate",
-    "chain_delta",
-    "draw_tokens",
-}
 
 
 class TreeSpeculator(BlockSpeculator):
     """B requests, each with a tree of N nodes, the root included."""
 
-    _speculator_name = "DDTree"
-    vllm_config: Any
+    vllm_config: VllmConfig
+    config: TreeConfig
+    stand_ins: dict[str, str]  # for the kernels that failed their check
+    serving: Serving
 
-    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+    def __init__(self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState) -> None:
         super().__init__(vllm_config, device)
         self.config = config = self.speculative_config.speculator_config
         self.req_states = req_states
@@ -57,15 +55,14 @@ class TreeSpeculator(BlockSpeculator):
         self.chain_builder = config.chain_builder()
         # A recording must hold the candidates of other trees too, which may be wider.
         self.lattice_width = max(self.builder.width, LATTICE_WIDTH if config.recording else 1)
-        unused = VLLM_KERNELS if vllm_config.model_config.is_hybrid else VLLM_KERNELS | DELTANET_KERNELS
-        self.kernels = load_kernels(config.options["kernels"], device, vllm_config.model_config.dtype, unused)
         self.use_draft_logits = False  # The walk doesn't need the drafter's probabilities.
 
         nodes = config.num_speculative_tokens + 1
         max_depth = max(self.builder.max_depth, self.chain_builder.max_depth)
-        self.trees = Trees(self.max_num_reqs, nodes, max_depth, device)
+        self.trees = Trees(self.max_num_reqs, nodes, max_depth, config.depth, device)
         self.histories = Histories(req_states, self.ladder.most_drafted)
         self.lattice_columns: dict[str, Tensor] = {}  # the latest draft, in batch order; see `drafted`
+        self.first_choices = torch.zeros_like(self.trees.first_choices)  # in batch order
         # [B, 3, N]: tokens, parents and depths in batch order. The base class returns `draft_tokens`.
         self.built = torch.zeros(self.max_num_reqs, 3, nodes, dtype=torch.int64, device=device)
         self.built[:, :2] = -1
@@ -76,14 +73,31 @@ class TreeSpeculator(BlockSpeculator):
         self.sample_indices = self.built.new_zeros(self.max_num_reqs * config.depth)
         self.sample_pos = torch.zeros_like(self.sample_indices)
         self.sample_idx_mapping = torch.full_like(self.sample_indices, -1)
+
+    def load_model(self, target_model: nn.Module) -> None:
+        """The kernels come first, now that the target's layers show which of them are used."""
+        attentions = get_layers_from_vllm_config(self.vllm_config, Attention)
+        unused = unused_by(self.vllm_config, attentions.values())
+        self.kernels = load_server_kernels(self.vllm_config, self.device, unused)
+        self.stand_ins = stand_ins(self.kernels, unused)
+        self.serving = Serving(
+            tree=self.config.tree.name,
+            budget=self.builder.budget,
+            head=self.config.head_name,
+            kernels=describe_kernels(self.kernels, unused),
+            max_depth=self.trees.max_depth,
+            block_depth=self.config.depth,
+        )
         logger.info(
-            "%s tree of %s nodes, at most %d deep, from blocks of %d rows, with %s kernels",
-            config.tree.name,
+            "%s tree of %s nodes, at most %d deep, from blocks of %d rows; head: %s; kernels: %s",
+            self.serving.tree,
             " or ".join(map(str, sorted(self.ladder.most_requests))),
             self.builder.max_depth,
             self.num_query_per_req,
-            self.kernels.name,
+            self.serving.head,
+            self.serving.kernels,
         )
+        super().load_model(target_model)
 
     def _load_head(self) -> AdaptiveHead:
         """The adaptive tree's head, reading vLLM's noise where it was fitted with ours."""
@@ -91,10 +105,8 @@ class TreeSpeculator(BlockSpeculator):
         head = head.to(self.device)
         return replace(head, sources=head.sources.with_sampler(sampler_noise(self.use_fp64_gumbel)))
 
-    def set_attn(self, *args: Any, **kwargs: Any) -> None:
-        """The attention backends made here, and the graph manager after them, size their graphs alike."""
-        requests = self.ladder.most_drafted
-        self.vllm_config = covering(self.vllm_config, requests, requests * self.num_query_per_req)
+    def set_attn(self, *args: object, **kwargs: object) -> None:
+        self.vllm_config = drafter_graphs(self.vllm_config, self.ladder)
         super().set_attn(*args, **kwargs)
 
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
@@ -102,24 +114,26 @@ class TreeSpeculator(BlockSpeculator):
         usual = max(GRAPH_CONTEXT_ROWS, num_reqs * GRAPH_CONTEXT_ROWS_PER_REQUEST)
         return int(min(whole_trees, usual, self.max_num_tokens))
 
-    def add_request(self, req_index: int, new_req_data: Any) -> None:
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
         self.histories.forget(req_index)
 
     def propose(
         self,
-        input_batch: Any,
-        attn_metadata: Any,
-        slot_mappings: Any,
+        input_batch: InputBatch,
+        attn_metadata: object,
+        slot_mappings: object,
         last_hidden_states: Tensor,
         aux_hidden_states: list[Tensor] | None,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> Tensor:
         """The next trees' tokens [B, budget], without their roots."""
         slots = input_batch.idx_mapping
         if input_batch.num_draft_tokens:
-            source, destination = self.trees.moves(slots, input_batch.query_start_loc[: len(slots) + 1])
+            bounds = input_batch.query_start_loc[: len(slots) + 1]
+            most_nodes = int(input_batch.num_draft_tokens_per_req.max())
+            source, destination = self.trees.moves(slots, bounds[:-1], bounds[1:], most_nodes)
             for tap in aux_hidden_states or [last_hidden_states]:
                 tap[destination] = tap[source]
         tokens: Tensor = super().propose(
@@ -135,7 +149,7 @@ class TreeSpeculator(BlockSpeculator):
         """The lattices of the latest batch that drafted. The next draft overwrites them."""
         return Lattice(**{name: column[:requests] for name, column in self.lattice_columns.items()})
 
-    def _generate_draft(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
+    def _generate_draft(self, num_reqs: int, *args: object, **kwargs: object) -> None:
         """Everything in here is captured, so `num_reqs` may count padding."""
         hidden = self._run_model(*args, **kwargs)
         requests = min(num_reqs, self.ladder.most_drafted)  # Only a dummy batch has more.
@@ -149,6 +163,7 @@ class TreeSpeculator(BlockSpeculator):
             temperatures=self.temperature,
         )
         self._keep(self.lattice(hidden[rows], self.histories.first(requests), self.lattice_width))
+        self.first_choices[:requests] = self.drafted(requests).first_choices()
         if self.builds_in_graph:
             self.built[:requests] = self._build(self.builder, requests)
 
@@ -161,7 +176,7 @@ class TreeSpeculator(BlockSpeculator):
                 self.lattice_columns[name] = column.new_empty(self.ladder.most_drafted, *column.shape[1:])
             self.lattice_columns[name][: len(column)] = column
 
-    def _finish_trees(self, batch: Any) -> None:
+    def _finish_trees(self, batch: InputBatch) -> None:
         """The building that no graph holds. The trees are then stored by request slot."""
         requests = batch.num_reqs
         built = self.built[:requests]
@@ -175,6 +190,7 @@ class TreeSpeculator(BlockSpeculator):
         ranks = get_tp_group()
         if ranks.world_size > 1:  # They must verify one tree even if their drafters round a near tie apart.
             built.copy_(ranks.all_gather(built, 0)[:requests])
+        self.trees.first_choices[batch.idx_mapping] = self.first_choices[:requests]
         self.trees.parent[batch.idx_mapping] = built[:, 1]
         self.trees.depth[batch.idx_mapping] = built[:, 2]
 

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.states import RequestState
 
 from ddtree.kernels.sampling.draw_ref import DrawSettings
 
@@ -20,15 +23,15 @@ EVERY_STAGE = Stages(random=True, filters=True, penalties=True, logit_bias=True)
 class Draws:
     """Settings are kept by vLLM's request slot. A step has B requests, with one row of logits each."""
 
-    def __init__(self, req_states: Any, kernels: Kernels, device: torch.device) -> None:
+    def __init__(self, req_states: RequestState, kernels: Kernels, device: torch.device) -> None:
         self.req_states = req_states
         self.kernels = kernels
         self.device = device
         self.sampler = Sampler(req_states.max_num_reqs, req_states.vocab_size, EVERY_STAGE, device)
         self.params = [GREEDY] * req_states.max_num_reqs
 
-    def admit(self, request: Any) -> None:
-        """`request` is vLLM's `NewRequestData`. After a preemption it comes again, with its output so far."""
+    def admit(self, request: NewRequestData) -> None:
+        """After a preemption a request comes again, with its output so far."""
         slot = self.req_states.req_id_to_index[request.req_id]
         asked = request.sampling_params.extra_args or {}
         params = self.params[slot] = SamplingParams(**asked[DRAW_KEY]) if DRAW_KEY in asked else GREEDY
@@ -45,11 +48,11 @@ class Draws:
         logits: Tensor,
         expanded_slots: Tensor,
         slots: Tensor,
-        slots_on_host: Any,
+        slots_on_host: np.ndarray,
         positions: Tensor,
         tokens: Tensor,
-        *unused: Any,
-        **unused_too: Any,
+        *unused: object,
+        **unused_too: object,
     ) -> tuple[Tensor, Tensor]:
         """As vLLM's `Sampler.sample`: the draws [B] from logits [B, V], and those logits."""
         slots = slots.long()

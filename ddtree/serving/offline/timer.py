@@ -1,7 +1,5 @@
 """Timing steps on request, in the workers of an engine with or without trees."""
 
-from typing import Any
-
 import torch
 from vllm.platforms import current_platform
 
@@ -13,7 +11,7 @@ class StepTimer:
 
     @torch.inference_mode()
     def step_seconds(
-        self, sizes: list[int], requests: int, context: int, sampling: dict[str, Any], repeats: int
+        self, sizes: list[int], requests: int, context: int, sampling: dict[str, object], repeats: int
     ) -> list[list[float]] | None:
         """For each size, a time for each repeat. None if that many requests of that context don't fit."""
         trials = [Trial(self, size, context, sampling) for size in sizes]

@@ -6,7 +6,6 @@ engine's drafter runs here, between vLLM's embedding and lm_head, however those 
 """
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import torch
 from safetensors.torch import save
@@ -14,6 +13,7 @@ from torch import Tensor
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.utils.mem_utils import DeviceMemoryProfiler
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import get_target_lm_head
 from vllm.v1.worker.gpu_worker import Worker
@@ -27,6 +27,7 @@ from ...drafters.recording import ANCHORS_PER_PASS, candidates_along, joined_on_
 from ...errors import DDTreeError
 from ...kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
 from ..drafting.draft import VocabProjection
+from ..seam import check_seam, patch
 from .draws import Draws
 from .messages import DRAFTER_KEY, READ_KEY, DrafterRequest
 
@@ -48,7 +49,7 @@ class RecordingRunner(GPUModelRunner):
     draws: Draws
     reading: Reading | None = None
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
+    def load_model(self, *args: object, **kwargs: object) -> None:
         super().load_model(*args, **kwargs)
         if not supports_eagle3(self.model):
             raise DDTreeError(f"vLLM's {type(self.model).__name__} can't show a drafter its hidden states")
@@ -64,7 +65,8 @@ class RecordingRunner(GPUModelRunner):
         self.tapped_layers = sorted(set(self.drafter.taps))
         self.model.set_aux_hidden_state_layers(tuple(tap + 1 for tap in self.tapped_layers))
         self.use_aux_hidden_state_outputs = True
-        self.draws = self.sampler.sample = Draws(self.req_states, borrowed.kernels, self.device)
+        self.draws = Draws(self.req_states, borrowed.kernels, self.device)
+        patch(self.sampler, "sample", self.draws)
 
     def _borrowed(self, kernels: str) -> Borrowed:
         config = self.model_config
@@ -88,26 +90,27 @@ class RecordingRunner(GPUModelRunner):
         )
 
     @torch.inference_mode()
-    def _dummy_sampler_run(self, hidden_states: Tensor) -> None:
+    def profile_run(self, *args: object, **kwargs: object) -> None:
         """vLLM gives its cache whatever memory this leaves, so the drafter's working memory must show."""
-        super()._dummy_sampler_run(hidden_states)
+        super().profile_run(*args, **kwargs)
         drafter = self.drafter
         tokens = torch.zeros(ANCHORS_PER_PASS, dtype=torch.int64, device=self.device)
-        taps = hidden_states.new_zeros(len(tokens), len(drafter.taps) * hidden_states.shape[1])
+        features = len(drafter.taps) * self.model_config.get_hidden_size()
+        taps = tokens.new_zeros(len(tokens), features, dtype=self.dtype)
         joined_on_cpu(candidates_along(drafter, tokens, [taps], 0, drafter.block_size, width=1))
 
-    def add_requests(self, scheduler_output: Any) -> None:
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
         for request in scheduler_output.scheduled_new_reqs:
             self.draws.admit(request)
             if READ_KEY in (request.sampling_params.extra_args or {}):
                 self.reading = Reading(request.req_id, request.prompt_token_ids)
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> object:
         step = self.execute_model_state
         if step and self.reading and self.reading.request_id in step.input_batch.req_ids:
-            place = step.input_batch.req_ids.index(self.reading.request_id)
-            rows = slice(*step.input_batch.query_start_loc_np[place : place + 2])
+            row = step.input_batch.req_ids.index(self.reading.request_id)
+            rows = slice(*step.input_batch.query_start_loc_np[row : row + 2])
             by_layer = dict(zip(self.tapped_layers, step.aux_hidden_states, strict=True))
             self.reading.taps.append(torch.cat([by_layer[tap][rows] for tap in self.drafter.taps], 1).cpu())
             self.reading.hidden.append(step.hidden_states[rows].to("cpu", copy=True))
@@ -122,9 +125,10 @@ class RecordingWorker(Worker):
     """`client.py` calls the public methods on every rank at once, since the lm_head gathers from all."""
 
     def _make_model_runner(self) -> RecordingRunner:
+        check_seam()
         return RecordingRunner(self.vllm_config, self.device)
 
-    def drafter_facts(self) -> dict[str, Any]:
+    def drafter_facts(self) -> dict[str, object]:
         return asdict(DrafterFacts.of(self.model_runner.drafter))
 
     def takes_shortlist(self) -> bool:

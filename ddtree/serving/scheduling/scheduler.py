@@ -4,43 +4,53 @@ There is one scheduler for all ranks, so they can't disagree. What it needs from
 step's tokens, and nothing waits for it.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any
 
 import numpy as np
+from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
 from ddtree.errors import DDTreeError
 
+from ..metrics import attach
 from .grammar import GrammarMasks
 from .sizing import Sizer, StepCosts
+from .tally import RoundTally, Serving
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 @dataclass(slots=True)
 class TreeOutput(ModelRunnerOutput):
-    """A step's output, with what the choice of sizes rests on."""
+    """A step's output, with what the choice of sizes and the metrics rest on."""
 
     paths: np.ndarray | None = None  # [B, P]: each request's accepted nodes, from its root
-    step_costs: StepCosts | None = None  # only in the first output after they were measured
+    first_choices: np.ndarray | None = None  # [B, depth]: the drafter's chain in the same round
+    fallbacks: dict[str, int] = field(default_factory=dict)  # since the start, by cause
+    # These two come once, in the first output after the start.
+    step_costs: StepCosts | None = None
+    serving: Serving | None = None
 
-    @classmethod
-    def of(cls, output: Any, paths: np.ndarray | None, step_costs: StepCosts | None) -> "TreeOutput":
-        inherited = {field.name: getattr(output, field.name) for field in fields(output)}
-        return cls(**inherited, paths=paths, step_costs=step_costs)
+    @staticmethod
+    def inherited_from(output: ModelRunnerOutput) -> dict[str, object]:
+        return {column.name: getattr(output, column.name) for column in fields(output)}
 
 
 class TreeScheduler(GrammarMasks, Scheduler):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         config = self.vllm_config.speculative_config.speculator_config
         self.sizer = Sizer(config.ladder(self.scheduler_config))
+        self.tally = RoundTally(logger.info)
         # Without such a table, vLLM pads a new request's only token to the whole budget.
         self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+    def schedule(self, *args: object, **kwargs: object) -> SchedulerOutput:
         decoding = [
             request
             for request in self.running
@@ -50,9 +60,12 @@ class TreeScheduler(GrammarMasks, Scheduler):
             size = self._choose([request.request_id for request in decoding])
             for request in decoding:
                 request.spec_token_ids = request.spec_token_ids[:size]
-        return super().schedule(*args, **kwargs)
+        step = super().schedule(*args, **kwargs)
+        if any(request.request_id in step.num_scheduled_tokens for request in decoding):
+            self.tally.count_step(max(map(len, step.scheduled_spec_decode_tokens.values()), default=0))
+        return step
 
-    def _update_after_schedule(self, scheduler_output: Any) -> None:
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         """The drafter builds whole trees, unless the next step would verify none."""
         for request in scheduler_output.scheduled_new_reqs:
             # The worker's recording must know this, and vLLM doesn't send it the salt.
@@ -64,10 +77,20 @@ class TreeScheduler(GrammarMasks, Scheduler):
                 scheduler_output.num_spec_tokens_to_schedule = 0
         super()._update_after_schedule(scheduler_output)
 
-    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        if isinstance(model_runner_output, TreeOutput):
-            self._learn(scheduler_output.scheduled_spec_decode_tokens, model_runner_output)
-        return super().update_from_output(scheduler_output, model_runner_output)
+    def update_from_output(self, scheduler_output: SchedulerOutput, output: ModelRunnerOutput) -> object:
+        if isinstance(output, TreeOutput):
+            self._learn(scheduler_output.scheduled_spec_decode_tokens, output)
+            self._count(scheduler_output.scheduled_spec_decode_tokens, output)
+        for request_id in scheduler_output.finished_req_ids:
+            self.tally.forget(request_id)
+        return super().update_from_output(scheduler_output, output)
+
+    def make_stats(self, *args: object, **kwargs: object) -> SchedulerStats | None:
+        stats = super().make_stats(*args, **kwargs)
+        if stats is not None:
+            attach(stats, self.tally.take_unsent())
+            self.tally.log_when_due()
+        return stats
 
     def _choose(self, request_ids: list[str]) -> int:
         chains = len(self.masked_requests.intersection(request_ids))
@@ -91,21 +114,34 @@ class TreeScheduler(GrammarMasks, Scheduler):
             else:
                 self.sizer.trees.observe(size, accepted)
 
+    def _count(self, drafts: dict[str, list[int]], output: TreeOutput) -> None:
+        if output.serving is not None:
+            self.tally.begin(output.serving)
+        self.tally.count_fallbacks(output.fallbacks)
+        chains = [] if output.first_choices is None else output.first_choices.tolist()
+        for row, (request_id, tokens) in enumerate(
+            zip(output.req_ids, output.sampled_token_ids, strict=True)
+        ):
+            if (
+                tokens and request_id in self.requests
+            ):  # A step may have been in flight when its request ended.
+                self.tally.count_tokens(request_id, tokens, chains[row] if request_id in drafts else None)
+
 
 class AsyncTreeScheduler(TreeScheduler, AsyncScheduler):
     """The same, a step ahead of the worker."""
 
 
-def with_trees(own_class: Any) -> Any:
+def with_trees(users_class: type | partial[Scheduler]) -> type | partial[Scheduler]:
     """What stands for a user's scheduler class in the config. Unlike a class made here, it can be pickled."""
-    if isinstance(own_class, partial) or issubclass(own_class, TreeScheduler):
-        return own_class
-    if not issubclass(own_class, Scheduler):
+    if isinstance(users_class, partial) or issubclass(users_class, TreeScheduler):
+        return users_class
+    if not issubclass(users_class, Scheduler):
         raise DDTreeError(
-            f"ddtree needs a subclass of vLLM's Scheduler, not {own_class.__name__}: drop --scheduler-cls"
+            f"ddtree needs a subclass of vLLM's Scheduler, not {users_class.__name__}: drop --scheduler-cls"
         )
-    return partial(_make_extended, own_class)
+    return partial(_make_extended, users_class)
 
 
-def _make_extended(own_class: type, **arguments: Any) -> Any:
-    return type(own_class.__name__, (TreeScheduler, own_class), {})(**arguments)
+def _make_extended(users_class: type, **arguments: object) -> Scheduler:
+    return type(users_class.__name__, (TreeScheduler, users_class), {})(**arguments)

@@ -1,35 +1,33 @@
 """What vLLM's front end, scheduler and workers know about the method."""
 
-from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import SchedulerConfig, SpeculativeConfig
 from vllm.logger import init_logger
-from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
+from vllm.v1.spec_decode.dynamic.utils import (
+    build_dynamic_sd_schedule_lookup,
+    validate_and_normalize_dynamic_sd_schedule,
+)
 
 from ddtree.builders import Builder, TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead, head_file
 from ddtree.errors import DDTreeError
 from ddtree.tree import DEFAULT_BUDGET
 
-from .. import METHOD
 from ..scheduling.sizing import Ladder
 from ..traffic.options import RECORD_OPTIONS, RecordOptions
-from .capture import note_capture_settings
 from .draft_config import DRAFT_OPTIONS, BlockConfig, read_checkpoint
+from .engine_config import choose_worker, extend_engine_config
 
 logger = init_logger(f"vllm.{__name__}")
 
 LONGEST_USUAL_CHAIN = 16
+SHARED_EXPERTS_SIZE = 7  # as many rows as vLLM's usual short chain, which a tree of that size can't lose to
+KEPT_TABLE = "kept_table"  # an option of our own making: the user's sizes, where vLLM would drop them
 SIZES = ("auto", "fixed")
 TREE_OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto"}
 OPTIONS = TREE_OPTIONS | DRAFT_OPTIONS | RECORD_OPTIONS
-
-WORKER = "ddtree.serving.runner.TreeWorker"
-SCHEDULER = "ddtree.serving.scheduling.scheduler.TreeScheduler"
-ASYNC_SCHEDULER = "ddtree.serving.scheduling.scheduler.AsyncTreeScheduler"
 
 
 class TreeConfig(BlockConfig):
@@ -41,14 +39,14 @@ class TreeConfig(BlockConfig):
     prefer_dense_token_history = True  # Builders read it every round.
 
     @classmethod
-    def resolve_num_speculative_tokens(cls, spec: Any) -> None:
+    def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         if spec.num_speculative_tokens is None:
             spec.num_speculative_tokens = DEFAULT_BUDGET
 
     @classmethod
-    def apply_options(cls, spec: Any) -> None:
+    def apply_options(cls, spec: SpeculativeConfig) -> None:
         given = spec.speculator_options or {}
-        if unknown := sorted(given.keys() - OPTIONS.keys()):
+        if unknown := sorted(given.keys() - OPTIONS.keys() - {KEPT_TABLE}):
             raise DDTreeError(f"unknown speculator_options {unknown}; choose from {', '.join(OPTIONS)}")
         spec.speculator_options = OPTIONS | given
         RecordOptions.read(spec.speculator_options)
@@ -57,8 +55,8 @@ class TreeConfig(BlockConfig):
         config._settle_tree()
         config._settle_size()
         config._warn_of_a_chains_budget()
-        _choose_worker(spec.target_parallel_config)
-        _extend_engine_config()
+        choose_worker(spec.target_parallel_config)
+        extend_engine_config()
 
     @property
     def options(self) -> dict[str, Any]:
@@ -69,6 +67,22 @@ class TreeConfig(BlockConfig):
     def tree(self) -> TreeSpec:
         options = self.options
         return TreeSpec(options["tree"], self.num_speculative_tokens, options["width"], options["block_size"])
+
+    @property
+    def table(self) -> list[tuple[int, int, int]] | None:
+        """The user's sizes, as the first and last count of requests and the size for those."""
+        table: list[tuple[int, int, int]] | None = self.spec_config.num_speculative_tokens_per_batch_size
+        return table or self.options.get(KEPT_TABLE)
+
+    @property
+    def sizing(self) -> str:
+        """How a step's size is chosen: "auto", "fixed" or "table"."""
+        return "table" if self.table else str(self.options["size"])
+
+    @property
+    def head_name(self) -> str:
+        """The head that is served: its file, "unfitted", or "none" for a tree that takes none."""
+        return str(self.head_file() or "unfitted") if self.tree.is_adaptive else "none"
 
     @property
     def recording(self) -> RecordOptions | None:
@@ -91,13 +105,13 @@ class TreeConfig(BlockConfig):
     def chain_builder(self) -> Builder:
         return TreeSpec("chain", self.num_speculative_tokens).builder(self.depth)
 
-    def ladder(self, scheduler_config: Any) -> Ladder:
+    def ladder(self, scheduler_config: SchedulerConfig) -> Ladder:
         budget = self.builder().budget  # A chain or a fixed tree may not use all that it is given.
         max_requests = scheduler_config.max_num_active_seqs or scheduler_config.max_num_seqs
         max_tokens = scheduler_config.max_num_batched_tokens
         automatic = Ladder.automatic(budget, self.depth, self.num_query_tokens, max_requests, max_tokens)
-        if (table := self.spec_config.num_speculative_tokens_per_batch_size) is not None:
-            sizes = build_dynamic_sd_schedule_lookup(table, max_requests, budget)
+        if self.table:
+            sizes = build_dynamic_sd_schedule_lookup(self.table, max_requests, budget)
         elif self.options["size"] == "fixed":
             sizes = [budget] * (max_requests + 1)
         else:
@@ -115,7 +129,7 @@ class TreeConfig(BlockConfig):
             )
         return max_num_batched_tokens // (rows if self.options["size"] == "fixed" else self.num_query_tokens)
 
-    def hash_factors(self) -> list[Any]:
+    def hash_factors(self) -> list[object]:
         return [self.spec_config.draft_tensor_parallel_size]
 
     def _settle_tree(self) -> None:
@@ -142,19 +156,35 @@ class TreeConfig(BlockConfig):
         size = self.options["size"]
         if size not in SIZES:
             raise DDTreeError(f'"size" must be "auto" or "fixed", not {size!r}')
-        if size == "fixed" and spec.num_speculative_tokens_per_batch_size is not None:
+        if size == "fixed" and self.table:
             raise DDTreeError('"size": "fixed" contradicts num_speculative_tokens_per_batch_size: drop one')
-        if size == "auto" and self.shares_experts:
-            logger.warning_once(
-                'ddtree uses "size": "fixed", with no size per batch size: data-parallel ranks share this '
-                "model's experts, and would deadlock if they chose differently."
-            )
+        if self.shares_experts and self.table:
+            self._keep_table()
+        elif self.shares_experts and size == "auto":
             self.options["size"] = "fixed"
-            spec.num_speculative_tokens_per_batch_size = None
+            if spec.num_speculative_tokens > LONGEST_USUAL_CHAIN:
+                spec.num_speculative_tokens = SHARED_EXPERTS_SIZE
+            logger.warning_once(
+                "ddtree verifies %d nodes at any load, since data-parallel ranks that share experts can't "
+                'time steps apart. num_speculative_tokens_per_batch_size or "size": "fixed" sets others.',
+                spec.num_speculative_tokens,
+            )
+
+    def _keep_table(self) -> None:
+        """vLLM drops a table for ranks that share experts, since its drafters would then run unequal passes.
+
+        Ours drafts one block at any size, so the ranks stay in step unless one of them stops drafting.
+        """
+        table = self.options[KEPT_TABLE] = self.table
+        self.spec_config.num_speculative_tokens_per_batch_size = None
+        if any(size == 0 for *_, size in validate_and_normalize_dynamic_sd_schedule(table)):
+            raise DDTreeError(
+                "data-parallel ranks that share experts must all draft in every step: give "
+                "num_speculative_tokens_per_batch_size no size of 0"
+            )
 
     def _warn_of_a_chains_budget(self) -> None:
-        has_table = self.spec_config.num_speculative_tokens_per_batch_size is not None
-        is_deliberate = has_table or self.options["size"] == "fixed" or self.options["tree"] == "chain"
+        is_deliberate = self.sizing != "auto" or self.options["tree"] == "chain"
         if self.num_speculative_tokens <= LONGEST_USUAL_CHAIN and not is_deliberate:
             logger.warning_once(
                 "num_speculative_tokens=%d suits a chain, but for ddtree it is the most nodes in a tree. "
@@ -162,39 +192,3 @@ class TreeConfig(BlockConfig):
                 self.num_speculative_tokens,
                 DEFAULT_BUDGET,
             )
-
-
-def _choose_worker(parallel: Any) -> None:
-    """vLLM's own worker would verify the tree as a chain."""
-    if parallel.worker_cls in ("auto", "vllm.v1.worker.gpu_worker.Worker", WORKER):
-        parallel.worker_cls = WORKER
-    elif not issubclass(resolve_obj_by_qualname(parallel.worker_cls), resolve_obj_by_qualname(WORKER)):
-        raise DDTreeError(f"ddtree needs its own worker: drop --worker-cls, or name a subclass of {WORKER}")
-
-
-def _choose_scheduler(scheduler: Any) -> None:
-    """vLLM's own scheduler would neither size the trees nor tell which of a grammar's masks are right."""
-    if scheduler.scheduler_cls in (None, SCHEDULER, ASYNC_SCHEDULER):
-        scheduler.scheduler_cls = ASYNC_SCHEDULER if scheduler.async_scheduling else SCHEDULER
-    else:
-        from ..scheduling.scheduler import with_trees  # The front end otherwise needs no scheduler.
-
-        scheduler.scheduler_cls = with_trees(scheduler.get_scheduler_cls())
-
-
-@cache
-def _extend_engine_config() -> None:
-    """vLLM shows a method only the speculative config, which it makes before the engine's."""
-    resolve = VllmConfig.__post_init__
-
-    @wraps(resolve)
-    def resolve_with_trees(config: Any) -> None:
-        spec = config.speculative_config
-        asks = spec is not None and spec.custom_method == METHOD
-        if asks:
-            note_capture_settings(config)
-        resolve(config)
-        if asks:
-            _choose_scheduler(config.scheduler_config)
-
-    VllmConfig.__post_init__ = resolve_with_trees

@@ -8,16 +8,21 @@ import statistics
 import time
 from collections import deque
 from itertools import count, islice, pairwise
-from typing import Any
 
 import torch
 from vllm import SamplingParams
 from vllm.distributed import get_tp_group
+from vllm.logger import init_logger
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.request import Request
-from vllm.v1.worker.gpu.warmup import _warmup_block_counter
+from vllm.v1.worker.gpu import warmup
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
+from vllm.v1.worker.gpu_worker import Worker
 
 from ..scheduling.sizing import StepCosts
+from .capture import most_in_graphs
+
+logger = init_logger(f"vllm.{__name__}")
 
 PROMPT_TOKENS = 4
 TIMED_STEPS = 3
@@ -25,15 +30,23 @@ STEPS = TIMED_STEPS + 1  # The first one's end starts the clock.
 
 
 @torch.inference_mode()
-def measure_step_costs(worker: Any) -> StepCosts:
+def measure_step_costs(worker: Worker) -> StepCosts:
     """Every rank must call this at once, while no request is running. It overwrites cache blocks."""
     runner = worker.model_runner
+    sizes = runner.ladder.most_requests
+    in_graphs = most_in_graphs(runner.vllm_config, runner.ladder)
     seconds = {}
-    for size, most_requests in runner.ladder.most_requests.items():
+    for number, (size, most_requests) in enumerate(sizes.items(), 1):
         trial = Trial(worker, size)
         most = min(most_requests, trial.most_requests)
-        if most:
-            seconds[size] = {requests: trial.seconds(requests) for requests in _doubling_up_to(most)}
+        if not most:
+            continue
+        if worker.rank == 0:
+            logger.info("Timing steps of %d nodes (size %d of %d)", size, number, len(sizes))
+        loads = set(_doubling_up_to(most))
+        if 0 < in_graphs[size] < most:  # A step's cost jumps where its graphs end.
+            loads |= {in_graphs[size], in_graphs[size] + 1}
+        seconds[size] = {requests: trial.seconds(requests) for requests in sorted(loads)}
     # Under torchrun each rank has a scheduler of its own, and they must all choose the same sizes.
     costs: StepCosts = get_tp_group().broadcast_object(StepCosts(seconds))
     return costs
@@ -47,7 +60,11 @@ class Trial:
     """Steps of one size. All but the last few tokens of `context` count as cached, and are never computed."""
 
     def __init__(
-        self, worker: Any, size: int, context: int = PROMPT_TOKENS, sampling: dict[str, Any] | None = None
+        self,
+        worker: Worker,
+        size: int,
+        context: int = PROMPT_TOKENS,
+        sampling: dict[str, object] | None = None,
     ) -> None:
         """Without `sampling`, requests have the server's default settings."""
         self.worker = worker
@@ -56,7 +73,7 @@ class Trial:
         self.context = max(context, PROMPT_TOKENS)
         self.longest_round = min(size, runner.speculator.trees.max_depth) + 1 if size else 1
         self.length = self.context + (STEPS - 1) * self.longest_round + size + 2
-        count_blocks = _warmup_block_counter(runner)
+        count_blocks = warmup._warmup_block_counter(runner)
         groups = runner.kv_cache_config.kv_cache_groups
         self.blocks = [count_blocks(self.length, group) for group in groups]  # of one request, by group
         sampling = sampling or runner.model_config.get_diff_sampling_param()
@@ -76,7 +93,7 @@ class Trial:
         request_ids = [f"_cost_{index}_" for index in range(requests)]
         self._launch(self._prefill(request_ids)).get_output()
 
-        in_flight: deque[Any] = deque()
+        in_flight: deque[AsyncOutput] = deque()
         ends = []
         for step in range(STEPS):
             in_flight.append(self._launch(self._decode(request_ids, step)))
@@ -91,13 +108,13 @@ class Trial:
         self.worker.execute_model(finish)
         return statistics.median(later - earlier for earlier, later in pairwise(ends))
 
-    def _launch(self, step: Any) -> Any:
+    def _launch(self, step: SchedulerOutput) -> AsyncOutput:
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
         step.num_spec_tokens_to_schedule = self.runner.num_speculative_steps if self.size else 0
         self.worker.execute_model(step)
         return self.worker.sample_tokens(None)
 
-    def _prefill(self, request_ids: list[str]) -> Any:
+    def _prefill(self, request_ids: list[str]) -> SchedulerOutput:
         step = SchedulerOutput.make_empty()
         free_blocks = count(1)
         for request_id in request_ids:
@@ -112,7 +129,7 @@ class Trial:
             step.new_block_ids_to_zero = list(range(1, next(free_blocks)))
         return step
 
-    def _decode(self, request_ids: list[str], steps_done: int) -> Any:
+    def _decode(self, request_ids: list[str], steps_done: int) -> SchedulerOutput:
         step = SchedulerOutput.make_empty()
         running = step.scheduled_cached_reqs
         running.req_ids = request_ids

@@ -11,6 +11,7 @@ from typing import Any
 from vllm.engine import arg_utils
 
 from .. import METHOD
+from ..seam import patch
 
 SpeculativeKeys = dict[str, Any] | None
 
@@ -31,4 +32,4 @@ def take_only_the_target() -> None:
         target, tokenizer, implied = read(*args, **kwargs)
         return target, tokenizer, given if implied is None else given | {"model": implied["model"]}
 
-    arg_utils.maybe_override_with_speculators = read_for_trees
+    patch(arg_utils, "maybe_override_with_speculators", read_for_trees)

@@ -42,8 +42,10 @@ class LimitReached(Exception):
     pass
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, create: bool = True) -> None:
     """A wrong path stops the start. A full disk doesn't, since it may have room later."""
+    while not create and not folder.exists():  # It can be made if the nearest one that exists allows it.
+        folder = folder.parent
     try:
         folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     except OSError as error:

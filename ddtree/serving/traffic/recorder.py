@@ -171,7 +171,7 @@ def _describe(runner: Any, costs: StepCosts | None) -> Server:
         max_depth=runner.speculator.trees.max_depth,
         candidates=builder.width,
         drafted_width=runner.speculator.lattice_width,
-        size=options["size"] if spec.num_speculative_tokens_per_batch_size is None else "table",
+        size=config.sizing,
         head=_findable(options["head"]),
         fp64_noise=runner.speculator.use_fp64_gumbel,
         device=f"{ranks} x {device}" if ranks > 1 else device,

@@ -4,14 +4,15 @@ Shapes: H query heads, G KV heads, D head size.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
 
 from ddtree.kernels.backend import Kernels
 from ddtree.kernels.nodes import Nodes
 
+from ..seam import patch
 from .step import current_step
 
 # vLLM stores these caches as bytes.
@@ -23,26 +24,26 @@ class TreeAttention:
 
     table: Tensor  # [requests, pages per request], bound with the cache
 
-    def __init__(self, layer: Any, kernels: Kernels) -> None:
+    def __init__(self, layer: Attention, kernels: Kernels) -> None:
         self.layer = layer
         self.kernels = kernels
         self.fp8_dtype = FP8_DTYPES.get(layer.kv_cache_dtype)
         self.backend = layer.impl.forward
-        layer.impl.forward = self.forward
+        patch(layer.impl, "forward", self.forward)
         # Trees keep their queries in the model's dtype, so only the backend's are quantised, later.
         self.quantise_query = layer.query_quant
-        layer.query_quant = None
+        patch(layer, "query_quant", None)
 
     def forward(
         self,
-        layer: Any,
+        layer: Attention,
         query: Tensor,
         key: Tensor | None,
         value: Tensor | None,
         kv_cache: Tensor,
-        metadata: Any,
+        metadata: object,
         output: Tensor,
-        **options: Any,
+        **options: object,
     ) -> Tensor:
         """query and output: [tokens, H, D]; kv_cache: [pages, G, page size, 2 D]."""
         step = current_step()

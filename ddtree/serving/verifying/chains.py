@@ -1,56 +1,54 @@
-"""The requests that fall back from a tree to a chain, and the log's count of them."""
+"""The requests that fall back from a tree to a chain."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import SamplingParams
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from ..drafting.trees import Trees
 from ..scheduling.grammar import TreeGrammarOutput
+from ..seam import patch
 
 logger = init_logger(f"vllm.{__name__}")
 
-GRAMMAR = "a grammar"
-CUSTOM_PROCESSOR = "a custom logits processor"
+CAUSES = {"grammar": "a grammar", "custom_processor": "a custom logits processor"}  # by their label
 BUILT_IN_PROCESSORS = 3  # logit bias, penalties and bad words
-REPORT_SECONDS = 10.0  # as often as vLLM logs its own statistics
 
 
 class Chains:
     """Grammars and custom processors take the rows before a draft for that draft's history."""
 
-    def __init__(self, sampler: Any, trees: Trees) -> None:
+    def __init__(self, sampler: Sampler, trees: Trees, fallbacks: Counter[str]) -> None:
         self.trees = trees
         self.slots: dict[str, int] = sampler.req_states.req_id_to_index
         self.custom_slots: set[int] = set()  # those just admitted that a custom processor acts on
         for processor in sampler.logits_processors[BUILT_IN_PROCESSORS:]:
-            processor.add_request = partial(self._offer_request, processor.add_request)
+            patch(processor, "add_request", partial(self._offer_request, processor.add_request))
         # By slot, in a step with grammars: how many leading nodes have right masks, wherever they branch.
         self.usable_nodes: Tensor | None = None
 
         self.fallen_back: set[str] = set()  # unfinished requests
-        self.counts: Counter[str] = Counter()  # of requests since the start, by cause
-        self.reported_total = 0
-        self.reported_at = time.monotonic()
+        self.counts = fallbacks  # of requests since the start, by cause
+        self.counts.update(dict.fromkeys(CAUSES, 0))
 
-    def admit(self, scheduler_output: Any) -> None:
+    def admit(self, scheduler_output: SchedulerOutput) -> None:
         """Call in every step, after vLLM has added its new requests."""
         self.fallen_back -= scheduler_output.finished_req_ids
         for request in scheduler_output.scheduled_new_reqs:
             slot = self.slots[request.req_id]
             self.trees.chain_only[slot] = request.req_id in self.fallen_back  # It may have been preempted.
             if slot in self.custom_slots:
-                self._fall_back(request.req_id, CUSTOM_PROCESSOR)
+                self._fall_back(request.req_id, "custom_processor")
         self.custom_slots.clear()
-        self._report(idle=not scheduler_output.total_num_scheduled_tokens)
 
-    def follow_grammars(self, grammar_output: Any) -> None:
+    def follow_grammars(self, grammar_output: GrammarOutput | None) -> None:
         """Call before sampling, with the scheduler's `TreeGrammarOutput` or None."""
         if not isinstance(grammar_output, TreeGrammarOutput):  # vLLM's warm-up makes a plain one.
             self.usable_nodes = None
@@ -60,7 +58,7 @@ class Chains:
         for request_id, count in zip(request_ids, grammar_output.reasoning_nodes, strict=True):
             usable[self.slots[request_id]] = count
             if count == 0:
-                self._fall_back(request_id, GRAMMAR)
+                self._fall_back(request_id, "grammar")
         self.usable_nodes = async_tensor_h2d(usable, dtype=torch.int64, device=self.trees.parent.device)
 
     def drop_wrongly_masked(self, tokens: Tensor, slots: Tensor) -> Tensor:
@@ -74,7 +72,9 @@ class Chains:
         usable = (node < self.usable_nodes[slots, None]) | (node == self.trees.depth[slots])
         return torch.where(usable, tokens, -1)
 
-    def _offer_request(self, add_request: Callable[[int, Any], bool], slot: int, params: Any) -> bool:
+    def _offer_request(
+        self, add_request: Callable[[int, SamplingParams], bool], slot: int, params: SamplingParams
+    ) -> bool:
         """vLLM doesn't record which of its processors took a request."""
         taken = add_request(slot, params)
         if taken:
@@ -91,14 +91,6 @@ class Chains:
                 "Request %s gets a chain in place of a tree, because %s applies to it. "
                 "Later ones are only counted.",
                 request_id,
-                cause,
+                CAUSES[cause],
             )
         self.counts[cause] += 1
-
-    def _report(self, idle: bool) -> None:
-        due = idle or time.monotonic() - self.reported_at >= REPORT_SECONDS
-        if due and self.counts.total() > self.reported_total:
-            causes = ", ".join(f"{count} for {cause}" for cause, count in self.counts.items())
-            logger.info("Requests that fell back to a chain since the start: %s", causes)
-            self.reported_total = self.counts.total()
-            self.reported_at = time.monotonic()

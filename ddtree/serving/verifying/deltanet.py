@@ -6,21 +6,23 @@ replays the accepted path, so a request has the same single state as without spe
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.models.interfaces import IsHybrid
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from ddtree.kernels.backend import Kernels
 from ddtree.kernels.deltanet.replay import Replay
 from ddtree.target.deltanet import DeltaWeights, verify_deltanet
 
-from .. import METHOD
+from ..seam import patch
 from .step import current_step
 
 
@@ -30,7 +32,7 @@ class PlainBuilder(GDNAttentionMetadataBuilder):
     It must be a subclass. vLLM's own class takes state slots from the whole batch's tables, trees included.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.use_spec_decode = False
         self.num_speculative_blocks = 0
@@ -49,7 +51,7 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
     replay: Replay  # [1, 1, rows, ...]: this layer's part of what the commit reads
     slots: Tensor  # [requests] state slots, bound with the cache
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.num_spec = 0  # It widens the convolution's state.
         self.enable_fused_gdn_spec_decode = False  # That op would bypass `_forward_core`.
@@ -57,7 +59,7 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
     def get_attn_backend(self) -> type[PlainBackend]:
         return PlainBackend
 
-    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         config = super().get_kv_cache_config(vllm_config)
         params = replace(config.manager_config.params, num_speculative_blocks=0)
         return replace(config, manager_config=replace(config.manager_config, params=params))
@@ -115,14 +117,13 @@ def tree_layers() -> Iterator[None]:
         del op_registry_oot[QwenGatedDeltaNetAttention.__name__]
 
 
-def size_pages_without_drafts(model_class: Any) -> None:
-    """vLLM sizes cache pages by asking the model's class, not its layers, and so would pad for the budget."""
+def pages_without_drafts(model_class: type[IsHybrid]) -> ExitStack:
+    """Until the result is closed, the class gives the size of one state, without the budget's."""
     state_shape = model_class.get_mamba_state_shape_from_config
 
-    def narrowed(config: Any) -> Any:
-        if config.speculative_config and config.speculative_config.custom_method == METHOD:
-            config = copy.copy(config)
-            config.speculative_config = None
-        return state_shape(config)
+    def without_drafts(config: VllmConfig) -> object:
+        plain = copy.copy(config)
+        plain.speculative_config = None
+        return state_shape(plain)
 
-    model_class.get_mamba_state_shape_from_config = staticmethod(narrowed)
+    return patch(model_class, "get_mamba_state_shape_from_config", staticmethod(without_drafts))

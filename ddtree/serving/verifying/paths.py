@@ -8,10 +8,15 @@ Shapes: R rows of logits, one for each node; V tokens in the vocabulary; P the d
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
+from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
+from vllm.v1.worker.gpu.states import RequestState
 
 FORCED_LOGIT = 1.0e9  # what vLLM gives the token that ends a spent thinking budget
 
@@ -20,8 +25,8 @@ FORCED_LOGIT = 1.0e9  # what vLLM gives the token that ends a spent thinking bud
 class Paths:
     """The text that ends at each row: its request's committed tokens, and then the path to its node."""
 
-    context: Any  # vLLM's `LogitsContext`
-    requests: Any  # vLLM's `RequestState`
+    context: LogitsContext
+    requests: RequestState
     parent: Tensor  # [S, N], by request slot
     depth: Tensor  # [R]
     max_depth: int
@@ -62,7 +67,7 @@ class Paths:
         return tokens.masked_fill(position < 0, -1)
 
 
-def process_logits(sampler: Any, logits: Tensor, paths: Paths) -> Tensor:
+def process_logits(sampler: Sampler, logits: Tensor, paths: Paths) -> Tensor:
     """The stages of `Sampler.apply_sampling_params`, in its order. `logits` [R, V] stay as they are."""
     context, states = paths.context, sampler.sampling_states
     host_slots = context.idx_mapping_np
@@ -86,7 +91,7 @@ def process_logits(sampler: Any, logits: Tensor, paths: Paths) -> Tensor:
     return filtered
 
 
-def apply_penalties(logits: Tensor, paths: Paths, state: Any) -> None:
+def apply_penalties(logits: Tensor, paths: Paths, state: PenaltiesState) -> None:
     """vLLM's kernel penalises every row as a root. Then the few tokens on each path are done again."""
     slots = paths.slots[:, None]
     tokens = paths.drafted.clamp(min=0)  # [R, P]
@@ -104,7 +109,7 @@ def apply_penalties(logits: Tensor, paths: Paths, state: Any) -> None:
     logits.scatter_(1, tokens, torch.where(on_path > 0, penalised, logits.gather(1, tokens)))
 
 
-def ban_bad_words(logits: Tensor, paths: Paths, state: Any) -> None:
+def ban_bad_words(logits: Tensor, paths: Paths, state: BadWordsState) -> None:
     """Ban a word's last token where the output ends with its others.
 
     vLLM keeps a request's W words end to end, in a row of T tokens.
@@ -127,7 +132,7 @@ def ban_bad_words(logits: Tensor, paths: Paths, state: Any) -> None:
     logits.scatter_add_(1, last_tokens, torch.where(is_word & (differences == 0), -torch.inf, 0.0))
 
 
-def end_spent_thinking(logits: Tensor, paths: Paths, state: Any) -> None:
+def end_spent_thinking(logits: Tensor, paths: Paths, state: ThinkingBudgetState) -> None:
     """Force the next token of the end marker where a path has reasoned for as long as its budget allows."""
     state.apply(logits[:0], paths.context)  # Given no rows, it only finds the markers in committed text.
     start, forced_end = state.reasoning_start_token_ids, state.reasoning_end_token_ids

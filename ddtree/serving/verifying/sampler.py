@@ -4,13 +4,21 @@ Shapes: R rows of logits, one for each scheduled node; V tokens in the vocabular
 whole tree; P the longest path.
 """
 
-from typing import Any
+from collections import Counter
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.config import SpeculativeConfig
+from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.sample.states import NO_LOGPROBS
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from ddtree.kernels.backend import Kernels
@@ -23,11 +31,23 @@ from .paths import Paths, process_logits
 class TreeSampler(RejectionSampler):
     """The base class cuts a batch into chunks of requests, and reports log-probabilities and counts."""
 
-    def __init__(self, sampler: Any, config: Any, trees: Trees, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        config: SpeculativeConfig,
+        trees: Trees,
+        kernels: Kernels,
+        fallbacks: Counter[str],
+    ) -> None:
         super().__init__(sampler, config, trees.parent.device)
         self.trees = trees
         self.kernels = kernels
-        self.chains = Chains(sampler, trees)
+        self.chains = Chains(sampler, trees, fallbacks)
+        self.most_nodes = 0  # of a request in this step
+
+    def __call__(self, logits: Tensor, input_batch: InputBatch, draft_logits: None = None) -> SamplerOutput:
+        self.most_nodes = int(input_batch.num_draft_tokens_per_req.max())
+        return super().__call__(logits, input_batch, draft_logits)
 
     def _verify(
         self,
@@ -37,10 +57,10 @@ class TreeSampler(RejectionSampler):
         pos: Tensor,
         cu_num_logits: Tensor,
         idx_mapping: Tensor,
-        idx_mapping_np: Any,
+        idx_mapping_np: np.ndarray,
         expanded_idx_mapping: Tensor,
         expanded_local_pos: Tensor,
-        seq_lens_upper_bound_np: Any,
+        seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The processed logits [R, V], the emitted tokens [B, P] and their count [B]."""
         sampler, trees = self.sampler, self.trees
@@ -68,13 +88,30 @@ class TreeSampler(RejectionSampler):
             use_fp64=sampler.use_fp64_gumbel,
         )
         emitted, count = self._walk(drawn, idx_mapping, cu_num_logits)
-
-        if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np) is not None:
-            source, destination = trees.moves(idx_mapping, cu_num_logits)
-            logits[destination] = logits[source]
-            if processed is not logits:
-                processed[destination] = processed[source]
+        self._put_paths_first(logits, processed, idx_mapping, idx_mapping_np, cu_num_logits)
         return processed, emitted, count.int()
+
+    def _put_paths_first(
+        self, raw: Tensor, processed: Tensor, slots: Tensor, host_slots: np.ndarray, bounds: Tensor
+    ) -> None:
+        """vLLM reports log-probabilities and sampling masks from a request's first rows of logits [R, V].
+
+        A row is a megabyte, so only the requests that ask are moved, in the one tensor that is read.
+        """
+        sampler = self.sampler
+        asks = sampler.sampling_states.num_logprobs[host_slots] != NO_LOGPROBS
+        asks |= sampler.logprob_token_ids_state.num_token_ids.np[host_slots] > 0
+        reported = processed if sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES else raw
+        moves = [(reported, asks)]
+        if sampler.return_sampling_mask:  # It covers every request.
+            moves = [(processed, np.ones_like(asks)), *([] if reported is processed else moves)]
+        for logits, is_moved in moves:
+            if is_moved.any():
+                moved = async_tensor_h2d(is_moved.nonzero()[0], device=slots.device)
+                source, destination = self.trees.moves(
+                    slots[moved], bounds[moved], bounds[moved + 1], self.most_nodes
+                )
+                logits[destination] = logits[source]
 
     def _walk(self, drawn: Tensor, slots: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
         """Follow the draws [R] and keep the paths. Request b has the rows from bounds[b] to bounds[b + 1]."""

@@ -1,10 +1,11 @@
 """The DeltaNet layers' states: where vLLM keeps them, and one commit for all layers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from vllm.v1.worker.utils import AttentionGroup
 
 from ddtree.kernels.backend import Kernels
 from ddtree.kernels.deltanet.replay import Replay
@@ -12,6 +13,9 @@ from ddtree.kernels.layered import Scattered
 from ddtree.target.deltanet import commit_deltanet
 
 from .deltanet import TreeDeltaNet
+
+if TYPE_CHECKING:
+    from ..runner import TreeRunner
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Bound:
 
 
 class States:
-    def __init__(self, runner: Any, layers: dict[str, TreeDeltaNet], kernels: Kernels) -> None:
+    def __init__(self, runner: "TreeRunner", layers: dict[str, TreeDeltaNet], kernels: Kernels) -> None:
         self.runner = runner
         self.layers = layers
         self.kernels = kernels
@@ -61,7 +65,7 @@ class States:
             layer.kernels = kernels
             layer.replay = self.replay.select(slice(index, index + 1))
 
-    def bind(self, groups: list[Any]) -> None:
+    def bind(self, groups: list[AttentionGroup]) -> None:
         """Call whenever vLLM has built its caches and block tables. `groups` are its groups of layers."""
         self.groups = []
         by_layer: dict[str, StateSlots] = {}
@@ -116,9 +120,5 @@ class States:
         for group in self.groups:
             ending = group.table[:batch].gather(1, column[:, None])[:, 0]
             group.block_end[:batch] = torch.where(crosses, ending, group.running[:batch])
-        # vLLM's copy takes its columns by request slot, and covers all layers in one launch.
-        offset = slots.new_zeros(self.runner.max_num_reqs + 1, dtype=torch.int32)
-        to_column = offset.scatter(0, slots, column.int())
-        from_column = offset.scatter(0, slots, torch.where(crosses, self.column[:batch], -1).int())
-        self.runner.model_state._mamba_ctx.run_fused_precopy(batch, to_column, from_column, offset, slots)
+        self.runner.model_state.copy_states(slots, torch.where(crosses, self.column[:batch], -1), column)
         return steps * crosses

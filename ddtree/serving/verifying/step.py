@@ -6,15 +6,17 @@ tree. So the trees are a few runs of equal size, usually one, and each run is a 
 
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 from vllm.forward_context import get_forward_context
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from ddtree.kernels.nodes import Nodes
 
 from ..scheduling.sizing import Ladder
+from ..seam import BATCH_BY_REQUEST, BATCH_BY_TOKEN, BATCH_CLEARED
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,10 @@ class Run:
         return x[self.tokens].unflatten(0, self.nodes.parent.shape)
 
 
-class Step(dict[str, Any]):
+class Step(dict[str, object]):
     """vLLM's attention metadata by layer, built for the requests without a tree, and the trees beside it."""
 
-    def __init__(self, rest: dict[str, Any], runs: list[Run]) -> None:
+    def __init__(self, rest: dict[str, object], runs: list[Run]) -> None:
         super().__init__(rest)
         self.runs = runs
         self.rest = slice(runs[-1].tokens.stop, None)  # tokens
@@ -48,7 +50,7 @@ def current_step() -> Step | None:
     return metadata if isinstance(metadata, Step) else None
 
 
-def cut_to_fit(scheduled: Any, ladder: Ladder) -> Any:
+def cut_to_fit(scheduled: SchedulerOutput, ladder: Ladder) -> SchedulerOutput:
     """vLLM's warm-up makes steps of its own, with whole trees for more requests than the buffers hold."""
     drafts = scheduled.scheduled_spec_decode_tokens
     if scheduled.num_spec_tokens_to_schedule and len(scheduled.num_scheduled_tokens) > ladder.most_drafted:
@@ -66,7 +68,7 @@ def cut_to_fit(scheduled: Any, ladder: Ladder) -> Any:
     )
 
 
-def tree_sizes(batch: Any) -> list[int]:
+def tree_sizes(batch: InputBatch) -> list[int]:
     """The node count, with the root, of each leading request that has drafts."""
     if not batch.num_draft_tokens:
         return []
@@ -88,23 +90,16 @@ def equal_runs(sizes: list[int]) -> list[tuple[slice, slice, int]]:
     return runs
 
 
-def rest_of(batch: Any, requests: int, tokens: int) -> Any:
-    """The batch without its first requests and their tokens, as far as metadata builders read it."""
-    per_request = (
-        "req_ids",
-        "idx_mapping",
-        "idx_mapping_np",
-        "num_scheduled_tokens",
-        "num_computed_tokens_np",
-        "seq_lens_cpu_upper_bound",
-        "is_prefilling_np",
-        "prefill_runs_as_decode_np",
-    )
-    cut = {name: value[requests:] for name in per_request if (value := getattr(batch, name)) is not None}
-    if checkpoints := getattr(batch, "mamba_prefill_checkpoints", None):  # by group, then by row
+def rest_of(batch: InputBatch, requests: int, tokens: int) -> InputBatch:
+    """The batch without its first requests and their tokens. `seam.py` says how each field is cut."""
+    cut: dict[str, object] = dict.fromkeys(BATCH_CLEARED)
+    for names, first in ((BATCH_BY_REQUEST, requests), (BATCH_BY_TOKEN, tokens)):
+        cut |= {name: value[first:] for name in names if (value := getattr(batch, name)) is not None}
+    # From vLLM 0.36: by group of layers and then by row, where a prefill saves its state for prefix caching.
+    if checkpoints := getattr(batch, "mamba_prefill_checkpoints", None):
         cut["mamba_prefill_checkpoints"] = {
-            group: {row - requests: place for row, place in rows.items()}
-            for group, rows in checkpoints.items()
+            group: {row - requests: checkpoint for row, checkpoint in by_row.items()}
+            for group, by_row in checkpoints.items()
         }
     return replace(
         batch,
@@ -113,10 +108,8 @@ def rest_of(batch: Any, requests: int, tokens: int) -> Any:
         num_tokens=batch.num_tokens - tokens,
         num_tokens_after_padding=batch.num_tokens_after_padding - tokens,
         num_draft_tokens=0,
-        num_draft_tokens_per_req=None,
         query_start_loc=batch.query_start_loc[requests:] - tokens,
         query_start_loc_np=batch.query_start_loc_np[requests:] - tokens,
         seq_lens=batch.seq_lens[requests:].clone(),  # Kernels are compiled for aligned pointers.
-        positions=batch.positions[tokens:],
         **cut,
     )

@@ -7,11 +7,13 @@ CUDA graphs replay correctly. The refill and the commit have graphs of their own
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.worker.utils import AttentionGroup
 
 from ddtree.errors import DDTreeError
 from ddtree.graphs import capture
@@ -24,6 +26,9 @@ from .attention import TreeAttention
 from .deltanet import TreeDeltaNet
 from .states import States
 from .step import Run, equal_runs
+
+if TYPE_CHECKING:
+    from ..runner import TreeRunner
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Shapes:
 class Pages:
     """The attention layers that share one block table."""
 
-    group: Any  # vLLM's
+    group: AttentionGroup
     source: Tensor  # [R, blocks]: vLLM's table
     table: Tensor  # [R, pages]: a copy, because vLLM maps the other requests' pages into its own buffer
     caches: Scattered | None  # None if all of them read other layers' caches
@@ -48,7 +53,9 @@ class Pages:
 class Verifier:
     """Buffers have a row for each of the R requests that can have trees in one batch, in batch order."""
 
-    def __init__(self, runner: Any, layers: dict[str, Any], trees: Trees, kernels: Kernels) -> None:
+    def __init__(
+        self, runner: "TreeRunner", layers: dict[str, AttentionLayerBase], trees: Trees, kernels: Kernels
+    ) -> None:
         self.runner = runner
         self.trees = trees
         self.kernels = kernels
@@ -69,7 +76,7 @@ class Verifier:
             if size
         }
         self.pages: list[Pages] = []
-        self.graphs: dict[tuple[Any, ...], Callable[[], object]] = {}
+        self.graphs: dict[tuple[object, ...], Callable[[], object]] = {}  # by a method and its arguments
 
     def bind(self) -> None:
         """Call whenever vLLM has built its caches and block tables."""
@@ -94,7 +101,7 @@ class Verifier:
         if self.states:
             self.states.bound = None
 
-    def _pages_of(self, group: Any, attentions: list[TreeAttention]) -> Pages:
+    def _pages_of(self, group: AttentionGroup, attentions: list[TreeAttention]) -> Pages:
         source = self.runner.block_tables.input_block_tables[group.kv_cache_group_id][: self.capacity]
         table = torch.zeros_like(group.map_to_kernel_block_table(source))
         for attention in attentions:
@@ -109,9 +116,9 @@ class Verifier:
         self.slots.fill_(self.trees.spare)
         batches = sorted({self._padded(batch) for batch in range(1, self.capacity + 1)})
         forks = (False, True) if self.states and self.states.block_size else (False,)
-        jobs: list[tuple[Any, ...]] = [(self._refill, nodes) for nodes in (None, *self.shapes)]
-        jobs += [(self._commit, batch, may_fork) for batch in batches for may_fork in forks]
-        self.graphs = {job: capture(partial(job[0], *job[1:]), self.runner.device) for job in jobs}
+        jobs = [partial(self._refill, nodes) for nodes in (None, *self.shapes)]
+        jobs += [partial(self._commit, batch, may_fork) for batch in batches for may_fork in forks]
+        self.graphs = {(job.func, *job.args): capture(job, self.runner.device) for job in jobs}
 
     def lay_out(self, slots: Tensor, sizes: list[int], max_context: int) -> list[Run]:
         """Fill the buffers for the batch's leading trees. `slots` are theirs, or empty for a dummy batch.
@@ -151,8 +158,9 @@ class Verifier:
             may_fork = bool((lowest.clip(0) // block_size != highest // block_size).any())
         self._run(self._commit, self._padded(len(context_bounds)), may_fork)
 
-    def _run(self, *job: Any) -> None:
-        self.graphs.get(job, partial(job[0], *job[1:]))()
+    def _run(self, method: Callable[..., None], *arguments: object) -> None:
+        """Replay the call's graph, if it has one."""
+        self.graphs.get((method, *arguments), partial(method, *arguments))()
 
     def _padded(self, batch: int) -> int:
         return int(min(1 << (batch - 1).bit_length(), self.capacity))

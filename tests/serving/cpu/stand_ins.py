@@ -81,16 +81,19 @@ def rotary_embedding(positions, query, key, head_size, table, neox):
     heads.copy_(rotate(heads, *table[positions].chunk(2, -1)))
 
 
-def delta_prefill(q, k, v, g, beta, initial_state, cu_seqlens, **unused):
+def delta_prefill(q, k, v, g, beta, initial_state, cu_seqlens, **options):
     """vLLM's kernel takes no float32. States are [requests, heads, V, K]; q and k have unit length."""
     q, k = (x[0].repeat_interleave(v.shape[2] // x.shape[2], 1) for x in (q, k))
+    checkpoints = options.get("checkpoint_state")
     outputs, states = [], []
-    for state, span in zip(initial_state, pairwise(cu_seqlens.tolist()), strict=True):
-        for t in range(*span):
+    for row, (state, span) in enumerate(zip(initial_state, pairwise(cu_seqlens.tolist()), strict=True)):
+        for done, t in enumerate(range(*span), 1):
             state = state * g[0, t, :, None, None].exp()
             error = v[0, t] - torch.einsum("hvk,hk->hv", state, k[t])
             state = state + torch.einsum("h,hv,hk->hvk", beta[0, t], error, k[t])
             outputs.append(torch.einsum("hvk,hk->hv", state, q[t]) / q.shape[-1] ** 0.5)
+            if checkpoints is not None and done == options["checkpoint_offsets"][row]:
+                checkpoints[row] = state
         states.append(state)
     return torch.stack(outputs)[None], torch.stack(states)
 

@@ -65,3 +65,12 @@ class ProbedWorker(TreeWorker, PlainWorker):
     def determine_available_memory(self):
         self.model_runner.profile_run()
         return super().determine_available_memory()
+
+
+class FailsInTiming(ProbedWorker):
+    """With no graphs there is no warm-up, so the first step is a timed one."""
+
+    def execute_model(self, *args):
+        if self.rank == 1:
+            raise MemoryError("on this rank alone")
+        return super().execute_model(*args)

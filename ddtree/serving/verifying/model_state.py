@@ -1,0 +1,117 @@
+"""vLLM's model state, with a step's trees laid out beside the attention metadata of its other requests.
+
+Graph capture builds its metadata through the model state too, without passing the runner.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config.compilation import CUDAGraphMode
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
+from vllm.v1.worker.utils import AttentionGroup
+
+from .step import Step, rest_of, tree_sizes
+
+if TYPE_CHECKING:
+    from ..runner import TreeRunner
+
+
+@dataclass(frozen=True)
+class Pending:
+    """What a step with trees keeps until its commit."""
+
+    positions: Tensor  # [nodes]: vLLM's own, which are consecutive
+    context_bounds: np.ndarray  # [trees]
+
+
+class TreeModelState(DefaultModelState):
+    def __init__(self, runner: "TreeRunner") -> None:
+        super().__init__(runner.vllm_config, runner.model, runner.encoder_cache, runner.device)
+        self.runner = runner
+        self.pending: Pending | None = None
+
+    def prepare_attn(
+        self,
+        input_batch: InputBatch,
+        cudagraph_mode: CUDAGraphMode,
+        block_tables: tuple[Tensor, ...],
+        slot_mappings: Tensor,
+        attn_groups: list[list[AttentionGroup]],
+        kv_cache_config: KVCacheConfig,
+        for_capture: bool = False,
+    ) -> dict[str, object]:
+        batch, verifier = input_batch, self.runner.verifier
+        caches = attn_groups, kv_cache_config
+        self.pending = None
+        if for_capture and batch.num_tokens > batch.num_reqs:  # a dummy batch of trees of one size
+            sizes = [batch.num_tokens // batch.num_reqs] * batch.num_reqs
+            return Step({}, verifier.lay_out(batch.idx_mapping[:0], sizes, self.max_model_len))
+        sizes = tree_sizes(batch)
+        if not sizes:
+            return super().prepare_attn(
+                batch, cudagraph_mode, block_tables, slot_mappings, *caches, for_capture
+            )
+
+        trees = len(sizes)
+        nodes = sum(sizes)
+        context_bounds = batch.num_computed_tokens_np[:trees]
+        runs = verifier.lay_out(batch.idx_mapping[:trees], sizes, int(context_bounds.max()))
+        self.pending = Pending(batch.positions[:nodes].clone(), context_bounds)
+        batch.input_ids[:nodes].clamp_(min=0)
+        for run in runs:  # The KV slots have already been derived from the consecutive positions.
+            torch.add(run.nodes.context[:, None], run.nodes.depth, out=run.view(batch.positions))
+        if trees == batch.num_reqs:
+            return Step({}, runs)
+        rest = rest_of(batch, trees, nodes)
+        tables = tuple(table[trees:].clone() for table in block_tables)
+        return Step(
+            super().prepare_attn(rest, cudagraph_mode, tables, slot_mappings[:, nodes:], *caches), runs
+        )
+
+    def remove_request(self, req_id: str) -> None:
+        """vLLM calls this for a request that has finished, was cancelled or is preempted."""
+        if self.runner.recorder:
+            self.runner.recorder.leave(req_id)
+        super().remove_request(req_id)
+
+    def dummy_sampler_run(self, sampler: Sampler, hidden_states: Tensor) -> bool:
+        """Take the largest step's memory, since vLLM profiles one row of logits a request and no attention.
+
+        Returns False, so that vLLM's own run follows.
+        """
+        runner = self.runner
+        torch.empty(runner.attention_bytes, dtype=torch.uint8, device=self.device)
+        rows = min(runner.ladder.max_rows + self.max_num_reqs, self.max_num_tokens)
+        logits = self.model.compute_logits(hidden_states[:1].repeat(rows, 1))
+        torch.empty_like(logits[: get_max_chunk_logits(runner.vocab_size)], dtype=torch.float32)
+        return False
+
+
+class HybridTreeModelState(TreeModelState, MambaHybridModelState):
+    """The same for a target with DeltaNet layers."""
+
+    def postprocess_state(
+        self, idx_mapping: Tensor, num_sampled: Tensor, num_computed_tokens: Tensor
+    ) -> None:
+        """vLLM reads the accepted count as an offset into per-draft states. The commit leaves no offset."""
+        super().postprocess_state(idx_mapping, 1, num_computed_tokens)
+
+    def copy_states(self, slots: Tensor, from_column: Tensor, to_column: Tensor) -> None:
+        """Copy all layers' states between two columns [B] of the block table, unless the first is -1."""
+        no_offset = slots.new_zeros(self.max_num_reqs + 1, dtype=torch.int32)
+        # vLLM's copy takes its columns by request slot.
+        sources = no_offset.scatter(0, slots, from_column.int())
+        destinations = no_offset.scatter(0, slots, to_column.int())
+        self._mamba_ctx.run_fused_precopy(len(slots), destinations, sources, no_offset, slots)
+
+
+# By the state that vLLM has chosen for the target.
+TREE_STATES = {DefaultModelState: TreeModelState, MambaHybridModelState: HybridTreeModelState}
