@@ -27,9 +27,11 @@ class Acceptance:
     given: list[CountedShare]  # acceptance at a depth, given the depth before
 
     @staticmethod
-    def of(histograms: Sequence[Histogram], depth: int = 0) -> "Acceptance":
+    def of(
+        histograms: Sequence[Histogram], depth: int = 0, conversations: Sequence[int] = ()
+    ) -> "Acceptance":
         """From a histogram for each prompt, down to at least `depth`."""
-        reached = Bootstrap(len(histograms)).totals(reach_counts(histograms, depth))
+        reached = Bootstrap(len(histograms), conversations).totals(reach_counts(histograms, depth))
         rounds = reached[:, 0]
         tokens = reached.sum(1)
         depths = range(1, reached.shape[1])

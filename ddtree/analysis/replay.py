@@ -69,6 +69,8 @@ def build_at(trace: Trace, builder: Builder, anchors: Tensor) -> Tree:
 
 
 def _all_paths(trace: Trace, builder: Builder) -> Tensor:
+    """Of a builder that reads nothing of the text but the anchor, so a long prompt need cost nothing."""
+    trace = replace(trace, tokens=trace.tokens[trace.prompt_length - 1 :], prompt_length=1)
     per_call = max(EDGES_PER_CALL // (builder.budget * builder.width + len(trace.tokens)), 1)
     return torch.cat([_paths(trace, builder, a) for a in torch.arange(len(trace.output)).split(per_call)])
 

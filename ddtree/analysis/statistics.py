@@ -96,9 +96,11 @@ class Bootstrap:
     Two of the same size draw the same prompts, so statistics of the same prompts are paired.
     """
 
-    def __init__(self, prompts: int) -> None:
-        drawn = np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), DRAWS)
-        self.weights = np.vstack([np.ones(prompts), drawn])
+    def __init__(self, prompts: int, conversations: Sequence[int] = ()) -> None:
+        """`conversations` numbers each prompt's, from 0. The turns of one are drawn together."""
+        units = max(conversations, default=prompts - 1) + 1
+        drawn = np.random.default_rng(0).multinomial(units, np.full(units, 1 / units), DRAWS)
+        self.weights = np.vstack([np.ones(units), drawn])[:, list(conversations) or slice(None)]
 
     def totals(self, counts: np.ndarray) -> np.ndarray:
         """From [prompts, ...] to [1 + DRAWS, ...]: the true sum, then that of each resample."""

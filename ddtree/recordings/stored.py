@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -20,7 +21,9 @@ from .packing import pack, unpack
 from .trace import Trace
 
 TRACE_FORMAT = 1
+TURN_FORMAT = 2  # a text that starts with tokens of another
 LATTICE_FORMAT = 2
+_last_read: dict[Path, Tensor] = {}  # Turns are read in order, so a few spare going back to the first.
 
 
 def digest(content: Any) -> str:
@@ -40,16 +43,28 @@ class Text:
     def identity(self) -> str:
         return digest(self.tokens.tolist())
 
-    def write(self, file: Path) -> None:
+    def write(self, file: Path, follows: str = "", shared: int = 0) -> None:
+        """The first `shared` tokens are left out, being those of the file beside it that it `follows`."""
         notes = {"prompt_length": self.prompt_length, "seed": self.seed, "temperature": self.temperature}
-        write_tensors(file, {"tokens": self.tokens.int()}, TRACE_FORMAT, text=self.identity, **notes)
+        start = {"follows": follows, "shared": shared} if shared else {}
+        version = TURN_FORMAT if shared else TRACE_FORMAT
+        write_tensors(
+            file, {"tokens": self.tokens[shared:].int()}, version, text=self.identity, **notes, **start
+        )
 
     @classmethod
     def read(cls, file: Path) -> "Text":
         with _reading(file):
-            stored, notes = read_checked_tensors(file, TRACE_FORMAT)
+            stored, notes = read_checked_tensors(file, TURN_FORMAT)
             tokens = stored["tokens"].long()
+            if shared := int(notes.get("shared", 0)):
+                tokens = torch.cat([_start_of(file.with_name(notes["follows"]), shared), tokens])
+                _last_read[file] = tokens
+                if len(_last_read) > 2:
+                    del _last_read[next(iter(_last_read))]
             text = cls(tokens, int(notes["prompt_length"]), int(notes["seed"]), float(notes["temperature"]))
+        if shared and text.identity != notes["text"]:
+            raise damaged(file, f"{notes['follows']} is not the text that it follows")
         # The earliest files have no checksum and no "text", but each is named after its prompt.
         if "text" not in notes and digest(tokens[: text.prompt_length].tolist()) != file.stem:
             raise damaged(file, "its prompt is not the one that it is named after")
@@ -117,6 +132,21 @@ class RecordedAt:
         folders = [(sweep / folder).resolve() for folder in self.drafter_folders]
         lattices = [folder / f"block-{block_size}" / self.name for folder in folders]
         return TraceFiles(self.source, next(filter(Path.exists, lattices), lattices[-1]))
+
+
+def _start_of(file: Path, length: int) -> Tensor:
+    """The first tokens of a logged turn, which may lie in the files of any turns before it."""
+    pieces: dict[Path, Tensor] = {}
+    while length and file not in pieces:
+        if file in _last_read:
+            pieces[file] = _last_read[file][:length]
+            break
+        with _reading(file):
+            stored, notes = read_checked_tensors(file, TURN_FORMAT)
+            shared = int(notes.get("shared", 0))
+            pieces[file] = stored["tokens"][: max(length - shared, 0)].long()
+        file, length = file.with_name(notes.get("follows", file.name)), min(length, shared)
+    return torch.cat(list(pieces.values())[::-1])
 
 
 @contextmanager

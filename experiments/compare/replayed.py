@@ -14,6 +14,7 @@ from ddtree.analysis.speeds import PLAIN
 from ddtree.analysis.sweep.prompt import Point
 from ddtree.builders import TreeSpec
 from ddtree.engine import Output
+from ddtree.engine.text import output_text
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.record.models import Models, load_head
@@ -60,8 +61,10 @@ class Replayer:
         for index, trace in zip(tqdm(todo, "replaying"), recording, strict=True):
             request = requests[index]
             tokens = trace.output.tolist()
-            text = self.tokenizer.decode(tokens, skip_special_tokens=True) if self.tokenizer else ""
-            reason = _finish_reason(request, request.params(self.settings.sampling), len(tokens))
+            params = request.params(self.settings.sampling)
+            said = tokens[:-1] if tokens[-1] in (params.stop_token_ids or ()) else tokens
+            text = output_text(self.tokenizer, request.ids, said) if self.tokenizer else ""
+            reason = _finish_reason(request, params, len(tokens))
             for arm, rounds in zip(points, replay(trace, builders), strict=True):
                 output = Output(request.ids, tokens, text, [], rounds.emitted.tolist(), reason)
                 write_stored(files[arm][index], Row.of(arm, index, request, output, None), ROW_FORMAT)

@@ -13,12 +13,14 @@ from ddtree.files import damaged, read_stored, write_stored
 from ddtree.sampling import SamplingParams
 
 ROW_FORMAT = 1
+WHOLE_PROMPT_TOKENS = 1024  # A logged turn that repeats more of the turn before doesn't store those again.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
     arm: str
     index: int
+    shared_tokens: int = 0  # of the previous row's prompt and output, which come before `prompt_token_ids`
     prompt_token_ids: list[int]
     token_ids: list[int]
     text: str
@@ -36,6 +38,8 @@ class Row:
     def of(cls, arm: str, index: int, request: Request, output: Output, seconds: float | None) -> "Row":
         names = {field.name for field in fields(cls)}
         decoded = {name: value for name, value in vars(output).items() if name in names}
+        if request.shared > WHOLE_PROMPT_TOKENS:
+            decoded |= {"shared_tokens": request.shared, "prompt_token_ids": request.new_ids}
         return cls(
             arm=arm,
             index=index,

@@ -18,6 +18,7 @@ from ddtree.experiments.data import Request
 from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.setup import start_run
 from ddtree.experiments.record.models import Models, lazy_models
+from ddtree.experiments.record.turns import conversation_numbers
 from ddtree.files import read_stored, write_stored, write_text
 from ddtree.prompts import load_tokenizer
 from ddtree.recordings.splits import Markers, field_labels
@@ -62,7 +63,7 @@ def run(settings: Settings, folder: Path) -> None:
         arms=arms,
     )
     write_stored(folder / SUMMARY_FILE, summary, SUMMARY_FORMAT)
-    _write_texts(folder, rows, settings.tree.name, tokenizer)
+    _write_texts(folder, rows, requests, settings.tree.name, tokenizer)
     compare_report(summary).write(folder)
     print(f"\n{terminal_text(summary)}\nResults are in {folder}")
     if published and settings.drafter.path is not None and not is_logged:
@@ -104,7 +105,9 @@ def _replayed_arms(
     predicted = {} if is_logged else replayer.predict(points, rows)
     arms = {}
     for name, point in points.items():
-        arm = _arm(rows[name], point.builder, labels, replayer.tokenizer)
+        arm = _arm(
+            rows[name], point.builder, labels, replayer.tokenizer, conversation_numbers(replayer.requests)
+        )
         arms[name] = replace(arm, predicted=predicted.get(name))
     return rows, arms
 
@@ -124,7 +127,13 @@ def _engine(models: Models, name: str, requests: Sequence[Request], folder: Path
     return models.engine(name, budget=budget)
 
 
-def _arm(rows: Sequence[Row], builder: Builder | None, labels: Labels, tokenizer: Any) -> Arm:
+def _arm(
+    rows: Sequence[Row],
+    builder: Builder | None,
+    labels: Labels,
+    tokenizer: Any,
+    conversations: Sequence[int] = (),
+) -> Arm:
     depth = builder.max_depth if builder else 0
     splits = by_kind_of_text(rows, Markers.of(tokenizer), labels)
     return Arm(
@@ -134,7 +143,7 @@ def _arm(rows: Sequence[Row], builder: Builder | None, labels: Labels, tokenizer
         sources=by_source(rows, depth),
         phases=splits.pop("phase"),
         splits=splits,
-        acceptance=Acceptance.of([histogram(row.accept_lengths) for row in rows], depth),
+        acceptance=Acceptance.of([histogram(row.accept_lengths) for row in rows], depth, conversations),
     )
 
 
@@ -156,14 +165,17 @@ def _differences(
     return [difference for difference in found if difference]
 
 
-def _write_texts(folder: Path, rows: Mapping[str, Sequence[Row]], tree: str, tokenizer: Any) -> None:
+def _write_texts(
+    folder: Path, rows: Mapping[str, Sequence[Row]], requests: Sequence[Request], tree: str, tokenizer: Any
+) -> None:
     """All rows as JSON, and the chosen tree's as text to read."""
     lines = (json.dumps({"format": ROW_FORMAT, **asdict(row)}) + "\n" for own in rows.values() for row in own)
     write_text(folder / "generations.jsonl", "".join(lines))
     shown = rows.get(tree) or rows["plain"]
     to_text = partial(decode, tokenizer)
+    pairs = zip(requests, shown, strict=True)
     write_decoded(
-        folder, (Decoded(r.source, to_text(r.prompt_token_ids), to_text(r.token_ids)) for r in shown)
+        folder, (Decoded(r.source, to_text(asked.new_ids), to_text(r.token_ids)) for asked, r in pairs)
     )
 
 

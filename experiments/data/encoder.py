@@ -39,13 +39,20 @@ class Request:
     shared: int = 0
 
     @property
+    def turns(self) -> list["Request"]:
+        """Its logged conversation so far, with itself last."""
+        turns = [self]
+        while turns[-1].earlier:
+            turns.append(turns[-1].earlier)
+        return turns[::-1]
+
+    @property
     def ids(self) -> list[int]:
         """The whole prompt."""
-        pieces, end, turn = [self.new_ids], self.shared, self.earlier
-        while turn and end:
-            pieces.append((turn.new_ids + (turn.answer or []))[: max(end - turn.shared, 0)])
-            end, turn = min(end, turn.shared), turn.earlier
-        return [token for piece in reversed(pieces) for token in piece] if self.shared else self.new_ids
+        ids: list[int] = []
+        for turn in self.turns:
+            ids[turn.shared :] = turn.new_ids if turn is self else turn.new_ids + (turn.answer or [])
+        return ids
 
     def params(self, run: SamplingParams) -> SamplingParams:
         """The run's settings, with the row's own in their place."""

@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm
 
 from ddtree.builders.adaptive.adapter import CANDIDATES
-from ddtree.drafters.recording import ANCHORS_PER_PASS, joined_on_cpu
+from ddtree.drafters.recording import ANCHORS_PER_PASS, Turn, joined_on_cpu
 from ddtree.experiments.data import Request
 from ddtree.files import damaged, read_checked_tensors, write_tensors
 from ddtree.sampling import SamplingParams
@@ -94,7 +94,8 @@ def _draft(backend: Backend, block_size: int, answer: Answer, stride: int) -> Dr
             for part in positions.to(text.device).split(ANCHORS_PER_PASS)
         )
     else:
-        ((_, whole),) = backend.candidates(text, answer.first_anchor, {block_size: CANDIDATES})
+        (by_size,) = backend.candidates([Turn(text, answer.first_anchor, {block_size: CANDIDATES})])
+        whole = by_size[block_size]
         rows = positions - answer.first_anchor
         lattice = Lattice(whole.tokens[rows], whole.logq[rows], whole.next[rows])
     return drafts_of_answer(answer, positions, lattice)

@@ -1,25 +1,21 @@
 """What recording asks of the models, and the standalone engine's answers. vLLM can give them too."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
 from ddtree.drafters import Drafter
 from ddtree.drafters.block import BlockDrafter
-from ddtree.drafters.recording import candidates_along, joined_on_cpu
+from ddtree.drafters.recording import Turn, candidates_by_turn
 from ddtree.engine import Engine
 from ddtree.recordings.facts import DrafterFacts
 from ddtree.sampling import SamplingParams
 from ddtree.target import Target
 from ddtree.training.answers import Answer, score
 from ddtree.tree import Lattice
-
-CHUNK = 256  # tokens in one pass of the target
-KEPT_TAPS = 2048  # The target reads a longer text again for each block size, so that memory stays flat.
 
 
 class Continued(NamedTuple):
@@ -42,10 +38,8 @@ class Backend(Protocol):
     ) -> Iterator[tuple[int, Continued]]:
         """Each prompt's index and its plainly decoded output, as it ends. Every request has a seed."""
 
-    def candidates(
-        self, tokens: Tensor, first: int, widths: Mapping[int, int]
-    ) -> Iterator[tuple[int, Lattice]]:
-        """For each block size, the lattices at the positions of tokens [S] from `first`, on the host."""
+    def candidates(self, turns: Sequence[Turn]) -> Iterator[dict[int, Lattice]]:
+        """For each turn of one conversation, its lattices by block size, on the host."""
 
     def score(self, prompt: list[int], output: list[int]) -> Answer:
         """The text, with the target's top predictions along its output."""
@@ -75,25 +69,9 @@ class EngineBackend:
             yield index, Continued(output.token_ids, output.text)
 
     @torch.inference_mode()
-    def candidates(
-        self, tokens: Tensor, first: int, widths: Mapping[int, int]
-    ) -> Iterator[tuple[int, Lattice]]:
-        """Each block size is its own pass of the drafter."""
-        drafter = self.drafter
-        assert drafter is not None
-        tokens = tokens.to(self.target.device)
-        is_short = len(tokens) <= KEPT_TAPS
-        kept = list(self._taps(tokens, drafter.taps)) if is_short else []
-        for size, width in widths.items():
-            taps = kept if is_short else self._taps(tokens, drafter.taps)
-            yield size, joined_on_cpu(candidates_along(drafter, tokens, taps, first, size, width))
+    def candidates(self, turns: Sequence[Turn]) -> Iterator[dict[int, Lattice]]:
+        assert self.drafter is not None
+        yield from candidates_by_turn(self.target, self.drafter, turns)
 
     def score(self, prompt: list[int], output: list[int]) -> Answer:
         return score(self.target, prompt, output, self.scored_taps)
-
-    def _taps(self, tokens: Tensor, layers: tuple[int, ...]) -> Iterator[Tensor]:
-        """The output of the target's `layers` along tokens [S], in chunks [n, width] made on demand."""
-        if layers:
-            cache = self.target.new_cache(1, len(tokens))
-            for start in range(0, len(tokens), CHUNK):
-                yield self.target.prefill(tokens[None, start : start + CHUNK], cache, start, layers).taps[0]

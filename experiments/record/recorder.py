@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ddtree.drafters.recording import Turn
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.files import read_stored, write_json, write_stored
@@ -60,13 +61,19 @@ class Recorder:
     def continue_prompts(self, requests: Sequence[Request]) -> list[Path]:
         """The file of each request's `Text`, which is decoded plainly if it isn't there yet."""
         files = [self._text_file(request) for request in requests]
-        missing = {file: request for file, request in zip(files, requests, strict=True) if not file.exists()}
+        # A logged turn's file starts with tokens of the turns before it, so those are written too.
+        turns = {id(turn): turn for request in requests for turn in request.turns}.values()
+        missing = {file: turn for turn in turns if not (file := self._text_file(turn)).exists()}
         if missing:
             write_json(self.folder / "settings.json", {"format": TRACE_FORMAT, **self._settings})
-        for file, request in missing.items():
-            if request.answer is not None:
+        for file, turn in missing.items():
+            if turn.answer is not None:
+                prompt = turn.ids
+                follows = self._text_file(turn.earlier).name if turn.earlier else ""
                 # Our noise didn't draw it, so it is marked as greedy, and no builder consults the noise.
-                Text(torch.tensor(request.ids + request.answer), len(request.ids), 0, 0.0).write(file)
+                Text(torch.tensor(prompt + turn.answer), len(prompt), 0, 0.0).write(
+                    file, follows, turn.shared
+                )
         if unanswered := {file: request for file, request in missing.items() if request.answer is None}:
             self._decode(list(unanswered), list(unanswered.values()))
         return files
@@ -81,12 +88,15 @@ class Recorder:
         for size, width in widths.items():
             files = [self._files(text, size, request.source) for text, request in texts]
             recordings[size] = Recording(files, width, facts[size])
-        if missing := {text: request for text, request in texts if self._lacking(text, widths)}:
+        self.continue_prompts([request for request in requests if request.answer is not None])
+        # A conversation is drafted in one go, up to the last turn that lacks something.
+        last_turns = {id(each.turns[0]): (text, each) for text, each in texts if self._lacking(text, widths)}
+        if missing := dict(last_turns.values()):
             self._begin(missing, widths)
-            later = list(missing)[1:]
-            self.continue_prompts([missing[text] for text in later])
-            for text in tqdm(later, "candidates", disable=not later):
-                self._draft(text, widths)
+            later = list(missing.values())[1:]
+            self.continue_prompts(later)
+            for request in tqdm(later, "candidates", disable=not later):
+                self._draft(request, widths)
         return recordings
 
     def _begin(self, missing: Mapping[Path, Request], widths: Mapping[int, int]) -> None:
@@ -97,12 +107,12 @@ class Recorder:
         start = time.perf_counter()
         self.continue_prompts([missing[text] for text in batch])
         decoded = time.perf_counter()
-        written_bytes = self._draft(batch[0], widths)
+        written_bytes = self._draft(missing[batch[0]], widths)
         drafting_seconds = time.perf_counter() - decoded
         if len(missing) == 1:
             return
 
-        lengths = [len(text.tokens) - text.prompt_length for text in map(Text.read, batch)]
+        lengths = [sum(map(self._output_length, missing[text].turns)) for text in batch]
         times_the_first = (len(missing) - 1) * mean(lengths) / lengths[0]
         seconds_per_text = (decoded - start) / max(len(undecoded.intersection(batch)), 1)
         seconds = len(undecoded.difference(batch)) * seconds_per_text + times_the_first * drafting_seconds
@@ -147,10 +157,23 @@ class Recorder:
             text = Text(torch.tensor(prompt + output.token_ids), len(prompt), drawn.seed, temperature)
             text.write(files[index])
 
-    def _draft(self, file: Path, widths: Mapping[int, int]) -> int:
-        """Record the candidates that the text in `file` lacks, and return their bytes."""
-        text = Text.read(file)
-        lacking = self._lacking(file, widths)
-        for size, lattice in self._load().candidates(text.tokens[:-1], text.prompt_length - 1, lacking):
-            self._files(file, size).write_lattice(lattice, widths[size], text)
-        return sum(self._files(file, size).lattice.stat().st_size for size in lacking)
+    def _output_length(self, request: Request) -> int:
+        return len(request.answer or Text.read(self._text_file(request)).tokens[len(request.ids) :])
+
+    def _draft(self, last: Request, widths: Mapping[int, int]) -> int:
+        """Record the candidates that a request and its earlier turns lack, and return their bytes."""
+        files = [self._text_file(request) for request in last.turns]
+        turns = []
+        read = 0  # tokens of the turn before; its last was not read, since no anchor follows it
+        for file, request in zip(files, last.turns, strict=True):
+            text = Text.read(file)
+            shared = min(request.shared, read, text.prompt_length - 1)
+            tokens = text.tokens[shared:-1].clone()  # A view would keep the whole text.
+            turns.append(Turn(tokens, text.prompt_length - 1, self._lacking(file, widths), shared))
+            read = len(text.tokens) - 1
+        written = 0
+        for file, by_size in zip(files, self._load().candidates(turns), strict=True):
+            for size, lattice in by_size.items():
+                self._files(file, size).write_lattice(lattice, widths[size], Text.read(file))
+                written += self._files(file, size).lattice.stat().st_size
+        return written

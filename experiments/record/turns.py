@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +105,11 @@ class Workload:
                 key = f"{conversations[index][0].key}-{turn + 1}"
                 conversations[index].append(replace(request, turn=turn + 1, key=key))
         return [request for conversation in conversations for request in conversation]
+
+
+def conversation_numbers(requests: Sequence[Request]) -> list[int]:
+    """For each request, from 0. Only the turns of a logged conversation share one."""
+    return [begun - 1 for begun in accumulate(int(request.earlier is None) for request in requests)]
 
 
 def announce(requests: Sequence[Request], cut_turns: int = 0) -> None:

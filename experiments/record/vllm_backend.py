@@ -1,14 +1,15 @@
 """`target.backend=vllm`: from a run's settings to vLLM's engine arguments, and to what recording needs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from ddtree.drafters.recording import Turn
 from ddtree.engine.preflight import check_for_vllm
 from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.settings import Settings
@@ -115,17 +116,17 @@ class VllmBackend:
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
     ) -> Iterator[tuple[int, Continued]]:
         for index, output in self._engine.continuations(prompts, params):
-            text = output.text_before_stop
-            if text is None:
-                text = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
-            yield index, Continued(output.token_ids, text)
+            yield index, Continued(output.token_ids, output.text)
 
-    def candidates(
-        self, tokens: Tensor, first: int, widths: Mapping[int, int]
-    ) -> Iterator[tuple[int, Lattice]]:
-        self._engine.read(tokens.tolist())
-        for size, width in widths.items():
-            yield size, self._engine.candidates(first, size, width)
+    def candidates(self, turns: Sequence[Turn]) -> Iterator[dict[int, Lattice]]:
+        salt = secrets.token_hex(8)  # So the prefix cache offers only what this conversation has read.
+        text: list[int] = []
+        for turn in turns:
+            text[turn.shared :] = turn.tokens.tolist()
+            self._engine.read(list(text), salt if len(turns) > 1 else None)
+            yield {
+                size: self._engine.candidates(turn.first, size, width) for size, width in turn.widths.items()
+            }
 
     def score(self, prompt: list[int], output: list[int]) -> Answer:
         tokens = prompt + output

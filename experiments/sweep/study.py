@@ -25,6 +25,7 @@ from ddtree.experiments.harness.store import open_merged
 from ddtree.experiments.record.models import Models, lazy_models
 from ddtree.experiments.record.recorder import Recorder
 from ddtree.experiments.record.recordings import has_recordings, identify, make_recorder
+from ddtree.experiments.record.turns import conversation_numbers
 from ddtree.files import write_text
 from ddtree.prompts import load_tokenizer
 from ddtree.recordings import Trace
@@ -87,14 +88,19 @@ class _Sweep:
         return prompt_files(self.folder, len(self.requests))
 
     @cached_property
+    def conversations(self) -> list[int]:
+        return conversation_numbers(self.requests)
+
+    @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.settings.target.checkpoint)
 
     def count_own_prompts(self) -> None:
         """Those of this shard that have no file yet."""
-        everything = list(zip(self.files, self.requests, strict=True))
-        own = everything[self.settings.sweep.shard :: self.settings.sweep.shards]
-        todo = {file: request for file, request in own if not file.exists()}
+        sweep = self.settings.sweep
+        everything = zip(self.files, self.requests, self.conversations, strict=True)
+        in_shard = {file: request for file, request, n in everything if n % sweep.shards == sweep.shard}
+        todo = {file: request for file, request in in_shard.items() if not file.exists()}
         if todo and self.diagnosed.facts.replayable:
             replay_prompts(todo, self.points, self.diagnosed, self.recorder, self.tokenizer)
         elif todo:
@@ -102,7 +108,7 @@ class _Sweep:
 
     def result(self, labels: Sequence[dict[str, str]]) -> SweepResult:
         settings = self.settings
-        merged = merge(self.files, self.points, self.diagnosed, labels)
+        merged = merge(self.files, self.points, self.diagnosed, labels, self.conversations)
         length = merged.result.median_length
         timings = measure(
             settings, self.points, self.requests, length, self.recorder, self.models, self.folder / "costs"
@@ -129,7 +135,9 @@ class _Sweep:
         for file, request in zip(self.files, self.requests, strict=True):
             output = PromptResult.read(file).output
             yield Decoded(
-                request.source, decode(self.tokenizer, request.ids), NOT_KEPT if output is None else output
+                request.source,
+                decode(self.tokenizer, request.new_ids),
+                NOT_KEPT if output is None else output,
             )
 
     def _with_verdicts(
@@ -152,7 +160,7 @@ class _Sweep:
             tally(trace, point.builder, replay(trace, [point.builder])[0], window, markers)
             for trace in traces
         ]
-        return judge(summarise(tallies, window), point.facts, prices)
+        return judge(summarise(tallies, window, self.conversations), point.facts, prices)
 
     def _traces(self, block_size: int) -> Iterator[Trace]:
         """From where each shard left them. What isn't there is looked up or recorded by this one."""
@@ -169,11 +177,11 @@ class _Sweep:
 def _shared_facts(settings: SweepSettings, requests: Sequence[Request]) -> dict[str, str]:
     """What the shards of one sweep agree on, beside their settings."""
     prompts = [
-        [request.ids, dict(request.sampling), request.answer]
+        [request.new_ids, dict(request.sampling), request.answer]
         if request.sampling or request.answer
         else request.ids
         for request in requests
-        if request.turn == 1
+        if request.turn == 1 or request.answer
     ]
     return {"prompts": digest(prompts), "models": digest(identify(settings))}
 

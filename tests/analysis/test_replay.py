@@ -45,8 +45,7 @@ def recorder(folder, models, params=GREEDY, target="t", drafter="d"):
 
 @pytest.mark.parametrize(("params", "block"), [(GREEDY, 5), (SAMPLED, 3)])
 def test_replay_gives_the_rounds_of_live_decoding(tmp_path, models, params, block, monkeypatch):
-    monkeypatch.setattr("ddtree.experiments.record.backend.CHUNK", 7)
-    monkeypatch.setattr("ddtree.experiments.record.backend.KEPT_TAPS", 21)
+    monkeypatch.setattr("ddtree.drafters.recording.CHUNK", 7)
     target, drafter = models
     points = [(tree, *shape) for tree in TREES for shape in SHAPES.get(tree, BUDGETS_AND_WIDTHS)]
     engines = [Engine(target, None, drafter, *point, block_size=block) for point in points]

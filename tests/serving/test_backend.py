@@ -168,3 +168,29 @@ def test_the_main_job_replays_live_rounds_and_predicts_speeds_from_vllms_steps(p
 def test_a_misspelt_engine_argument_is_refused_before_any_prompt_is_read(pair):
     refusal = pair("dense")("out", *in_vllm(tensor_paralel_size=2), "data.path=missing.jsonl")
     assert "target.vllm.tensor_paralel_size" in refusal and "did you mean tensor_parallel_size" in refusal
+
+
+@pytest.mark.parametrize("target", ["dense", "hybrid"])
+def test_the_turns_of_a_conversation_come_from_the_prefix_cache(pair, monkeypatch, target):
+    job = pair(target)
+    ids = [3 + i * i % 11 + i % 3 for i in range(120)]
+    write_jsonl(Path("turns.jsonl"), [{"input_ids": ids, "loss_mask": ([0] * 25 + [1] * 5) * 4}])
+    keys = [*SWEEP, "data.path=turns.jsonl", "data.answers=logged", "data.turns=null"]
+    scheduled = []
+    scheduler = pytest.importorskip("vllm.v1.core.sched.scheduler").Scheduler
+    schedule = scheduler.schedule
+
+    def counted(*arguments, **options):
+        scheduled.append((step := schedule(*arguments, **options)).total_num_scheduled_tokens)
+        return step
+
+    monkeypatch.setattr(scheduler, "schedule", counted)
+    assert (
+        job("ours", *keys)
+        == job("theirs", *keys, *in_vllm(enable_prefix_caching=True, max_model_len=128))
+        == 0
+    )
+    for ours, theirs in zip(ddtree.load_recording("ours"), ddtree.load_recording("theirs"), strict=True):
+        torch.testing.assert_close(ours.lattice.logq, theirs.lattice.logq, atol=1e-3, rtol=0)
+    print(sum(scheduled))
+    assert 119 <= sum(scheduled) < 29 + 59 + 89 + 119

@@ -111,9 +111,9 @@ class _Part:
         return self._bootstrap.totals(np.array(values))
 
 
-def summarise(tallies: Sequence[Tally], window: int) -> Diagnosis:
+def summarise(tallies: Sequence[Tally], window: int, conversations: Sequence[int] = ()) -> Diagnosis:
     """`window` is what `tally` was given."""
-    bootstrap = Bootstrap(len(tallies))
+    bootstrap = Bootstrap(len(tallies), conversations)
     whole = _Part(bootstrap, tallies)
     total = whole.total
     splits = _splits(bootstrap, tallies, window)

@@ -24,7 +24,11 @@ class Merged:
 
 
 def merge(
-    files: Sequence[Path], points: Sequence[Point], diagnosed: Point, labels: Sequence[Mapping[str, str]]
+    files: Sequence[Path],
+    points: Sequence[Point],
+    diagnosed: Point,
+    labels: Sequence[Mapping[str, str]],
+    conversations: Sequence[int] = (),
 ) -> Merged:
     """Reads one file at a time, and keeps only counts. `labels` has each prompt's further splits."""
     settings = [point.setting for point in points]
@@ -49,9 +53,9 @@ def merge(
             if example is None or prompt.example.interest > example.interest:
                 example = prompt.example
 
-    bootstrap = Bootstrap(len(files))
+    bootstrap = Bootstrap(len(files), conversations)
     draws = bootstrap.totals(tokens) / bootstrap.totals(rounds)
-    diagnosis = summarise(tallies, diagnosed.facts.window) if tallies else None
+    diagnosis = summarise(tallies, diagnosed.facts.window, conversations) if tallies else None
     result = SweepResult(
         prompts=len(files),
         median_length=int(np.median(lengths)),
@@ -60,7 +64,7 @@ def merge(
         diagnosed=diagnosed.setting,
         points=[_point_result(*each) for each in zip(points, totals, draws.T, strict=True)],
         curves=[
-            TreeCurve(**vars(settings[place]), acceptance=Acceptance.of(histograms))
+            TreeCurve(**vars(settings[place]), acceptance=Acceptance.of(histograms, 0, conversations))
             for place, histograms in shown.items()
         ],
         diagnosis=diagnosis,

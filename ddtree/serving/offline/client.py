@@ -25,7 +25,7 @@ USUAL_STEP_TOKENS = 8192
 @dataclass(frozen=True)
 class Continuation:
     token_ids: list[int]
-    text_before_stop: str | None  # if a stop string ended it
+    text: str
 
 
 class RecordingEngine:
@@ -90,19 +90,24 @@ class RecordingEngine:
             extra_args={DRAW_KEY: continuation_settings(params), HELD_BACK_KEY: every},
         )
 
-    def read(self, tokens: list[int]) -> None:
-        """Prefill a text, for `candidates` and `predictions`."""
+    def read(self, tokens: list[int], salt: str | None = None) -> None:
+        """Prefill a text, for `candidates` and `predictions`.
+
+        With the `salt` of the text before, what vLLM still has of that in its prefix cache isn't read again.
+        """
         self._check_length(len(tokens) + 1)
         asked = launch.import_vllm().SamplingParams(
             max_tokens=1,
             temperature=0,
             detokenize=False,
-            skip_reading_prefix_cache=True,
+            skip_reading_prefix_cache=salt is None,
             extra_args={READ_KEY: True},
         )
         llm = self._llm
         with launch.failures_named("read a text"):
-            llm.generate({"prompt_token_ids": tokens}, asked, use_tqdm=False)
+            llm.generate({"prompt_token_ids": tokens, "cache_salt": salt}, asked, use_tqdm=False)
+        if salt and not self._ask("has_whole_text"):  # The cache had more of it, from an older turn.
+            self.read(tokens)
 
     def candidates(self, first: int, block_size: int, width: int) -> Lattice:
         """With the anchor at each position from `first` to the end of the text."""
@@ -135,7 +140,7 @@ def _continuation(finished: Any) -> Continuation:
             f"prompt {finished.request_id}: the target's logits are non-finite; "
             "check its weights for NaN, or use a wider dtype"
         )
-    return Continuation(list(output.token_ids), output.text if isinstance(output.stop_reason, str) else None)
+    return Continuation(list(output.token_ids), output.text)
 
 
 class TimingEngine:

@@ -6,6 +6,7 @@ engine's drafter runs here, between vLLM's embedding and lm_head, however those 
 """
 
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 
 import torch
 from safetensors.torch import save
@@ -104,7 +105,12 @@ class RecordingRunner(GPUModelRunner):
         for request in scheduler_output.scheduled_new_reqs:
             self.draws.admit(request)
             if READ_KEY in (request.sampling_params.extra_args or {}):
+                earlier, cached = self.reading, request.num_computed_tokens
                 self.reading = Reading(request.req_id, request.prompt_token_ids)
+                if cached and earlier and earlier.tokens[:cached] == request.prompt_token_ids[:cached]:
+                    starts = accumulate(map(len, earlier.taps), initial=0)
+                    chunks = zip(starts, earlier.taps, strict=False)
+                    self.reading.taps = [taps[: cached - start] for start, taps in chunks if start < cached]
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> object:
         step = self.execute_model_state
@@ -133,6 +139,11 @@ class RecordingWorker(Worker):
 
     def takes_shortlist(self) -> bool:
         return bool(self.model_runner.drafter.takes_shortlist)
+
+    def has_whole_text(self) -> bool:
+        """Whether it has taps for all of the prompt that was read last, though vLLM may skip some."""
+        reading = self.model_runner.reading
+        return sum(map(len, reading.taps)) == len(reading.tokens)
 
     @torch.inference_mode()
     def candidates(self, first: int, block_size: int, width: int) -> bytes | None:
