@@ -24,3 +24,6 @@ fit:
     tokens: 32768  # that get a vector of their own, most of them of 136 bytes
   shortlist: 64000  # tokens in shortlist.json, which makes drafting cheaper; null writes none
   seed: 0
+
+sweep:
+  served_chain: null  # the num_speculative_tokens of your own chain, to compare with; null is the whole block

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from .statistics import Estimate, Number
 
 Load = tuple[int, int]  # requests at once, and tokens of context
@@ -47,6 +49,20 @@ class PointResult(Setting):
     low: Number
     high: Number
     survival: list[float]
+
+    @classmethod
+    def of(cls, setting: Setting, reached: np.ndarray, draws: np.ndarray) -> "PointResult":
+        """From the sum of `reach_counts` over the prompts, and the accept lengths [1 + DRAWS]."""
+        interval = Estimate.of(draws)
+        return cls(
+            **vars(setting),
+            tokens=int(reached.sum()),
+            rounds=int(reached[0]),
+            accept_length=float(draws[0]),
+            low=interval.low,
+            high=interval.high,
+            survival=(reached[1:] / reached[0]).round(4).tolist(),
+        )
 
     @property
     def interval(self) -> Estimate:

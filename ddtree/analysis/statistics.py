@@ -63,6 +63,13 @@ class Estimate:
         """Repeated timings as their median, lowest and highest."""
         return Estimate(*(float(f"{x:.5g}") for x in (np.median(runs), min(runs), max(runs))))
 
+    def over(self, other: "Estimate") -> "Estimate":
+        """The ratio to an independent estimate. It has an interval only if both have."""
+        value = self.value / other.value
+        down = math.hypot(math.log(self.value / self.low), math.log(other.high / other.value))
+        up = math.hypot(math.log(self.high / self.value), math.log(other.value / other.low))
+        return Estimate(1, math.exp(-down), math.exp(up)).times(value)
+
     def times(self, factor: float) -> "Estimate":
         return Estimate(*(round(x * factor, 4) for x in (self.value, self.low, self.high)))
 

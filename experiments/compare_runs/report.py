@@ -28,7 +28,7 @@ class Gain:
 @dataclass(frozen=True)
 class TreeResult:
     tree: str
-    nodes: int
+    nodes: int | None
     acceptance: Acceptance
     tokens_per_s: float | None
     gain: Gain | None  # None in the first run
@@ -37,7 +37,7 @@ class TreeResult:
 @dataclass(frozen=True)
 class RunResult:
     name: str
-    prompts: int
+    prompts: int | None
     settings: dict[str, str]  # those that differ among the runs
     verdict: str | None
     trees: list[TreeResult]
@@ -52,7 +52,7 @@ class Comparison:
 def comparison_report(result: Comparison) -> Report:
     runs = result.runs
     about = [{"of the run": key, **{run.name: run.settings[key] for run in runs}} for key in runs[0].settings]
-    about.append({"of the run": "prompts", **{run.name: str(run.prompts) for run in runs}})
+    about.append({"of the run": "prompts", **{run.name: str(run.prompts or "") for run in runs}})
     if any(run.verdict for run in runs):
         about.append({"of the run": "verdict", **{run.name: run.verdict or "" for run in runs}})
     text = [
@@ -62,15 +62,18 @@ def comparison_report(result: Comparison) -> Report:
     drawn = runs[: len(DASHES)]
     note = [f"The figures show the first {len(drawn)} runs."] if len(drawn) < len(runs) else []
     curves = [
-        Curve(f"{run.name}, {own.tree}", own.tree, own.acceptance, place)
-        for place, run in enumerate(drawn)
-        for own in run.trees
-        if own.nodes
+        Curve(f"{run.name}, {series.tree}", series.tree, series.acceptance, index)
+        for index, run in enumerate(drawn)
+        for series in run.trees
+        if series.nodes != 0
     ]
     sections = [
         Section("runs", "The runs, and the settings in which they differ", table=Table(about)),
         Section(
-            "gains", "Accept length", text, table=Table([_row(run, own) for run in runs for own in run.trees])
+            "gains",
+            "Accept length",
+            text,
+            table=Table([_row(run, series) for run in runs for series in run.trees]),
         ),
         Section("acceptance_vs_depth", "Acceptance versus depth", note, acceptance_vs_depth(curves)),
     ]
@@ -80,12 +83,12 @@ def comparison_report(result: Comparison) -> Report:
     return Report(f"Runs compared with {runs[0].name}", sections)
 
 
-def _row(run: RunResult, own: TreeResult) -> dict[str, object]:
-    row = {"run": run.name, "tree": own.tree, "nodes": own.nodes}
-    row["accept length"] = own.acceptance.accept_length_interval
-    if own.tokens_per_s is not None:
-        row["tokens/s"] = own.tokens_per_s
-    if gain := own.gain:
+def _row(run: RunResult, series: TreeResult) -> dict[str, object]:
+    row = {"run": run.name, "tree": series.tree, "nodes": series.nodes}
+    row["accept length"] = series.acceptance.accept_length_interval
+    if series.tokens_per_s is not None:
+        row["tokens/s"] = series.tokens_per_s
+    if gain := series.gain:
         row |= {"gain": gain.ratio, "over": gain.against, "paired prompts": gain.paired_prompts}
     return row
 
@@ -93,10 +96,10 @@ def _row(run: RunResult, own: TreeResult) -> dict[str, object]:
 @styled
 def _against_budget(runs: Sequence[RunResult]) -> Figure:
     figure, (panel,) = new_figure()
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         for tree in dict.fromkeys(point.tree for point in run.points):
             label = literal(f"{run.name}, {tree}")
-            plot_accept_lengths(panel, run.points, tree, label=label, linestyle=DASHES[place])
+            plot_accept_lengths(panel, run.points, tree, label=label, linestyle=DASHES[index])
     node_axis(panel, [point.nodes for run in runs for point in run.points], ylabel="tokens per round")
     legend_below(figure)
     return figure

@@ -1,4 +1,4 @@
-"""Reading a finished main job or sweep, as far as a comparison needs it."""
+"""Reading a finished run of any kind, as far as a comparison needs it."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ddtree.analysis.acceptance import histogram
+from ddtree.analysis.acceptance import Acceptance, histogram
+from ddtree.analysis.diagnosis import Verdict
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.speeds import PointResult
 from ddtree.analysis.sweep.prompt import PromptResult, prompt_files
@@ -17,15 +18,16 @@ from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import read_record
 from ddtree.files import damaged, read_stored
 
-SUMMARY_FILE = "summary.json"
+SUMMARY_FILE, DIAGNOSIS_FILE, SERVER_FILE = "summary.json", "diagnosis.json", "server.json"
 
 
 @dataclass(frozen=True)
 class Series:
     """One tree of one run."""
 
-    nodes: int
-    histograms: list[list[int]]  # of each prompt's rounds
+    nodes: int | None  # A server's counters don't say.
+    acceptance: Acceptance
+    histograms: list[list[int]] = field(default_factory=list)  # of each prompt's rounds, if they were stored
     tokens_per_s: float | None = None  # Only the main job measures this.
 
 
@@ -33,7 +35,8 @@ class Series:
 class Run:
     settings: dict[str, Any]  # by dotted key
     trees: dict[str, Series]
-    keys: list[str | None]  # of each prompt's row; version 0.1.0 stored none
+    prompts: int | None  # A server's counters don't say.
+    keys: list[str | None] = field(default_factory=list)  # of each prompt's row; version 0.1.0 stored none
     verdict: str | None = None
     points: list[PointResult] = field(default_factory=list)
 
@@ -43,22 +46,22 @@ class Run:
         return chosen if chosen in self.trees else list(self.trees)[-1]
 
     def shared_prompts(self, other: "Run") -> list[tuple[int, int]]:
-        """The places, here and there, of the prompts that both runs have."""
+        """The indices, here and there, of the prompts that both runs have."""
         digest = self.settings.get("prompts")
         if digest and digest == other.settings.get("prompts") and len(self.keys) == len(other.keys):
-            return [(place, place) for place in range(len(self.keys))]
-        theirs = other._places()
-        return [(place, theirs[key]) for key, place in self._places().items() if key in theirs]
+            return [(index, index) for index in range(len(self.keys))]
+        theirs = other._indices()
+        return [(index, theirs[key]) for key, index in self._indices().items() if key in theirs]
 
-    def _places(self) -> dict[tuple[str, int], int]:
+    def _indices(self) -> dict[tuple[str, int], int]:
         """By key, and by how often that key has come, since a file may repeat a prompt."""
         seen: Counter[str] = Counter()
-        places = {}
-        for place, key in enumerate(self.keys):
+        indices = {}
+        for index, key in enumerate(self.keys):
             if key:
                 seen[key] += 1
-                places[key, seen[key]] = place
-        return places
+                indices[key, seen[key]] = index
+        return indices
 
 
 @dataclass(frozen=True)
@@ -80,34 +83,72 @@ class _Row:
     key: str | None = None
 
 
+@dataclass(frozen=True)
+class _Curve:
+    rounds: int
+    survival: list[float]
+
+
+@dataclass(frozen=True)
+class _Counters:
+    arms: dict[str, _Curve]
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    trees: list[str] = field(default_factory=list)
+
+
 def is_comparable(folder: Path) -> bool:
-    return (folder / SWEEP_FILE).is_file() or (folder / SUMMARY_FILE).is_file()
+    return any((folder / name).is_file() for name in _READERS)
 
 
 def read_run(folder: Path) -> Run:
-    if not is_comparable(folder):
-        raise DDTreeError(
-            f"{folder} has no {SUMMARY_FILE} or {SWEEP_FILE}; give the folder of a finished run"
-        )
-    record = read_record(folder)
-    settings = dict(_dotted(record.settings)) if record else {}
-    return _read_sweep(folder, settings) if (folder / SWEEP_FILE).is_file() else _read_job(folder, settings)
+    for name, read in _READERS.items():
+        if (folder / name).is_file():
+            record = read_record(folder)
+            return read(folder, dict(_dotted(record.settings)) if record else {})
+    raise DDTreeError(f"{folder} has no {' or '.join(_READERS)}; give the folder of a finished run")
 
 
 def _read_sweep(folder: Path, settings: dict[str, Any]) -> Run:
     """Each tree at the setting that the sweep's own depth plot shows."""
     result = SweepResult.read(folder)
-    places = compared(list(result.points), result.diagnosed) or [0]
-    trees = {result.points[place].tree: Series(result.points[place].nodes, []) for place in places}
     keys = []
+    shown: dict[int, list[list[int]]] = {
+        index: [] for index in compared(list(result.points), result.diagnosed) or [0]
+    }
     for file in prompt_files(folder, result.prompts):
         prompt = PromptResult.read(file)
         if len(prompt.histograms) != len(result.points):
             raise damaged(file, f"its histograms are not those of the points in {SWEEP_FILE}")
         keys.append(prompt.key)
-        for place, series in zip(places, trees.values(), strict=True):
-            series.histograms.append(prompt.histograms[place])
-    return Run(settings, trees, keys, result.verdict.headline if result.verdict else None, result.points)
+        for index, histograms in shown.items():
+            histograms.append(prompt.histograms[index])
+    trees = {
+        result.points[index].tree: Series(result.points[index].nodes, Acceptance.of(histograms), histograms)
+        for index, histograms in shown.items()
+    }
+    return Run(
+        settings, trees, result.prompts, keys, result.verdict and result.verdict.headline, result.points
+    )
+
+
+def _read_diagnosis(folder: Path, settings: dict[str, Any]) -> Run:
+    """The tree that was diagnosed. The others are only estimates."""
+    result = read_stored(folder / DIAGNOSIS_FILE, SweepResult, RESULT_FORMAT)
+    if result.diagnosis is None or result.verdict is None:
+        raise DDTreeError(f"{folder} has no diagnosis to compare")
+    trees = {result.diagnosed.tree: Series(result.diagnosed.nodes, result.diagnosis.acceptance)}
+    return Run(settings, trees, result.prompts, verdict=result.verdict.headline)
+
+
+def _read_counters(folder: Path, settings: dict[str, Any]) -> Run:
+    advice = "give the folder of a server_depth run, or diagnose a recording first"
+    result = read_stored(folder / SERVER_FILE, _Counters, RESULT_FORMAT, advice)
+    trees = {}
+    for model, arm in result.arms.items():
+        tree = "ddtree" if model in result.trees else "chain"
+        name = tree if len(result.arms) == 1 else f"{tree} of {model}"
+        trees[name] = Series(None, Acceptance.pooled(arm.rounds, arm.survival))
+    return Run(settings, trees, None, verdict="; ".join(each.headline for each in result.verdicts.values()))
 
 
 def _read_job(folder: Path, settings: dict[str, Any]) -> Run:
@@ -122,11 +163,20 @@ def _read_job(folder: Path, settings: dict[str, Any]) -> Run:
         raise damaged(file, error.errors()[0]["msg"], advice) from None
     trees = {}
     for name, arm in arms.items():
-        own = [row for row in rows if row.arm == name]
-        if len(own) != arm.prompts:
-            raise damaged(file, f"it has {len(own)} rows of {name}, not {arm.prompts}", advice)
-        trees[name] = Series(arm.budget, [histogram(row.accept_lengths) for row in own], arm.tokens_per_s)
-    return Run(settings, trees, [row.key for row in own])
+        of_arm = [row for row in rows if row.arm == name]
+        if len(of_arm) != arm.prompts:
+            raise damaged(file, f"it has {len(of_arm)} rows of {name}, not {arm.prompts}", advice)
+        histograms = [histogram(row.accept_lengths) for row in of_arm]
+        trees[name] = Series(arm.budget, Acceptance.of(histograms), histograms, arm.tokens_per_s)
+    return Run(settings, trees, len(of_arm), [row.key for row in of_arm])
+
+
+_READERS = {
+    SUMMARY_FILE: _read_job,
+    SWEEP_FILE: _read_sweep,
+    DIAGNOSIS_FILE: _read_diagnosis,
+    SERVER_FILE: _read_counters,
+}
 
 
 def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

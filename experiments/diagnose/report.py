@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ddtree.analysis.plan import Plan
 from ddtree.analysis.report import Report, Section, from_stored
+from ddtree.analysis.report.conclusion import plan_section
 from ddtree.analysis.report.sweep import conclusion, sweep_report
 from ddtree.analysis.sweep.result import SweepResult
 
@@ -23,13 +25,13 @@ class Traffic:
     estimated_requests: int  # the sample that the points rest on
     estimated_tokens: int
     head: str  # which one the adaptive tree's estimates use
-    unpriced_loads: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiagnosisResult(SweepResult):
     as_served: bool = False  # whether the diagnosed rounds are those that a server ran
     traffic: Traffic | None = None  # None for a sweep's recording
+    plan: Plan | None = None  # A server's has this in place of `recommendations`.
 
     @property
     def diagnosed_label(self) -> str:
@@ -46,7 +48,9 @@ def diagnosis_report(result: DiagnosisResult, whole: bool = True) -> Report:
     if result.traffic is None:
         return rest
     about = Section("recording", "The recording", list(_about(result.traffic, result.prompts)))
-    return Report(result.title, [about, *rest.sections])
+    verdict, *others = rest.sections
+    advice = [plan_section(result.plan)] if result.plan else []
+    return Report(result.title, [about, verdict, *advice, *others])
 
 
 def _about(traffic: Traffic, requests: int) -> Iterator[str]:
@@ -63,13 +67,6 @@ def _about(traffic: Traffic, requests: int) -> Iterator[str]:
         f"The estimates rest on {traffic.estimated_requests:,} requests with {traffic.estimated_tokens:,} "
         f"tokens, and the adaptive tree's use {traffic.head}. Their intervals leave out the estimator's own "
         "error, which is a few percent."
-    )
-    if traffic.unpriced_loads:
-        loads = ", ".join(map(str, traffic.unpriced_loads))
-        yield f"The server timed none of these trees at {loads} at once, so nothing is recommended there."
-    yield (
-        "In a server, tree.budget is num_speculative_tokens; the tree, its width and block_size are keys of "
-        "speculator_options."
     )
 
 

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from ddtree.builders import TreeSpec
 from ddtree.experiments.harness.schema import Count, OneOrMore, Section
-from ddtree.experiments.harness.settings import Settings, Size, TreeSettings
+from ddtree.experiments.harness.settings import ServedChain, Settings, Size, TreeSettings
 from ddtree.recordings.served import AS_SERVED
 
 
@@ -41,4 +41,5 @@ class DiagnoseSection(Section):
 class DiagnoseSettings(Settings):
     tree: JudgedTree
     recording: str | None = None
+    sweep: ServedChain = ServedChain()
     diagnose: DiagnoseSection

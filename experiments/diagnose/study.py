@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ddtree.analysis.acceptance import Acceptance, accept_length_draws
+from ddtree.analysis.acceptance import Acceptance, accept_length_draws, reach_counts
 from ddtree.analysis.api import Findings, diagnose, load_recording
-from ddtree.analysis.recommendation import Deployment, recommend
+from ddtree.analysis.plan import own_chain, plan
+from ddtree.analysis.points import estimate_points, sample
 from ddtree.analysis.report import RESULT_FORMAT
-from ddtree.analysis.speeds import Setting
+from ddtree.analysis.speeds import PointResult, Setting
 from ddtree.analysis.sweep.result import ESTIMATE, SweepResult, TreeCurve, compared
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.errors import DDTreeError
@@ -20,11 +21,8 @@ from ddtree.recordings import Recording
 from ddtree.recordings.served import AS_SERVED, LoggedRequest, ServedRecording
 from ddtree.recordings.served.format import Server
 
-from .points import Family, Point, estimate_points, price, sample
 from .report import DIAGNOSIS_FILE, DiagnosisResult, Traffic, diagnosis_report
 from .settings import DiagnoseSettings
-
-USUAL_BUDGETS = (3, 7, 15, 31, 63)
 
 
 def run(settings: DiagnoseSettings, folder: Path) -> None:
@@ -45,6 +43,10 @@ def run(settings: DiagnoseSettings, folder: Path) -> None:
 
 def _diagnose_sweep(settings: DiagnoseSettings, recording: Recording, swept: SweepResult) -> DiagnosisResult:
     """A sweep has its points and costs already. Another tree is judged by exact replay."""
+    if settings.sweep.served_chain:
+        raise DDTreeError(
+            "a sweep is priced as it runs; give sweep.served_chain to it, which reuses its recording"
+        )
     result = DiagnosisResult(**vars(swept))
     if settings.tree.name == AS_SERVED:
         if recording.facts != swept.drafter:
@@ -52,9 +54,9 @@ def _diagnose_sweep(settings: DiagnoseSettings, recording: Recording, swept: Swe
         return result
     if settings.tree_spec.is_adaptive and settings.drafter.head is None:
         raise DDTreeError("a sweep keeps no copy of its head; set drafter.head to that file, or to unfitted")
-    setting, found = _judge_named_tree(settings, recording, _head(settings.drafter.head))
+    setting, findings = _judge_named_tree(settings, recording, _head(settings.drafter.head))
     result = replace(result, drafter=recording.facts, diagnosed=setting, example=None)
-    return replace(result, diagnosis=found.diagnosis, verdict=found.verdict)
+    return replace(result, diagnosis=findings.diagnosis, verdict=findings.verdict)
 
 
 def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> DiagnosisResult:
@@ -68,39 +70,30 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
         diagnosed = Setting(
             server.tree, server.budget, server.width, server.drafter.block_size, server.budget
         )
-        found = diagnose(recording, AS_SERVED, split_by=kinds)
+        findings = diagnose(recording, AS_SERVED, split_by=kinds)
     else:
-        diagnosed, found = _judge_named_tree(settings, judged, head, split_by=kinds)
+        diagnosed, findings = _judge_named_tree(settings, judged, head, split_by=kinds)
 
-    budgets = settings.diagnose.budgets or {*USUAL_BUDGETS, *server.step_seconds} - {0}
-    families = [Family.of(tree, budgets, server, head) for tree in dict.fromkeys(settings.diagnose.trees)]
+    served_chain = own_chain(server, settings.sweep.served_chain)
     sampled = sample(unseen, settings.diagnose.estimate_tokens)
-    points = estimate_points(sampled, families)
-    estimated = [point.setting for point in points]
-
+    points = estimate_points(sampled, settings.diagnose.trees, head, served_chain, settings.diagnose.budgets)
+    results = [
+        PointResult.of(setting, reach_counts(histograms).sum(0), accept_length_draws(histograms))
+        for setting, histograms in points.items()
+    ]
+    estimated = list(points)
+    drawn = [estimated[index] for index in compared(estimated, diagnosed)]
     rounds = recording.rounds()
-    median_load = int(np.median(rounds["load"]))
-    peak_load = int(rounds["load"].max())
-    wanted_loads = settings.diagnose.concurrency
-    if wanted_loads is None:
-        wanted_loads = [1, median_load, peak_load]
-    by_load = {requests: price(server, estimated, requests) for requests in sorted(set(wanted_loads))}
-    costs = [cost for own in by_load.values() for cost in own]
-    results = [point.result() for point in points]
-    draws = np.stack([accept_length_draws(point.histograms) for point in points], 1)
-    chains = [setting for setting in estimated if setting.tree == "chain"]
-    where = _deployment(server, settings.drafter.head)
     traffic = Traffic(
         trees=list(dict.fromkeys(map(_served_tree, recording.servers))),
         tokens=int(rounds["emitted"].sum()),
         rounds=len(rounds["emitted"]),
         mean_nodes=float(rounds["nodes"].mean()),
-        median_load=median_load,
-        peak_load=peak_load,
+        median_load=int(np.median(rounds["load"])),
+        peak_load=int(rounds["load"].max()),
         estimated_requests=len(sampled),
         estimated_tokens=results[0].tokens,
         head="no fitted head" if head is None else settings.drafter.head or "the server's head",
-        unpriced_loads=[requests for requests, own in by_load.items() if not own],
     )
     return DiagnosisResult(
         title=f"{Path(server.target).name} with {Path(server.drafter.path).name}",
@@ -111,13 +104,20 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
         markers=recording.markers,
         diagnosed=diagnosed,
         points=results,
-        curves=[_curve(points[place]) for place in compared(estimated, diagnosed)],
-        diagnosis=found.diagnosis,
-        verdict=found.verdict,
+        curves=[TreeCurve(**vars(setting), acceptance=Acceptance.of(points[setting])) for setting in drawn],
+        diagnosis=findings.diagnosis,
+        verdict=findings.verdict,
         device=server.device,
-        costs=costs,
-        recommendations=recommend(results, draws, costs, where, chains[-1] if chains else None),
-        as_served=not found.is_estimate,
+        costs=[],
+        recommendations=[],
+        plan=plan(
+            recording,
+            points,
+            settings.drafter.head or server.head,
+            served_chain,
+            settings.diagnose.concurrency,
+        ),
+        as_served=not findings.is_estimate,
         traffic=traffic,
     )
 
@@ -164,15 +164,3 @@ def _kind(request: LoggedRequest) -> str:
 def _served_tree(server: Server) -> str:
     nodes = f"{server.budget} nodes" if server.size == "fixed" else f"up to {server.budget} nodes"
     return f"{server.tree} with {nodes}" + (f" and the head {server.head}" if server.head else "")
-
-
-def _curve(point: Point) -> TreeCurve:
-    return TreeCurve(**vars(point.setting), acceptance=Acceptance.of(point.histograms))
-
-
-def _deployment(server: Server, named_head: str | None) -> Deployment:
-    head = (
-        named_head if named_head in (None, "unfitted") else str(Path(str(named_head)).expanduser().resolve())
-    )
-    drafter = server.drafter
-    return Deployment(drafter.path, drafter.revision, head or server.head, drafter.shortlist)

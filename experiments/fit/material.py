@@ -16,7 +16,7 @@ from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.privacy import why_peoples_text
 from ddtree.experiments.harness.schema import Count, Section
-from ddtree.experiments.harness.settings import SamplingChanges, Settings
+from ddtree.experiments.harness.settings import SamplingChanges, ServedChain, Settings
 from ddtree.experiments.harness.setup import revisions
 from ddtree.experiments.harness.store import RUN_FILE, open_run
 from ddtree.experiments.record.answers import answer_requests, collect_answers, collect_drafts
@@ -63,6 +63,7 @@ class FitSettings(Settings):
     """The keys of `fit`, which `ablation` has too."""
 
     fit: FitSection
+    sweep: ServedChain = ServedChain()
 
 
 @dataclass(frozen=True)

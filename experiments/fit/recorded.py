@@ -9,17 +9,21 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from ddtree.analysis.api import Replayed, load_recording, replay
+from ddtree.analysis.api import load_recording, replay
+from ddtree.analysis.plan import Plan, own_chain, plan
+from ddtree.analysis.points import estimate_points
+from ddtree.analysis.report import RESULT_FORMAT, Report, Section
+from ddtree.analysis.report.conclusion import plan_section
+from ddtree.analysis.statistics import Estimate
 from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
 from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import CountedText
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import open_run
+from ddtree.files import write_stored
 from ddtree.hub import folder_at_hand
 from ddtree.recordings.served import LoggedRequest, ServedRecording
-from ddtree.recordings.served.format import Server
-from ddtree.serving.flags import speculative_config, speculative_flag
 from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
 from ddtree.training.head.drafts import Drafts, drafts_of_trace
 from ddtree.training.head.embeddings import read_embeddings
@@ -42,6 +46,17 @@ FEWEST_CONVERSATIONS = 5
 # The scorer sees a token no more often than about this, or it would learn a small recording by heart.
 PASSES = 16
 MIN_STEPS = 100
+FIT_FILE = "fit.json"
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """The content of fit.json: estimates on the held-out requests."""
+
+    budget: int
+    accept_length: Estimate  # of `adaptive` with the new head
+    gains: dict[str, Estimate]  # of that, over other trees and heads
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,7 @@ def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
         raise DDTreeError(
             f"{source} is a sweep's; fit.recording takes a server's, and fit.sources takes prompts"
         )
+    served_chain = own_chain(recording.server, settings.sweep.served_chain)
     earlier = read_earlier_head(fit.earlier_head, recording.server.vocab_size)
     served = AdaptiveHead.load(recording.head) if recording.head else None
     parts = _split(recording, fit.seed, [head for head in (earlier, served) if head])
@@ -71,9 +87,17 @@ def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
         print(f"{name + ':':<10}{len(part):,} requests, {_tokens(part.requests):,} tokens")
 
     file = save_head(_fit(parts, fit, earlier), folder)
-    _print_gains(parts.held_out, AdaptiveHead.load(file), settings.tree.budget or DEFAULT_BUDGET)
-    print(f"\nSaved {file}. It has learnt from people's text, so only its owner can read it. To serve it:")
-    print(_flag(recording.server, file))
+    print(f"\nSaved {file}. It holds runs of people's text, so only its owner can read it.")
+    head = AdaptiveHead.load(file)
+    points = estimate_points(parts.held_out, ["ddtree", "adaptive"], head, served_chain)
+    result = _figures(
+        parts.held_out,
+        head,
+        settings.tree.budget or DEFAULT_BUDGET,
+        plan(recording, points, file, served_chain),
+    )
+    write_stored(folder / FIT_FILE, result, RESULT_FORMAT)
+    print(f"\n{Report('', [_gains_section(result), plan_section(result.plan)]).text()}")
 
 
 def _tokens(requests: Sequence[LoggedRequest]) -> int:
@@ -167,34 +191,24 @@ def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:
     return kept_if_better(adapter.rounded(), parts.scorer)
 
 
-def _print_gains(held_out: ServedRecording, head: AdaptiveHead, budget: int) -> None:
+def _figures(held_out: ServedRecording, head: AdaptiveHead, budget: int, advice: Plan) -> FitResult:
     new = replay(held_out, "adaptive", budget, head=head)
-    others: dict[str, Replayed] = {
+    others = {
         "ddtree": replay(held_out, "ddtree", budget),
         "adaptive, unfitted": replay(held_out, "adaptive", budget),
     }
     if held_out.head:
         others["adaptive with the server's head"] = replay(held_out, "adaptive", budget, head=held_out.head)
-    print(f"\nOn the held-out requests at budget {budget}, estimated, with 95% intervals over requests:")
-    print(f"  adaptive with the new head: accept length {new.accept_length_interval}")
-    for name, other in others.items():
-        print(f"  gain over {name} ({other.accept_length:.2f}): {new.gain_over(other)}")
-    best = max(others, key=lambda name: others[name].accept_length)
-    if not new.gain_over(others[best]).low > 1:
-        print(f"The new head isn't clearly better than {best}. Record more traffic before you serve it.")
+    gains = {name: new.gain_over(other) for name, other in others.items()}
+    return FitResult(budget, new.accept_length_interval, gains, advice)
 
 
-def _flag(server: Server, head: Path) -> str:
-    """The server's drafter with this head."""
-    drafter = server.drafter
-    is_resized = server.tree != "chain" and server.budget != DEFAULT_BUDGET  # perhaps lowered to save memory
-    config = speculative_config(
-        drafter.path,
-        drafter.revision,
-        server.budget if is_resized else None,
-        tree="adaptive",
-        head=head,
-        block_size=drafter.block_size if drafter.block_size != drafter.trained_block_size else None,
-        shortlist=drafter.shortlist,
-    )
-    return speculative_flag(config)
+def _gains_section(result: FitResult) -> Section:
+    text = [
+        f"Estimated at budget {result.budget}, with 95% intervals over requests.",
+        f"adaptive with the new head: accept length {result.accept_length}",
+        *(f"gain over {name}: {gain}" for name, gain in result.gains.items()),
+    ]
+    if unclear := [name for name, gain in result.gains.items() if not gain.low > 1]:
+        text.append(f"The new head isn't clearly better than {unclear[0]}. Record more before you serve it.")
+    return Section("gains", f"On the {HELD_OUT_SHARE:.0%} of the traffic that was held out", text)

@@ -143,6 +143,12 @@ class RecordingsSettings(Section):
     batch_size: Count
 
 
+class ServedChain(Section):
+    """The key of a sweep that `diagnose` and `fit` take too."""
+
+    served_chain: Size | None = None
+
+
 class Settings(Section):
     # Users add keys of their own to interpolate from, and a preset may bring another study's.
     model_config = ConfigDict(extra="allow")

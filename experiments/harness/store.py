@@ -90,6 +90,16 @@ def read_record(folder: Path) -> RunRecord | None:
     return read_stored(file, RunRecord, RUN_FORMAT, advice="set another hydra.run.dir")
 
 
+def refuse_other_results(folder: Path, result_file: str) -> None:
+    """For a study that keeps no run.json: it may replace its own results, and no other study's."""
+    has_other_report = (folder / "report.html").exists() and not (folder / result_file).exists()
+    is_recording = (folder / "requests.log").exists()  # It has a server.json of another kind.
+    if has_other_report or is_recording or (folder / RUN_FILE).exists():
+        raise DDTreeError(
+            f"{folder} holds other results, which this would replace; set another hydra.run.dir"
+        )
+
+
 def open_run(
     folder: Path, settings: BaseModel, revisions: Mapping[str, str] | None = None, **facts: str
 ) -> None:

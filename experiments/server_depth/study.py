@@ -20,6 +20,7 @@ from ddtree.analysis.statistics import Estimate
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
+from ddtree.experiments.harness.store import refuse_other_results
 from ddtree.files import write_stored
 
 from .metrics import UNNAMED, Counters, by_model, read_samples
@@ -60,6 +61,7 @@ class ServerDepthSettings(Settings):
 
 
 def run(settings: ServerDepthSettings, folder: Path) -> None:
+    refuse_other_results(folder, SERVER_FILE)
     server = settings.server
     prices = H200 if server.costs is None else _read_prices(Path(server.costs).expanduser())
     models = _read_counters(server)

@@ -71,3 +71,21 @@ def test_runs_of_the_first_version_are_compared_and_bad_folders_refused():
     assert "old has no summary.json or sweep.json" in run(*compare, "runs=[old/run,old]")
     Path("old/run/generations.jsonl").write_text("{}\n")
     assert "generations.jsonl is damaged" in run(*compare, "runs=[old/run,old/sweep]")
+
+
+def test_counters_and_a_diagnosis_are_compared_and_their_folders_never_overwritten():
+    shutil.copytree(Path(__file__).parents[1] / "release/v0.2.0/diagnose", "diagnosis")
+    for name, histogram in (("before", "[20,20,10]"), ("after", "[5,15,30]")):
+        assert run("+experiment=server_depth", f"server.histogram={histogram}", f"hydra.run.dir={name}") == 0
+    compare = "+experiment=compare_runs", "runs=[before,after,diagnosis]"
+    assert run(*compare, "hydra.run.dir=out") == 0
+    _, after, diagnosis = (each["trees"][0] for each in read("out/compare_runs.json")["runs"])
+    assert after["gain"]["ratio"]["value"] == pytest.approx(2.5 / 1.8, abs=1e-3)
+    assert diagnosis["acceptance"]["rounds"] == read("diagnosis/diagnosis.json")["diagnosis"]["rounds"]
+
+    for folder in ("diagnosis", "before"):
+        assert "holds other results" in run(*compare, f"hydra.run.dir={folder}")
+    for folder in ("diagnosis", "out"):
+        assert "holds other" in run(
+            "+experiment=server_depth", "server.histogram=[1,1]", f"hydra.run.dir={folder}"
+        )

@@ -4,13 +4,17 @@ import json
 import shlex
 import stat
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import ddtree
+from ddtree.analysis.plan import plan
+from ddtree.analysis.points import estimate_points
 from ddtree.analysis.replay import replay
+from ddtree.analysis.report.conclusion import plan_section
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.experiments.harness.studies import reports
 from tests.analysis.constructed import PROMPT, constructed
@@ -62,13 +66,16 @@ def test_the_served_tree_is_measured_and_others_are_estimated_and_priced(
     assert result["diagnosis"]["rounds"] == result["traffic"]["rounds"] == measured.rounds
     assert (result["verdict"]["depth"], result["method"]) == (3, "estimate")
     assert [point["nodes"] for point in result["points"]] == [3, 7, 15, 3, 7, 15, 31, 63]
-    alone, crowded = result["recommendations"]
-    assert (alone["tree"], alone["nodes"], alone["ms_per_round"]) == ("ddtree", 31, 12)
-    assert (crowded["concurrency"], crowded["nodes"], crowded["ms_per_round"]) == (8, 3, 16)
+    plan = result["plan"]
+    assert [(row["requests"], row["nodes"]) for row in plan["loads"]] == [(1, 31), (8, 3), (9, 0)]
+    lengths = {(point["tree"], point["nodes"]): point["accept_length"] for point in result["points"]}
+    gain = lengths["ddtree", 31] / lengths["chain", 15] * 18.2 / 19.2
+    assert plan["over_served_chain"]["value"] == pytest.approx(gain, rel=1e-3)
+    assert plan["context"] == PROMPT + 45
 
     shown = " ".join(capsys.readouterr().out.split())
-    assert "For ddtree as served" in shown and "at 9 at once, so nothing is recommended" in shown
-    assert "own engine" not in shown and "sweep." not in shown
+    assert "For ddtree as served" in shown and shown.count("--speculative-config") == 1
+    assert "own engine" not in shown and '"size"' not in shown
     page = (tmp_path / "report.html").read_text()
     for words in ("Why rounds stopped", "By kind of text", "Budget (estimates)", "estimated accept length"):
         assert words in page
@@ -83,11 +90,41 @@ def test_another_tree_is_judged_as_an_estimate_and_points_take_a_sample(traffic,
     assert (result["prompts"], result["traffic"]["estimated_requests"]) == (20, 4)
 
 
+def test_few_rounds_get_no_speed_but_how_many_more_it_takes(traffic, tmp_path, capsys):
+    options = ["diagnose.estimate_tokens=1", "diagnose.trees=[ddtree]", "diagnose.report=false"]
+    assert diagnose(traffic, tmp_path, *options) == 0
+    result = json.loads((tmp_path / "diagnosis.json").read_text())
+    shown = " ".join(capsys.readouterr().out.split())
+    assert f"{100 - result['points'][0]['rounds']} more rounds and 3 more requests" in shown
+    assert "times as fast" not in shown and result["plan"]["over_best_chain"] is None
+
+
+def test_the_plan_follows_the_traffics_loads_and_contexts_and_prints_no_flag_that_loses(traffic):
+    recording = ddtree.load_recording(traffic)[:6]
+    points = estimate_points(recording, ["ddtree"], None, 15)
+
+    def planned(load=1, prompt=0, seconds=STEP_SECONDS):
+        rounds = recording.rounds()
+        traffic = SimpleNamespace(
+            server=replace(recording.server, step_seconds=seconds),
+            requests=[SimpleNamespace(length=prompt + 90, output_length=90)],
+            rounds=lambda: rounds | {"load": np.resize(load, len(rounds["load"]))},
+        )
+        return plan(traffic, points, None, 15)
+
+    alone, mixed, crowded = (planned(load).over_served_chain.value for load in (1, [1, 8], 8))
+    assert alone < mixed < crowded  # A chain of 15 is dear under load.
+    assert planned(prompt=500_000).over_best_chain.value < planned().over_best_chain.value
+    dear = planned(seconds={0: {1: 0.01}, 3: {1: 0.011}, 7: {1: 0.1}})
+    assert dear.over_best_chain.value < 1 and not plan_section(dear).code
+
+
 @pytest.mark.parametrize(
     ("override", "words"),
     [
         ("recording=null", "set recording=FOLDER"),
         ("recording=/gone", "nothing that a server recorded"),
+        ("sweep.served_chain=16", "drafts 15 tokens"),
         ("tree.budget=7", "name a tree too"),
         ("diagnose.trees=[oak]", "unknown tree 'oak'"),
     ],
@@ -103,7 +140,7 @@ def fit(traffic, folder, *overrides):
 
 
 def test_a_fit_gains_on_held_out_requests_and_prints_its_flag(traffic, tmp_path, capsys):
-    assert fit(traffic, tmp_path, "fit.steps=100", "tree.budget=15") == 0
+    assert fit(traffic, tmp_path, "fit.steps=100", "tree.budget=15", "sweep.served_chain=7") == 0
     lines = capsys.readouterr().out.splitlines()
     (gain,) = (line for line in lines if "gain over adaptive, unfitted" in line)
     assert float(gain.split(": ")[1].split()[0]) > 1.5
@@ -113,6 +150,12 @@ def test_a_fit_gains_on_held_out_requests_and_prints_its_flag(traffic, tmp_path,
     assert json.loads(config)["speculator_options"] == {"tree": "adaptive", "head": str(head)}
     assert stat.S_IMODE(head.stat().st_mode) == 0o600
     assert AdaptiveHead.load(head, 20_000).sources.noise
+    saved = json.loads((tmp_path / "fit.json").read_text())
+    assert saved["gains"]["ddtree"]["low"] > 1 and saved["plan"]["served_chain"] == 7
+
+    options = [f"drafter.head={head}", "diagnose.report=false", "diagnose.estimate_tokens=500"]
+    assert diagnose(traffic, tmp_path / "diagnosis", *options) == 0
+    assert lines[-1] in capsys.readouterr().out.splitlines()
 
 
 def test_a_prompt_that_was_sent_twice_stays_on_one_side(traffic):

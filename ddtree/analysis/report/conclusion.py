@@ -3,7 +3,10 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from ddtree.serving.flags import speculative_flag
+
 from ..diagnosis.verdict import NO_CLIFF, Verdict
+from ..plan import Plan
 from ..recommendation import Recommendation
 from .page import Section
 from .tables import Table
@@ -17,11 +20,7 @@ ENGINE_TIMES = (
     SWEEP_TIMES + "Rounds were timed in ddtree's own engine ({device}); a server's costs can differ."
 )
 VLLM_TIMES = SWEEP_TIMES + "Steps were timed on made-up requests in {device}."
-SERVER_TIMES = (
-    "Speeds are predicted from estimated accept lengths and the steps that the server timed at its start "
-    "({device}), without prefill. Their intervals cover only the choice of requests. Every tree is charged "
-    "what the served one cost at the same number of nodes."
-)
+SERVER_TIMES = "Speeds are predicted from estimated accept lengths and the server's own steps ({device})."
 
 
 def verdict_section(verdict: Verdict, about: Sequence[str], name: str = "verdict") -> Section:
@@ -29,12 +28,37 @@ def verdict_section(verdict: Verdict, about: Sequence[str], name: str = "verdict
     return Section(name, f"Verdict: {verdict.headline}", text)
 
 
+def plan_section(plan: Plan) -> Section:
+    """The one flag for a server. It is left out if it would lose."""
+    flag = [speculative_flag(plan.speculative_config)]
+    if plan.over_best_chain is None:
+        wanted = {"rounds": plan.missing_rounds, "requests": plan.missing_requests}
+        more = " and ".join(f"{count} more {name}" for name, count in wanted.items() if count)
+        return Section(
+            "recommendation", "What to serve", [f"No speed is given: that needs {more}."], code=flag
+        )
+    pays = plan.over_best_chain.value >= 1
+    text = [
+        f"Serve {plan.tree}, whose size follows the load."
+        if pays
+        else "Serve vLLM's own chain, and no tree.",
+        f"Over this traffic's loads, {plan.tree} is predicted to be {plan.over_best_chain} times as fast as "
+        f"the best fixed chain at each load, and {plan.over_served_chain} times as fast as your chain of "
+        f"{plan.served_chain} tokens (sweep.served_chain).",
+        f"Accept lengths are estimated with each request's own sampling. They are priced with {plan.costs}, "
+        f"whatever the tree, plus an estimate for attention at the mean context of {plan.context:,} tokens. "
+        "Prefill is left out, and intervals cover only the choice of requests.",
+    ]
+    table = Table([{name.replace("_", " "): cell for name, cell in vars(row).items()} for row in plan.loads])
+    return Section("recommendation", "What to serve", text, table=table, code=flag if pays else [])
+
+
 def recommendation_section(
     recommendations: Sequence[Recommendation], device: str, from_server: bool = False
 ) -> Section:
     sweep_times = VLLM_TIMES if device.startswith("vLLM") else ENGINE_TIMES
     text = [(SERVER_TIMES if from_server else sweep_times).format(device=device)]
-    text += [line for each in recommendations if each.runner_up for line in _reasons(each, from_server)]
+    text += [line for each in recommendations if each.runner_up for line in _reasons(each)]
     if any(each.speculative_config for each in recommendations):
         text.append(AUTO_SIZE)
     rows = [
@@ -53,17 +77,14 @@ def recommendation_section(
     return Section("recommendation", "What to serve", text, table=Table(rows), code=code)
 
 
-def _reasons(chosen: Recommendation, from_server: bool) -> Iterator[str]:
+def _reasons(chosen: Recommendation) -> Iterator[str]:
     yield f"With {chosen.concurrency} at once and a context of {chosen.context}, serve {chosen.label}."
     if rival := chosen.runner_up:
         is_noise = rival.tokens_per_s >= chosen.tokens_per_s
         why = " That difference is noise, so the simpler setting is preferred." if is_noise else ""
         yield f"- It is {rival.gain} times as fast as the runner-up, {rival.label}.{why}"
     chain = chosen.served_chain
-    if from_server:
-        if chain and chain.shape != chosen.shape:
-            yield f"- It is {chain.gain} times as fast as a chain of {chain.nodes} tokens."
-    elif chain is None:
+    if chain is None:
         yield "- No chain was swept; set sweep.served_chain to compare with the one that you serve."
     elif chain.shape == chosen.shape:
         yield "- It is the chain that is taken to be served today (sweep.served_chain)."

@@ -23,7 +23,6 @@ OLD_RULES = (
     "This verdict is that of version 0.1.0, whose rules miss mild steps and declines. Run the sweep again in "
     "its folder to judge its stored counts anew."
 )
-SERVER_STEPS = "the served tree's steps at the server's start, linear between the loads that it timed."
 POOLED = "This result has no counts by prompt for the other trees, so their bands take rounds as independent."
 
 
@@ -196,12 +195,8 @@ def _grid(result: SweepResult) -> Iterator[Section]:
     if not result.is_estimate and (figure := width_by_block(points, result.diagnosed)):
         yield Section("width_by_block", "Width and block size", figure=figure)
     if costs:
-        how = (
-            SERVER_STEPS
-            if result.is_estimate
-            else "medians of interleaved rounds, with the lowest and highest."
-        )
-        text = [f"Measured on {result.device}: {how}"]
+        how = "" if result.is_estimate else ": medians of interleaved rounds, with the lowest and highest"
+        text = [f"Measured on {result.device}{how}."]
         yield Section("cost", "The cost of a round", text, round_cost(costs), Table([vars(c) for c in costs]))
 
 

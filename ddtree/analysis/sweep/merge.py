@@ -8,10 +8,10 @@ import numpy as np
 
 from ddtree.files import damaged
 
-from ..acceptance import Acceptance
+from ..acceptance import Acceptance, reach_counts
 from ..diagnosis import Tally, judge, summarise
 from ..speeds import PointResult
-from ..statistics import Bootstrap, Estimate
+from ..statistics import Bootstrap
 from .example import ExampleRound
 from .prompt import Point, PromptResult
 from .result import SweepResult, TreeCurve, compared
@@ -62,7 +62,10 @@ def merge(
         method="replay" if tallies else "live",
         drafter=diagnosed.facts,
         diagnosed=diagnosed.setting,
-        points=[_point_result(*each) for each in zip(points, totals, draws.T, strict=True)],
+        points=[
+            PointResult.of(setting, reach_counts([counts])[0], drawn)
+            for setting, counts, drawn in zip(settings, totals, draws.T, strict=True)
+        ],
         curves=[
             TreeCurve(**vars(settings[place]), acceptance=Acceptance.of(histograms, 0, conversations))
             for place, histograms in shown.items()
@@ -87,17 +90,3 @@ def _read(file: Path, points: Sequence[Point], diagnosed: Point) -> PromptResult
     if diagnosed.facts.replayable and not (prompt.tally and prompt.example):
         raise damaged(file, "it has no tally or no example")
     return prompt
-
-
-def _point_result(point: Point, counts: np.ndarray, draws: np.ndarray) -> PointResult:
-    """`counts` is the histogram of all its rounds."""
-    interval = Estimate.of(draws)
-    return PointResult(
-        **vars(point.setting),
-        tokens=int(counts @ np.arange(1, len(counts) + 1)),
-        rounds=int(counts.sum()),
-        accept_length=float(draws[0]),
-        low=interval.low,
-        high=interval.high,
-        survival=(1 - counts.cumsum()[:-1] / counts.sum()).round(4).tolist(),
-    )
