@@ -15,7 +15,7 @@ def histogram(accept_lengths: Sequence[int] | np.ndarray) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Acceptance:
+class AcceptCurve:
     """Item d - 1 of a list is depth d. A round's last token is the target's own, and has no depth."""
 
     rounds: int
@@ -29,14 +29,14 @@ class Acceptance:
     @staticmethod
     def of(
         histograms: Sequence[Histogram], depth: int = 0, conversations: Sequence[int] = ()
-    ) -> "Acceptance":
+    ) -> "AcceptCurve":
         """From a histogram for each prompt, down to at least `depth`."""
         reached = Bootstrap(len(histograms), conversations).totals(reach_counts(histograms, depth))
         rounds = reached[:, 0]
         tokens = reached.sum(1)
         depths = range(1, reached.shape[1])
         given = [Estimate.share(reached[:, d], reached[:, d - 1]) for d in depths]
-        return Acceptance(
+        return AcceptCurve(
             rounds=int(rounds[0]),
             tokens=int(tokens[0]),
             accept_length=float(tokens[0] / rounds[0]),
@@ -47,10 +47,10 @@ class Acceptance:
         )
 
     @staticmethod
-    def pooled(rounds: int, survival: Sequence[float]) -> "Acceptance":
+    def pooled(rounds: int, survival: Sequence[float]) -> "AcceptCurve":
         """From totals that don't tell prompts apart, so that its intervals take rounds as independent."""
         reached = np.rint(np.array([1, *survival]) * rounds).astype(int)
-        return Acceptance.of([(-np.diff(reached, append=0)).tolist()])
+        return AcceptCurve.of([(-np.diff(reached, append=0)).tolist()])
 
 
 def reach_counts(histograms: Sequence[Histogram], depth: int = 0) -> np.ndarray:

@@ -13,7 +13,7 @@ from ddtree.recordings import DrafterFacts, LazyTraces, Recording, Rounds, Trace
 from ddtree.recordings.served import AS_SERVED, ServedRecording, ServedTrace, is_served, served_recording
 from ddtree.recordings.splits import Markers
 
-from .acceptance import Acceptance, histogram, paired_gain
+from .acceptance import AcceptCurve, histogram, paired_gain
 from .diagnosis import Diagnosis, Verdict, judge, summarise, tally
 from .estimate import estimate
 from .replay import replay as replay_trace
@@ -26,7 +26,7 @@ Head = AdaptiveHead | str | Path | None
 
 
 @dataclass(frozen=True)
-class Replayed(Acceptance):
+class Replayed(AcceptCurve):
     accept_lengths: list[list[int]] = field(repr=False)  # for each trace, the tokens that each round emitted
     is_estimate: bool = False  # as it is for any tree on a server's traces, unless that is "served"
 
@@ -75,7 +75,7 @@ def replay(
     """The rounds that live decoding with this tree would run."""
     replayed = _replay_each(recording, tree, budget, width, head)
     accept_lengths = [rounds.emitted.tolist() for _, rounds in replayed.each]
-    acceptance = Acceptance.of([histogram(own) for own in accept_lengths], replayed.builder.max_depth)
+    acceptance = AcceptCurve.of([histogram(own) for own in accept_lengths], replayed.builder.max_depth)
     return Replayed(**vars(acceptance), accept_lengths=accept_lengths, is_estimate=replayed.is_estimate)
 
 

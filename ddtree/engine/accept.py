@@ -1,4 +1,4 @@
-"""Acceptance: draw the target's token at the root, and follow the tree for as long as it holds the draw."""
+"""AcceptCurve: draw the target's token at the root, and follow the tree for as long as it holds the draw."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """The report of `+experiment=ablation`."""
 
-from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.report import Chapter, Report, Table, from_stored
 
 from .figures import depth_curves, ingredient_gains
 from .result import ABLATION_FILE, DEEP, AblationResult
@@ -28,7 +28,7 @@ def ablation_report(result: AblationResult) -> Report:
     first = result.samplings[0]
     text = ["Accept lengths by exact replay, with 95% intervals bootstrapped over prompts."]
     figure = depth_curves(first.curves, f"{result.title}, {first.name}")
-    sections = [Section("adaptive_vs_depth", "The adaptive tree against ddtree", text, figure, Table(groups))]
+    sections = [Chapter("adaptive_vs_depth", "The adaptive tree against ddtree", text, figure, Table(groups))]
 
     if by_sampling := {each.name: each.ingredients for each in result.samplings if each.ingredients}:
         ingredients = [
@@ -38,7 +38,7 @@ def ablation_report(result: AblationResult) -> Report:
             for row in rows
         ]
         figure = ingredient_gains(by_sampling, result.title)
-        sections.append(Section("ingredients", "Each ingredient", (), figure, Table(ingredients)))
+        sections.append(Chapter("ingredients", "Each ingredient", (), figure, Table(ingredients)))
     return Report(result.title, sections)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 from tqdm import tqdm
 
-from ddtree.analysis.acceptance import Acceptance, accept_length_draws, histogram, paired_gain, reach_counts
+from ddtree.analysis.acceptance import AcceptCurve, accept_length_draws, histogram, paired_gain, reach_counts
 from ddtree.analysis.replay import replay
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.statistics import Bootstrap, Estimate, ratio
@@ -185,7 +185,7 @@ class _Arms:
     def curves(self, budget: int) -> dict[str, list[Estimate]]:
         everything = range(len(self.recording))
         return {
-            arm: Acceptance.of(self.histograms(arm, budget, everything)).survival_intervals
+            arm: AcceptCurve.of(self.histograms(arm, budget, everything)).survival_intervals
             for arm in COMPARED
         }
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from ddtree.analysis.acceptance import Acceptance
-from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.acceptance import AcceptCurve
+from ddtree.analysis.report import Chapter, Report, Table, from_stored
 from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
 from ddtree.analysis.report.page import thinking_mode
 
@@ -27,7 +27,7 @@ def compare_report(summary: Summary) -> Report:
     arms = summary.arms
     drafting = {name: arm for name, arm in arms.items() if arm.survival}
     curves = [
-        Curve(name, name, arm.acceptance or Acceptance.pooled(arm.rounds, arm.survival))
+        Curve(name, name, arm.acceptance or AcceptCurve.pooled(arm.rounds, arm.survival))
         for name, arm in drafting.items()
     ]
     shares = [
@@ -37,8 +37,8 @@ def compare_report(summary: Summary) -> Report:
     ]
     about_speed = _about_replay(summary) or "Tokens per second include prefill."
     sections = [
-        Section("arms", "Speed", [about_speed], table=arms_table(arms)),
-        Section(
+        Chapter("arms", "Speed", [about_speed], table=arms_table(arms)),
+        Chapter(
             "acceptance_vs_depth",
             "Acceptance versus depth",
             ["To learn why a curve falls, run the same command with +experiment=sweep."],
@@ -49,7 +49,7 @@ def compare_report(summary: Summary) -> Report:
     if parts := [row for name, arm in drafting.items() for row in _split_rows(name, arm)]:
         parts.sort(key=lambda row: str(row["split"]))
         text = [f"Thinking: {thinking_mode(summary.enable_thinking)}."]
-        sections.append(Section("splits", "By kind of text", text, table=Table(parts)))
+        sections.append(Chapter("splits", "By kind of text", text, table=Table(parts)))
     if differences := _differences_section(arms):
         sections.append(differences)
     return Report(summary.title, sections)
@@ -133,7 +133,7 @@ def _split_rows(name: str, arm: Arm) -> Iterator[dict[str, object]]:
             }
 
 
-def _differences_section(arms: Mapping[str, Arm], limit: int | None = None) -> Section | None:
+def _differences_section(arms: Mapping[str, Arm], limit: int | None = None) -> Chapter | None:
     """The `limit` largest gaps of each arm, or all of them."""
     rows = [
         {
@@ -150,7 +150,7 @@ def _differences_section(arms: Mapping[str, Arm], limit: int | None = None) -> S
         for found in sorted(arm.differences, key=lambda found: (found.is_near_tie, -found.gap))[:limit]
     ]
     title = "Where outputs first leave plain decoding"
-    return Section("differences", title, [ROUNDING], table=Table(rows)) if rows else None
+    return Chapter("differences", title, [ROUNDING], table=Table(rows)) if rows else None
 
 
 REPORTS = {SUMMARY_FILE: from_stored(Summary, compare_report)}

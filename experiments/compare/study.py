@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ddtree.analysis.acceptance import Acceptance, histogram
+from ddtree.analysis.acceptance import AcceptCurve, histogram
 from ddtree.analysis.diagnosis.lossless import Difference, first_difference
 from ddtree.analysis.report.decoded import Decoded, write_decoded
 from ddtree.analysis.sweep.example import decode
@@ -143,7 +143,7 @@ def _arm(
         sources=by_source(rows, depth),
         phases=splits.pop("phase"),
         splits=splits,
-        acceptance=Acceptance.of([histogram(row.accept_lengths) for row in rows], depth, conversations),
+        acceptance=AcceptCurve.of([histogram(row.accept_lengths) for row in rows], depth, conversations),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
-from ddtree.analysis.acceptance import Acceptance, accept_length_draws, histogram, reach_counts
+from ddtree.analysis.acceptance import AcceptCurve, accept_length_draws, histogram, reach_counts
 from ddtree.analysis.diagnosis.lossless import Difference
 from ddtree.analysis.statistics import Estimate, Number
 from ddtree.recordings import Rounds
@@ -79,7 +79,7 @@ class Arm(Totals):
     phases: dict[str, Part]
     # Version 0.1.0 stored neither of these.
     splits: dict[str, dict[str, Part]] = field(default_factory=dict)  # by kind and label
-    acceptance: Acceptance | None = None
+    acceptance: AcceptCurve | None = None
     predicted: Predicted | None = None
 
     @model_serializer(mode="wrap")

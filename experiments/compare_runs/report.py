@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
-from ddtree.analysis.acceptance import Acceptance
-from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.acceptance import AcceptCurve
+from ddtree.analysis.report import Chapter, Report, Table, from_stored
 from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
 from ddtree.analysis.report.grid import node_axis, plot_accept_lengths
 from ddtree.analysis.report.style import DASHES, legend_below, literal, new_figure, styled
@@ -29,7 +29,7 @@ class Gain:
 class TreeResult:
     tree: str
     nodes: int | None
-    acceptance: Acceptance
+    acceptance: AcceptCurve
     tokens_per_s: float | None
     gain: Gain | None  # None in the first run
 
@@ -68,18 +68,18 @@ def comparison_report(result: Comparison) -> Report:
         if series.nodes != 0
     ]
     sections = [
-        Section("runs", "The runs, and the settings in which they differ", table=Table(about)),
-        Section(
+        Chapter("runs", "The runs, and the settings in which they differ", table=Table(about)),
+        Chapter(
             "gains",
             "Accept length",
             text,
             table=Table([_row(run, series) for run in runs for series in run.trees]),
         ),
-        Section("acceptance_vs_depth", "Acceptance versus depth", note, acceptance_vs_depth(curves)),
+        Chapter("acceptance_vs_depth", "Acceptance versus depth", note, acceptance_vs_depth(curves)),
     ]
     if any(run.points for run in drawn):
         text = ["Each budget at its best width and block size."]
-        sections.append(Section("budget", "Budget", text, _against_budget(drawn)))
+        sections.append(Chapter("budget", "Budget", text, _against_budget(drawn)))
     return Report(f"Runs compared with {runs[0].name}", sections)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ddtree.analysis.acceptance import Acceptance, histogram
+from ddtree.analysis.acceptance import AcceptCurve, histogram
 from ddtree.analysis.diagnosis import Verdict
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.speeds import PointResult
@@ -26,7 +26,7 @@ class Series:
     """One tree of one run."""
 
     nodes: int | None  # A server's counters don't say.
-    acceptance: Acceptance
+    acceptance: AcceptCurve
     histograms: list[list[int]] = field(default_factory=list)  # of each prompt's rounds, if they were stored
     tokens_per_s: float | None = None  # Only the main job measures this.
 
@@ -123,7 +123,7 @@ def _read_sweep(folder: Path, settings: dict[str, Any]) -> Run:
         for index, histograms in shown.items():
             histograms.append(prompt.histograms[index])
     trees = {
-        result.points[index].tree: Series(result.points[index].nodes, Acceptance.of(histograms), histograms)
+        result.points[index].tree: Series(result.points[index].nodes, AcceptCurve.of(histograms), histograms)
         for index, histograms in shown.items()
     }
     return Run(
@@ -147,7 +147,7 @@ def _read_counters(folder: Path, settings: dict[str, Any]) -> Run:
     for model, arm in result.arms.items():
         tree = "ddtree" if model in result.trees else "chain"
         name = tree if len(result.arms) == 1 else f"{tree} of {model}"
-        trees[name] = Series(None, Acceptance.pooled(arm.rounds, arm.survival))
+        trees[name] = Series(None, AcceptCurve.pooled(arm.rounds, arm.survival))
     return Run(settings, trees, None, verdict="; ".join(each.headline for each in result.verdicts.values()))
 
 
@@ -167,7 +167,7 @@ def _read_job(folder: Path, settings: dict[str, Any]) -> Run:
         if len(of_arm) != arm.prompts:
             raise damaged(file, f"it has {len(of_arm)} rows of {name}, not {arm.prompts}", advice)
         histograms = [histogram(row.accept_lengths) for row in of_arm]
-        trees[name] = Series(arm.budget, Acceptance.of(histograms), histograms, arm.tokens_per_s)
+        trees[name] = Series(arm.budget, AcceptCurve.of(histograms), histograms, arm.tokens_per_s)
     return Run(settings, trees, len(of_arm), [row.key for row in of_arm])
 
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-
 from ddtree.analysis.acceptance import paired_gain
 from ddtree.analysis.report import RESULT_FORMAT, Report
 from ddtree.analysis.statistics import Estimate

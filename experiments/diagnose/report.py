@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddtree.analysis.plan import Plan
-from ddtree.analysis.report import Report, Section, from_stored
+from ddtree.analysis.report import Chapter, Report, from_stored
 from ddtree.analysis.report.conclusion import plan_section
 from ddtree.analysis.report.sweep import conclusion, sweep_report
 from ddtree.analysis.sweep.result import SweepResult
@@ -47,7 +47,7 @@ def diagnosis_report(result: DiagnosisResult, whole: bool = True) -> Report:
     rest = sweep_report(result) if whole else conclusion(result)
     if result.traffic is None:
         return rest
-    about = Section("recording", "The recording", list(_about(result.traffic, result.prompts)))
+    about = Chapter("recording", "The recording", list(_about(result.traffic, result.prompts)))
     verdict, *others = rest.sections
     advice = [plan_section(result.plan)] if result.plan else []
     return Report(result.title, [about, verdict, *advice, *others])

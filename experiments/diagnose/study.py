@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddtree.analysis.acceptance import Acceptance, accept_length_draws, reach_counts
+from ddtree.analysis.acceptance import AcceptCurve, accept_length_draws, reach_counts
 from ddtree.analysis.api import Findings, diagnose, load_recording
 from ddtree.analysis.plan import own_chain, plan
 from ddtree.analysis.points import estimate_points, sample
@@ -104,7 +104,7 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
         markers=recording.markers,
         diagnosed=diagnosed,
         points=results,
-        curves=[TreeCurve(**vars(setting), acceptance=Acceptance.of(points[setting])) for setting in drawn],
+        curves=[TreeCurve(**vars(setting), acceptance=AcceptCurve.of(points[setting])) for setting in drawn],
         diagnosis=findings.diagnosis,
         verdict=findings.verdict,
         device=server.device,

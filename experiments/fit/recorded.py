@@ -12,7 +12,7 @@ from tqdm import tqdm
 from ddtree.analysis.api import load_recording, replay
 from ddtree.analysis.plan import Plan, own_chain, plan
 from ddtree.analysis.points import estimate_points
-from ddtree.analysis.report import RESULT_FORMAT, Report, Section
+from ddtree.analysis.report import RESULT_FORMAT, Chapter, Report
 from ddtree.analysis.report.conclusion import plan_section
 from ddtree.analysis.statistics import Estimate
 from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
@@ -203,7 +203,7 @@ def _figures(held_out: ServedRecording, head: AdaptiveHead, budget: int, advice:
     return FitResult(budget, new.accept_length_interval, gains, advice)
 
 
-def _gains_section(result: FitResult) -> Section:
+def _gains_section(result: FitResult) -> Chapter:
     text = [
         f"Estimated at budget {result.budget}, with 95% intervals over requests.",
         f"adaptive with the new head: accept length {result.accept_length}",
@@ -211,4 +211,4 @@ def _gains_section(result: FitResult) -> Section:
     ]
     if unclear := [name for name, gain in result.gains.items() if not gain.low > 1]:
         text.append(f"The new head isn't clearly better than {unclear[0]}. Record more before you serve it.")
-    return Section("gains", f"On the {HELD_OUT_SHARE:.0%} of the traffic that was held out", text)
+    return Chapter("gains", f"On the {HELD_OUT_SHARE:.0%} of the traffic that was held out", text)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ddtree.analysis.acceptance import Acceptance
+from ddtree.analysis.acceptance import AcceptCurve
 from ddtree.analysis.diagnosis import Verdict
 from ddtree.analysis.forecast import Forecast
-from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.report import Chapter, Report, Table, from_stored
 from ddtree.analysis.report.conclusion import verdict_section
 from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
 
@@ -29,8 +29,8 @@ class ServedModel:
         return cls(counters.rounds, 1 + sum(survival), survival)
 
     @property
-    def acceptance(self) -> Acceptance:
-        return Acceptance.pooled(self.rounds, self.survival)
+    def acceptance(self) -> AcceptCurve:
+        return AcceptCurve.pooled(self.rounds, self.survival)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def swap_advice(forecast: Forecast) -> str:
 
 def server_report(result: ServerResult, whole: bool = True) -> Report:
     """Without `whole`, only what a terminal shows."""
-    sections: list[Section] = []
+    sections: list[Chapter] = []
     for index, (model, verdict) in enumerate(result.verdicts.items()):
         suffix = f"_{index + 1}" if index else ""
         about = f"For {model}, from {result.arms[model].rounds} rounds."
@@ -90,7 +90,7 @@ def server_report(result: ServerResult, whole: bool = True) -> Report:
     return Report(TITLE, [*sections, _depths(result)] if whole else sections)
 
 
-def _forecast_sections(forecast: Forecast, suffix: str) -> Iterator[Section]:
+def _forecast_sections(forecast: Forecast, suffix: str) -> Iterator[Chapter]:
     text = [
         f"This is no measurement: it replays stand-in drafters that are fitted to the curve. Trees are the "
         f"DDTree paper's, no deeper than the chain's {forecast.depth} tokens. A range's low end is for "
@@ -100,7 +100,7 @@ def _forecast_sections(forecast: Forecast, suffix: str) -> Iterator[Section]:
         {"budget": budget, "accept length": gain.times(forecast.accept_length), "over the chain's": gain}
         for budget, gain in forecast.accept_gain.items()
     ]
-    yield Section(f"accept_gain{suffix}", "Forecast: a tree's accept length", text, table=Table(gains))
+    yield Chapter(f"accept_gain{suffix}", "Forecast: a tree's accept length", text, table=Table(gains))
     text = [
         f"Over the best fixed chain, without prefill. Priced with {forecast.costs}; server.costs takes your "
         "own. Sizes that were not timed are interpolated, and attention on longer contexts is estimated."
@@ -110,10 +110,10 @@ def _forecast_sections(forecast: Forecast, suffix: str) -> Iterator[Section]:
         speeds.setdefault(row.requests, {"requests": row.requests, "nodes": row.nodes})[
             f"context {row.context}"
         ] = row
-    yield Section(f"speed{suffix}", "Forecast: its speed", text, table=Table(list(speeds.values())))
+    yield Chapter(f"speed{suffix}", "Forecast: its speed", text, table=Table(list(speeds.values())))
 
 
-def _proof_section(arm: ServedModel, proof: Proof, suffix: str) -> Section:
+def _proof_section(arm: ServedModel, proof: Proof, suffix: str) -> Chapter:
     text = [
         "Served: " + ", ".join(f"{name} {value}" for name, value in each.items()) + "."
         for each in proof.served
@@ -130,10 +130,10 @@ def _proof_section(arm: ServedModel, proof: Proof, suffix: str) -> Section:
     causes = ", ".join(f"{count} for {cause}" for cause, count in proof.fallbacks.items())
     text.append(f"Fall-backs: {causes or 'none'}.")
     steps = [{"nodes": size or "plain", "steps": count} for size, count in sorted(proof.steps.items())]
-    return Section(f"steps{suffix}", "Is it helping?", text, table=Table(steps) if steps else None)
+    return Chapter(f"steps{suffix}", "Is it helping?", text, table=Table(steps) if steps else None)
 
 
-def _depths(result: ServerResult) -> Section:
+def _depths(result: ServerResult) -> Chapter:
     curves = []
     for index, (model, arm) in enumerate(result.arms.items()):
         curves.append(Curve(model, "ddtree" if model in result.trees else "chain", arm.acceptance, index))
@@ -150,7 +150,7 @@ def _depths(result: ServerResult) -> Section:
     cliff = next((verdict.depth for verdict in result.verdicts.values() if verdict.depth), None)
     text = ["Counters don't say why a round stopped; +experiment=sweep on the same pair does."]
     figure = acceptance_vs_depth(curves, TITLE, cliff=cliff)
-    return Section("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))
+    return Chapter("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))
 
 
 REPORTS = {SERVER_FILE: from_stored(ServerResult, server_report)}

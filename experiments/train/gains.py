@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddtree.analysis.acceptance import Acceptance, Histogram, paired_gain
+from ddtree.analysis.acceptance import AcceptCurve, Histogram, paired_gain
 from ddtree.analysis.report.tables import Table
 from ddtree.analysis.statistics import Estimate
 from ddtree.files import write_stored
@@ -20,8 +20,8 @@ class TrainingGain:
     """On one set of prompts. A new drafter has only an `after`."""
 
     prompts: int
-    before: Acceptance | None
-    after: Acceptance
+    before: AcceptCurve | None
+    after: AcceptCurve
     gain: Estimate | None  # after over before, paired by prompt
 
     @classmethod
@@ -29,9 +29,9 @@ class TrainingGain:
         cls, after: Sequence[Histogram], before: Sequence[Histogram] | None = None, *, depth: int
     ) -> "TrainingGain":
         if before is None:
-            return cls(len(after), None, Acceptance.of(after, depth), None)
+            return cls(len(after), None, AcceptCurve.of(after, depth), None)
         gain = paired_gain(after, before)
-        return cls(len(after), Acceptance.of(before, depth), Acceptance.of(after, depth), gain)
+        return cls(len(after), AcceptCurve.of(before, depth), AcceptCurve.of(after, depth), gain)
 
     @property
     def verdict(self) -> str | None:

@@ -7,7 +7,7 @@ import matplotlib
 import networkx as nx
 import torch
 
-from ddtree.analysis.report import Report, Section, Table
+from ddtree.analysis.report import Chapter, Report, Table
 from ddtree.analysis.report.tree import round_tree
 from ddtree.analysis.sweep.example import ExampleNode, ExampleRound
 from ddtree.tree import Tree
@@ -34,7 +34,7 @@ def test_text_stays_text_in_tables():
 def test_text_stays_text_in_the_page_and_its_figures(tmp_path):
     nodes = [ExampleNode(n, (n - 1) // 2, text, 0.5) for n, text in enumerate(AWKWARD)]
     figure = round_tree(ExampleRound(True, False, "", 7, nodes, [0, 2, 5], "\n你"))
-    section = Section("s", AWKWARD[0], AWKWARD, figure, TABLE, AWKWARD)
+    section = Chapter("s", AWKWARD[0], AWKWARD, figure, TABLE, AWKWARD)
     Report(AWKWARD[0], [section]).write(tmp_path)
     page = (tmp_path / "report.html").read_text()
     for tag in ("p", "pre"):

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from ..acceptance import Acceptance
+from ..acceptance import AcceptCurve
 from ..prices import Size
 from ..statistics import Bootstrap, CountedShare, Estimate, ratio
 from .tally import CAUSES, Counts, Tally, context_names, recall_widths
@@ -82,9 +82,9 @@ class Diagnosis(Overview):
         return [row for row in self.depths if row.recall]
 
     @property
-    def acceptance(self) -> Acceptance:
+    def acceptance(self) -> AcceptCurve:
         """The tree's, in the form that is drawn beside other trees'."""
-        return Acceptance(
+        return AcceptCurve(
             rounds=self.rounds,
             tokens=self.tokens,
             accept_length=self.tokens / self.rounds,

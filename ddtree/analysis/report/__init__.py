@@ -1,6 +1,6 @@
 """Reports, made from a result's JSON alone, so that they can be made again."""
 
-from .page import RESULT_FORMAT, Report, Section, from_stored
+from .page import RESULT_FORMAT, Chapter, Report, from_stored
 from .tables import Table
 
-__all__ = ["RESULT_FORMAT", "Report", "Section", "Table", "from_stored"]
+__all__ = ["RESULT_FORMAT", "Report", "Chapter", "Table", "from_stored"]

@@ -8,7 +8,7 @@ from ddtree.serving.flags import speculative_flag
 from ..diagnosis.verdict import NO_CLIFF, Verdict
 from ..plan import Plan
 from ..recommendation import Recommendation
-from .page import Section
+from .page import Chapter
 from .tables import Table
 
 AUTO_SIZE = 'With "size": "auto" the server takes a smaller tree whenever its own timings favour one.'
@@ -23,18 +23,18 @@ VLLM_TIMES = SWEEP_TIMES + "Steps were timed on made-up requests in {device}."
 SERVER_TIMES = "Speeds are predicted from estimated accept lengths and the server's own steps ({device})."
 
 
-def verdict_section(verdict: Verdict, about: Sequence[str], name: str = "verdict") -> Section:
+def verdict_section(verdict: Verdict, about: Sequence[str], name: str = "verdict") -> Chapter:
     text = [*about, *verdict.evidence, f"Next step: {verdict.next_step}"]
-    return Section(name, f"Verdict: {verdict.headline}", text)
+    return Chapter(name, f"Verdict: {verdict.headline}", text)
 
 
-def plan_section(plan: Plan) -> Section:
+def plan_section(plan: Plan) -> Chapter:
     """The one flag for a server. It is left out if it would lose."""
     flag = [speculative_flag(plan.speculative_config)]
     if plan.over_best_chain is None:
         wanted = {"rounds": plan.missing_rounds, "requests": plan.missing_requests}
         more = " and ".join(f"{count} more {name}" for name, count in wanted.items() if count)
-        return Section(
+        return Chapter(
             "recommendation", "What to serve", [f"No speed is given: that needs {more}."], code=flag
         )
     pays = plan.over_best_chain.value >= 1
@@ -50,12 +50,12 @@ def plan_section(plan: Plan) -> Section:
         "Prefill is left out, and intervals cover only the choice of requests.",
     ]
     table = Table([{name.replace("_", " "): cell for name, cell in vars(row).items()} for row in plan.loads])
-    return Section("recommendation", "What to serve", text, table=table, code=flag if pays else [])
+    return Chapter("recommendation", "What to serve", text, table=table, code=flag if pays else [])
 
 
 def recommendation_section(
     recommendations: Sequence[Recommendation], device: str, from_server: bool = False
-) -> Section:
+) -> Chapter:
     sweep_times = VLLM_TIMES if device.startswith("vLLM") else ENGINE_TIMES
     text = [(SERVER_TIMES if from_server else sweep_times).format(device=device)]
     text += [line for each in recommendations if each.runner_up for line in _reasons(each)]
@@ -74,7 +74,7 @@ def recommendation_section(
         for each in recommendations
     ]
     code = [_command(each) for each in recommendations]
-    return Section("recommendation", "What to serve", text, table=Table(rows), code=code)
+    return Chapter("recommendation", "What to serve", text, table=Table(rows), code=code)
 
 
 def _reasons(chosen: Recommendation) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..acceptance import Acceptance
+from ..acceptance import AcceptCurve
 from ..diagnosis.summary import Depth
 from ..statistics import CountedShare, Estimate
 from .style import DASHES, GUIDE, depth_axis, legend_below, literal, new_figure, plot_band, styled, tree_style
@@ -20,7 +20,7 @@ SHARE_LIMITS = (-0.02, 1.02)
 class Curve:
     label: str
     tree: str
-    acceptance: Acceptance
+    acceptance: AcceptCurve
     run: int = 0  # Curves of one tree from several runs differ in their dashes.
 
 

@@ -76,7 +76,7 @@ summary { cursor: pointer; color: #555; font-size: .9rem; }
 
 
 @dataclass(frozen=True)
-class Section:
+class Chapter:
     name: str  # of its figure's and its table's files
     title: str
     text: Sequence[str] = ()
@@ -88,7 +88,7 @@ class Section:
 @dataclass(frozen=True)
 class Report:
     title: str
-    sections: Sequence[Section]
+    sections: Sequence[Chapter]
 
     def text(self) -> str:
         """All but the figures, for a terminal."""

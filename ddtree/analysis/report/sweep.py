@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..acceptance import Acceptance
+from ..acceptance import AcceptCurve
 from ..diagnosis import Diagnosis
 from ..speeds import Setting, loads, predict
 from ..sweep.result import SweepResult, compared
@@ -10,7 +10,7 @@ from .conclusion import recommendation_section, verdict_section
 from .depth import Curve, acceptance_vs_depth
 from .diagnosis import calibration, recall, splits, stop_causes
 from .grid import against_budget, round_cost, width_by_block
-from .page import Report, Section, thinking_mode
+from .page import Chapter, Report, thinking_mode
 from .tables import Table
 from .tree import round_tree
 
@@ -44,7 +44,7 @@ def conclusion(result: SweepResult) -> Report:
         about += [OLD_RULES] if result.diagnosis.trend is None else []
         sections = [verdict_section(result.verdict, about)]
     else:
-        sections = [Section("verdict", "No verdict", [LIVE])]
+        sections = [Chapter("verdict", "No verdict", [LIVE])]
     if result.recommendations:
         sections.append(
             recommendation_section(result.recommendations, str(result.device), result.is_estimate)
@@ -75,10 +75,10 @@ def _asked(setting: Setting) -> dict[str, object]:
 
 def _curves(result: SweepResult) -> list[Curve]:
     """The diagnosed setting, and each other tree at its nearest to that."""
-    shown: list[tuple[Setting, Acceptance]] = [(curve, curve.acceptance) for curve in result.curves]
+    shown: list[tuple[Setting, AcceptCurve]] = [(curve, curve.acceptance) for curve in result.curves]
     if not shown:
         points = [result.points[place] for place in compared(list(result.points), result.diagnosed)]
-        shown = [(point, Acceptance.pooled(point.rounds, point.survival)) for point in points]
+        shown = [(point, AcceptCurve.pooled(point.rounds, point.survival)) for point in points]
     mark = " (estimate)" if result.is_estimate else ""
     curves = {
         own.tree: Curve(f"{own.tree}, {own.nodes} nodes{mark}", own.tree, found) for own, found in shown
@@ -90,7 +90,7 @@ def _curves(result: SweepResult) -> list[Curve]:
     return list(curves.values())
 
 
-def _depths(result: SweepResult) -> Section:
+def _depths(result: SweepResult) -> Chapter:
     text = [
         "The left curves fall even when nothing is wrong. A cliff shows on the right: where only a tree "
         "falls, its budget ran out; where the first choice falls too, the drafter fails. The other trees are "
@@ -99,7 +99,7 @@ def _depths(result: SweepResult) -> Section:
     text += [] if result.curves else [POOLED]
     if result.diagnosis is None or result.verdict is None:
         figure = acceptance_vs_depth(_curves(result), result.title)
-        return Section("acceptance_vs_depth", "Acceptance versus depth", text, figure)
+        return Chapter("acceptance_vs_depth", "Acceptance versus depth", text, figure)
     figure = acceptance_vs_depth(
         _curves(result), result.title, result.diagnosis.drafted, result.verdict.depth
     )
@@ -119,10 +119,10 @@ def _depths(result: SweepResult) -> Section:
         if row.tried or row.first_tried
     ]
     text.append(f"The table is of {result.diagnosed_label}.")
-    return Section("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))
+    return Chapter("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))
 
 
-def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Section]:
+def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Chapter]:
     stops = [
         {"depth": depth, **dict(zip(diagnosis.stops, counts, strict=True))}
         for depth, counts in enumerate(zip(*diagnosis.stops.values(), strict=True), 1)
@@ -130,7 +130,7 @@ def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Section]:
     ]
     text = ["A round stops at the first depth that it doesn't accept."]
     figure = stop_causes(diagnosis.stops, result.diagnosed_label)
-    yield Section("stop_causes", "Why rounds stopped", text, figure, Table(stops))
+    yield Chapter("stop_causes", "Why rounds stopped", text, figure, Table(stops))
 
     ceilings = ", ".join(f"{v.value:.2f} at width {k}" for k, v in diagnosis.ceilings.items() if k != "tree")
     text = [
@@ -143,14 +143,14 @@ def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Section]:
         for row in diagnosis.drafted
         if row.seen
     ]
-    yield Section("recall", "Top-k recall and the ceiling", text, recall(diagnosis.drafted), Table(recalls))
+    yield Chapter("recall", "Top-k recall and the ceiling", text, recall(diagnosis.drafted), Table(recalls))
 
     text = ["Above the diagonal, the drafter is under-confident, and best-first trees stay too shallow."]
     bins = [
         {"stated": each.stated, "drafts": each.count, "right": each.right} for each in diagnosis.calibration
     ]
     figure = calibration(diagnosis.calibration, diagnosis.drafted)
-    yield Section("calibration", "Calibration", text, figure, Table(bins))
+    yield Chapter("calibration", "Calibration", text, figure, Table(bins))
 
     parts = [
         {"split": kind, "part": label, "prompts": part.prompts, "rounds": part.rounds}
@@ -160,7 +160,7 @@ def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Section]:
     ]
     window = result.drafter.window
     text = [f"The drafter's window is {window} tokens." if window else "The drafter has no attention window."]
-    yield Section("splits", "By kind of text", text, splits(diagnosis.splits), Table(parts))
+    yield Chapter("splits", "By kind of text", text, splits(diagnosis.splits), Table(parts))
 
     if example := result.example:
         kind = "that left the first choices" if example.branches else "of the run"
@@ -168,10 +168,10 @@ def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Section]:
         if len(example.nodes) - 1 < example.size:
             text.append(f"It shows {len(example.nodes) - 1} of {example.size} drafted nodes.")
         context = [f"The output before it: {example.context}"] if example.context else []
-        yield Section("tree", "One round", text, round_tree(example), code=context)
+        yield Chapter("tree", "One round", text, round_tree(example), code=context)
 
 
-def _grid(result: SweepResult) -> Iterator[Section]:
+def _grid(result: SweepResult) -> Iterator[Chapter]:
     points = result.points
     costs = result.costs
     first_context = [load for load in loads(costs) if load[1] == costs[0].context]
@@ -191,18 +191,18 @@ def _grid(result: SweepResult) -> Iterator[Section]:
     by_budget = against_budget(points, speeds)
     if result.is_estimate:
         by_budget.axes[0].set_ylabel("estimated tokens per round")
-    yield Section("budget", title, text, by_budget, Table(rows))
+    yield Chapter("budget", title, text, by_budget, Table(rows))
     if not result.is_estimate and (figure := width_by_block(points, result.diagnosed)):
-        yield Section("width_by_block", "Width and block size", figure=figure)
+        yield Chapter("width_by_block", "Width and block size", figure=figure)
     if costs:
         how = "" if result.is_estimate else ": medians of interleaved rounds, with the lowest and highest"
         text = [f"Measured on {result.device}{how}."]
-        yield Section("cost", "The cost of a round", text, round_cost(costs), Table([vars(c) for c in costs]))
+        yield Chapter("cost", "The cost of a round", text, round_cost(costs), Table([vars(c) for c in costs]))
 
 
-def _settings(result: SweepResult) -> Section:
+def _settings(result: SweepResult) -> Chapter:
     settings = {"drafter": result.drafter.description, "thinking": thinking_mode(result.enable_thinking)}
     if result.is_estimate:
         del settings["thinking"]  # Each request has its own.
     rows = [{"setting": name, "value": str(value)} for name, value in (settings | result.sampling).items()]
-    return Section("settings", "Settings", ["run.json has all of them."], table=Table(rows))
+    return Chapter("settings", "Settings", ["run.json has all of them."], table=Table(rows))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ddtree.files import damaged
 
-from ..acceptance import Acceptance, reach_counts
+from ..acceptance import AcceptCurve, reach_counts
 from ..diagnosis import Tally, judge, summarise
 from ..speeds import PointResult
 from ..statistics import Bootstrap
@@ -67,7 +67,7 @@ def merge(
             for setting, counts, drawn in zip(settings, totals, draws.T, strict=True)
         ],
         curves=[
-            TreeCurve(**vars(settings[place]), acceptance=Acceptance.of(histograms, 0, conversations))
+            TreeCurve(**vars(settings[place]), acceptance=AcceptCurve.of(histograms, 0, conversations))
             for place, histograms in shown.items()
         ],
         diagnosis=diagnosis,

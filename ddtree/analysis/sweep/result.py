@@ -10,7 +10,7 @@ from ddtree.files import read_stored, write_stored
 from ddtree.recordings import DrafterFacts
 from ddtree.recordings.splits import Markers
 
-from ..acceptance import Acceptance
+from ..acceptance import AcceptCurve
 from ..diagnosis import Diagnosis, Verdict
 from ..recommendation import Recommendation
 from ..speeds import Cost, PointResult, Setting
@@ -23,7 +23,7 @@ ESTIMATE = "estimate"
 
 @dataclass(frozen=True)
 class TreeCurve(Setting):
-    acceptance: Acceptance
+    acceptance: AcceptCurve
 
 
 @dataclass(frozen=True, kw_only=True)

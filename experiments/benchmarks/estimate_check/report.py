@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddtree.analysis.report import Report, Section, Table, from_stored
+from ddtree.analysis.report import Chapter, Report, Table, from_stored
 
 ACCURACY_FILE = "estimate_check.json"
 GOAL = 0.05  # for the error of an estimate
@@ -43,7 +43,7 @@ def accuracy_report(result: AccuracyResult) -> Report:
         for row in result.rows
     ]
     return Report(
-        result.title, [Section("estimate_check", "Estimates against replay", text, table=Table(rows))]
+        result.title, [Chapter("estimate_check", "Estimates against replay", text, table=Table(rows))]
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ddtree.analysis.report.page import Report, Section
+from ddtree.analysis.report.page import Chapter, Report
 from ddtree.analysis.report.tables import Table
 
 
@@ -41,12 +41,12 @@ def speed_report(result: Mapping[str, Any]) -> Report:
         for row in result["profiles"]
     ]
     sections = [
-        Section("speed", "Tokens per second", text, table=Table(speeds)),
-        Section("ratios", "Ratios of those medians", table=Table(ratios)),
-        Section("rounds", "Tokens and time per round", table=Table(rounds)),
+        Chapter("speed", "Tokens per second", text, table=Table(speeds)),
+        Chapter("ratios", "Ratios of those medians", table=Table(ratios)),
+        Chapter("rounds", "Tokens and time per round", table=Table(rounds)),
     ]
     if shares:
-        sections.append(Section("phases", f"Milliseconds per round of {tree}", table=Table(shares)))
+        sections.append(Chapter("phases", f"Milliseconds per round of {tree}", table=Table(shares)))
     return Report(result["title"], sections)
 
 
