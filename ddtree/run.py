@@ -62,16 +62,16 @@ def main() -> None:
         with _exit_on_fault(full_error == "1", "interrupted"):
             if {"-m", "--multirun"} & set(sys.argv) and redact(sys.argv) != sys.argv:
                 raise DDTreeError("--multirun saves its arguments, and one holds a secret; set HF_TOKEN")
-            sys.argv[1:] = map(_adding_vllm_keys, sys.argv[1:])
+            sys.argv[1:] = map(_adding_open_keys, sys.argv[1:])
             job()
     finally:
         os.environ["HYDRA_FULL_ERROR"] = full_error
         warnings.formatwarning = usual_format
 
 
-def _adding_vllm_keys(argument: str) -> str:
-    """Hydra wants a plus before any key that no config lists, and vLLM has hundreds."""
-    return f"++{argument}" if argument.startswith("target.vllm.") else argument
+def _adding_open_keys(argument: str) -> str:
+    """Hydra wants a plus before any key that no config lists, and none lists vLLM's or a builder's."""
+    return f"++{argument}" if argument.startswith(("target.vllm.", "tree.options")) else argument
 
 
 class CompareJobs(Callback):

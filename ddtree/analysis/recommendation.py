@@ -26,6 +26,7 @@ class Deployment:
     head: str | None = None  # a file or "unfitted", if the sweep named one
     shortlist: str | bool | None = None  # a file if one was named, or False for none
     python_paths: dict[str, str] = field(default_factory=dict)  # for users' trees that aren't installed
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)  # by tree
     obstacle: str | None = None  # why the vLLM plugin can't run this drafter as it was measured
 
     def speculative_config(self, setting: Setting) -> dict[str, Any] | None:
@@ -41,6 +42,7 @@ class Deployment:
             block_size=setting.block_size,
             shortlist=self.shortlist,
             head=self.head,
+            options=self.options.get(setting.tree) or None,
         )
         if self.drafter.startswith("shipped:"):
             config["model"] = self.drafter  # Results outlive this installation's path.

@@ -2,9 +2,10 @@
 
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from inspect import signature
+from typing import Any
 
 from ..errors import DDTreeError, whole_number
 from ..tree import DEFAULT_BUDGET, MAX_BUDGET
@@ -39,6 +40,7 @@ class TreeSpec:
     width: int | Sequence[int] | None = None  # the most children of a node; `fixed` takes one per depth
     block_size: int | None = None  # rows of the drafter's block
     instance: Builder | None = None  # a builder that the user has made; see `of`
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # further keywords of a user's class
 
     def __post_init__(self) -> None:
         is_path = isinstance(self.name, str) and IMPORT_PATH.fullmatch(self.name)
@@ -49,6 +51,10 @@ class TreeSpec:
             )
         if self.instance is not None and self.width is not None:
             raise DDTreeError(f"tree {self.name} is a builder object with its own width; leave `width` out")
+        if not isinstance(self.options, Mapping):
+            raise DDTreeError(f"a tree's options are names and values, not {self.options!r}")
+        if self.options and (self.name in TREES or self.instance is not None):
+            raise DDTreeError(f"options are for a builder class of your own, and {self.name} takes none")
         # The class is frozen, so the checked values are stored through `object`.
         if self.budget is not None:
             object.__setattr__(self, "budget", whole_number("budget", self.budget, 0, MAX_BUDGET))
@@ -98,10 +104,11 @@ class TreeSpec:
         except (ImportError, AttributeError, ValueError, SyntaxError) as error:
             raise DDTreeError(f"can't import tree {self.name}: {error}") from error
         try:
-            signature(factory).bind(depth=1, budget=1, width=1)
+            signature(factory).bind(depth=1, budget=1, width=1, **self.options)
         except (TypeError, ValueError) as error:
             raise DDTreeError(
-                f"tree {self.name} must be a class that takes depth, budget and width: {error}"
+                f"tree {self.name} must be a class that takes depth, budget and width, and then its "
+                f"options: {error}"
             ) from error
         return factory
 
@@ -116,7 +123,7 @@ class TreeSpec:
             return factory(depth=depth, budget=budget, width=self.width, head=head or AdaptiveHead.unfitted())
         if self.is_built_in:
             return factory(depth=depth, budget=self.budget, width=self.width)
-        builder = factory(depth=depth, budget=budget, width=self.width)
+        builder = factory(depth=depth, budget=budget, width=self.width, **self.options)
         allowed = budget if self.instance is None else self.budget
         return UserBuilder(self.name, builder, allowed, vocab_size)
 

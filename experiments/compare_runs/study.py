@@ -19,7 +19,7 @@ from .runs import Run, is_comparable, read_run
 MIN_PAIRS = 2
 # These follow from other settings, or change no result.
 UNTELLING = ("prompts", "models", "recordings.", "sweep.shard", "sweep.report")
-OPEN_GROUPS = ("data.chat_template_kwargs.", "sampling.logit_bias.")
+OPEN_GROUPS = ("data.chat_template_kwargs.", "sampling.logit_bias.", "tree.options.")
 
 
 class CompareRunsSettings(Settings):

@@ -14,8 +14,8 @@ class JudgedTree(TreeSettings):
     @model_validator(mode="after")
     def _check(self) -> "JudgedTree":
         if self.name != AS_SERVED:
-            TreeSpec(self.name, self.budget, self.width).factory()
-        elif (self.budget, self.width) != (None, None):
+            TreeSpec(self.name, self.budget, self.width, options=self.options).factory()
+        elif (self.budget, self.width, self.options) != (None, None, {}):
             raise ValueError(
                 "the rounds that were served have their own sizes; name a tree too, as in tree=ddtree"
             )

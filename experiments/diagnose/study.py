@@ -152,7 +152,7 @@ def _judge_named_tree(
     nodes = spec.builder(facts.depth).budget
     setting = Setting(spec.name, spec.budget, settings.tree.width, facts.block_size, nodes)
     head = head if spec.is_adaptive else None
-    return setting, diagnose(recording, spec.name, spec.budget, spec.width, head=head, **options)
+    return setting, diagnose(recording, spec, head=head, **options)
 
 
 def _kind(request: LoggedRequest) -> str:

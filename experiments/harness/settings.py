@@ -131,10 +131,11 @@ class TreeSettings(Section):
     name: str
     budget: Any = None  # `TreeSpec` checks these two, as it does for the API
     width: Any = None
+    options: dict[str, Any] = Field(default={})
 
     @model_validator(mode="after")
     def _check(self) -> "TreeSettings":
-        TreeSpec(self.name, self.budget, self.width).factory()
+        TreeSpec(self.name, self.budget, self.width, options=self.options).factory()
         return self
 
 
@@ -172,7 +173,11 @@ class Settings(Section):
 
     @property
     def tree_spec(self) -> TreeSpec:
-        return TreeSpec(self.tree.name, self.tree.budget, self.tree.width, self.drafter.block_size)
+        return self.spec_of(self.tree.name, self.tree.budget, self.tree.width, self.drafter.block_size)
+
+    def spec_of(self, tree: str, *sizes: Any) -> TreeSpec:
+        """Any tree of the run. `tree.options` go to the configured one, at every size."""
+        return TreeSpec(tree, *sizes, options=self.tree.options if tree == self.tree.name else {})
 
     def arm_spec(self, arm: str) -> TreeSpec:
         """The main job's tree or a baseline. A chain baseline takes the whole block, whatever the budget."""

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from pathlib import Path
 
-from ddtree.builders import TREES, TreeSpec
+from ddtree.builders import TREES
 from ddtree.builders.adaptive import head_file
 from ddtree.experiments.data import Request
 from ddtree.experiments.record.models import Models, backend_of
@@ -38,7 +38,7 @@ def _builder_sources(settings: Settings) -> dict[str, str]:
     fingerprints = {}
     for name in (settings.tree.name, *settings.baselines, *swept):
         if name != "plain" and name not in TREES:
-            module = inspect.getmodule(TreeSpec(name).factory())
+            module = inspect.getmodule(settings.spec_of(name).factory())
             if file := getattr(module, "__file__", None):
                 fingerprints[f"tree {name}"] = fingerprint(Path(file))
     return fingerprints

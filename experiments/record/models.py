@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,8 @@ from ddtree.target import Target, load_target
 from .backend import Backend, EngineBackend
 from .presets import check_models
 from .vllm_backend import VllmBackend
+
+SIZES = ("budget", "width", "block_size")
 
 
 def backend_of(settings: Settings, models: Callable[[], "Models"]) -> Backend:
@@ -80,10 +82,9 @@ class Models:
             "cuda_graphs": settings.target.cuda_graphs,
         }
         if arm != "plain":
-            spec = settings.arm_spec(arm)
-            options |= {"drafter": self.drafter, "tree": arm, "block_size": spec.block_size}
-            options |= {"budget": spec.budget, "width": spec.width}
-        if overrides.get("tree", arm) == "adaptive":
+            sizes = {name: overrides.pop(name) for name in SIZES if name in overrides}
+            options |= {"drafter": self.drafter, "tree": replace(settings.arm_spec(arm), **sizes)}
+        if arm == "adaptive":
             options["head"] = load_head(settings)
         return Engine(self.target, self.tokenizer, **(options | overrides))
 

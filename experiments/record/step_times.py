@@ -105,4 +105,5 @@ def _speculation(settings: Settings, setting: Setting) -> dict[str, Any]:
         shortlist=drafter.shortlist,
         kernels=settings.target.kernels,
         head=drafter.head,
+        options=settings.spec_of(setting.tree).options or None,
     )

@@ -26,6 +26,7 @@ def deployment(settings: SweepSettings, facts: DrafterFacts) -> Deployment:
         head=drafter.head,
         shortlist=drafter.shortlist,
         python_paths={tree: folder for tree, folder in folders.items() if folder},
+        options={settings.tree.name: settings.tree.options},
         obstacle=obstacle,
     )
 

@@ -24,7 +24,7 @@ def make_points(settings: SweepSettings, recorder: Recorder) -> tuple[list[Point
         return Point(spec, facts, spec.builder(facts.depth, head() if spec.is_adaptive else None))
 
     diagnosed = point(settings.tree_spec)
-    specs = settings.sweep.grid()
+    specs = settings.grid()
     if tokens := settings.sweep.served_chain:
         # vLLM drafts a chain with the smallest block that holds it.
         block_size = tokens + diagnosed.facts.block_size - diagnosed.facts.depth

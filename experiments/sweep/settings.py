@@ -30,18 +30,11 @@ class SweepSection(Section):
     report: bool
     served_chain: Size | None = None
 
-    def grid(self) -> list[TreeSpec]:
-        return [
-            TreeSpec(*point) for point in product(self.trees, self.budgets, self.widths, self.block_sizes)
-        ]
-
     @model_validator(mode="after")
     def _check(self) -> "SweepSection":
         size = len(self.trees) * len(self.budgets) * len(self.widths) * len(self.block_sizes)
         if size > MAX_POINTS:
             raise ValueError(f"the sweep has {size} points, and the limit is {MAX_POINTS}")
-        for spec in self.grid():
-            spec.factory()
         if self.shard >= self.shards:
             raise ValueError(f"sweep.shard must be below sweep.shards, which is {self.shards}")
         return self
@@ -57,8 +50,14 @@ class SweepSettings(Settings):
     sweep: SweepSection
     cost: CostSection
 
+    def grid(self) -> list[TreeSpec]:
+        axes = self.sweep.trees, self.sweep.budgets, self.sweep.widths, self.sweep.block_sizes
+        return [self.spec_of(*point) for point in product(*axes)]
+
     @model_validator(mode="after")
     def _check_sweep(self) -> "SweepSettings":
+        for spec in self.grid():
+            spec.factory()
         if self.drafter.path is None:
             raise ValueError("a sweep needs a drafter; set drafter.path")
         if self.tree.budget == 0:

@@ -2,9 +2,9 @@ import csv
 import runpy
 import sys
 from pathlib import Path
-from unittest import mock
 
 import ddtree
+from ddtree.builders import TreeSpec
 from tests.cli import run, write_jsonl
 from tests.experiments.data.common import load
 from tests.tiny import drafter_config, save_drafter, save_target
@@ -39,8 +39,8 @@ def test_the_example_gives_the_same_rounds_live_in_a_sweep_and_in_replay(tmp_pat
     assert replayed.accept_lengths == [output.accept_lengths for output in live]
     assert int(swept["rounds"]) == replayed.rounds < 72
     # The entropy decides some of these trees.
-    with mock.patch("entropy_tree.DISTRUST", 0):
-        assert ddtree.replay(recording, TREE, 30).accept_lengths != replayed.accept_lengths
+    trusting = ddtree.replay(recording, TreeSpec(TREE, 30, options={"distrust": 0}))
+    assert trusting.accept_lengths != replayed.accept_lengths
 
     monkeypatch.setattr(sys, "argv", ["compare_trees.py", "out", "--budget", "30"])
     runpy.run_path(str(EXAMPLES / "compare_trees.py"))

@@ -12,8 +12,8 @@ from tests.serving.harness import BUDGET, greedy, prompt
 class TwoWide:
     """Every node's two best children, a level at a time. It works on the host, as a first attempt would."""
 
-    def __init__(self, depth, budget, width):
-        self.budget, self.width, self.max_depth = budget, 2, depth
+    def __init__(self, depth, budget, width, children):
+        self.budget, self.width, self.max_depth = budget, children, depth
         self.texts = []
         self.first_parent = 0
 
@@ -33,7 +33,7 @@ class TwoWide:
 
 @pytest.fixture(scope="module")
 def served(models):
-    options = dict(tree=f"{__name__}.TwoWide", size="auto")
+    options = dict(tree=f"{__name__}.TwoWide", size="auto", options={"children": 2})
     table = [(1, 1, BUDGET), (2, 3, 5), (4, 4, 0)]
     speculation = dict(speculator_options=options, num_speculative_tokens_per_batch_size=table)
     with models.serve("dense", "dflash", speculation) as engine:

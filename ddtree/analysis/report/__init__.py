@@ -3,4 +3,4 @@
 from .page import RESULT_FORMAT, Chapter, Report, from_stored
 from .tables import Table
 
-__all__ = ["RESULT_FORMAT", "Report", "Chapter", "Table", "from_stored"]
+__all__ = ["RESULT_FORMAT", "Chapter", "Report", "Table", "from_stored"]

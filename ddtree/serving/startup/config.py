@@ -26,7 +26,7 @@ LONGEST_USUAL_CHAIN = 16
 SHARED_EXPERTS_SIZE = 7  # as many rows as vLLM's usual short chain, which a tree of that size can't lose to
 KEPT_TABLE = "kept_table"  # an option of our own making: the user's sizes, where vLLM would drop them
 SIZES = ("auto", "fixed")
-TREE_OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto"}
+TREE_OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto", "options": None}
 OPTIONS = TREE_OPTIONS | DRAFT_OPTIONS | RECORD_OPTIONS
 
 
@@ -66,7 +66,8 @@ class TreeConfig(BlockConfig):
     @property
     def tree(self) -> TreeSpec:
         options = self.options
-        return TreeSpec(options["tree"], self.num_speculative_tokens, options["width"], options["block_size"])
+        sizes = self.num_speculative_tokens, options["width"], options["block_size"]
+        return TreeSpec(options["tree"], *sizes, options=options["options"] or {})
 
     @property
     def table(self) -> list[tuple[int, int, int]] | None:
