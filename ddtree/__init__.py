@@ -37,21 +37,7 @@ _MODULES = {
     "load_recording": ".analysis.api",
     "replay": ".analysis.api",
 }
-__all__ = [
-    "Builder",
-    "DDTreeError",
-    "Delta",
-    "Engine",
-    "History",
-    "Lattice",
-    "Output",
-    "SamplingParams",
-    "Trace",
-    "Tree",
-    "diagnose",
-    "load_recording",
-    "replay",
-]
+__all__ = ["DDTreeError", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

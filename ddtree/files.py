@@ -152,11 +152,11 @@ class NewerFormat(DDTreeError):
     """A later ddtree wrote the file, so it is not to be passed over as damage."""
 
 
-def check_format(file: Path, found: Any, newest: int) -> None:
-    if not str(found).isdecimal() or int(found) < 1:
+def check_format(file: Path, stated: Any, newest: int) -> None:
+    if not str(stated).isdecimal() or int(stated) < 1:
         raise DDTreeError(f"{file} is damaged, or not one of ddtree's files: it has no format number")
-    if int(found) > newest:
-        raise NewerFormat(f"{file} has format {found}, and this ddtree reads up to {newest}; upgrade it")
+    if int(stated) > newest:
+        raise NewerFormat(f"{file} has format {stated}, and this ddtree reads up to {newest}; upgrade it")
 
 
 def sha256_of(content: Any) -> str:

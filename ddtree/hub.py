@@ -54,14 +54,14 @@ def locate(name: str | Path, patterns: tuple[str, ...] = ALL_FILES) -> Path:
     try:
         # Subfolders hold exports and training state, which can be larger than the model.
         with public_files():
-            found = huggingface_hub.snapshot_download(
+            snapshot = huggingface_hub.snapshot_download(
                 repository, revision=wanted or None, allow_patterns=list(patterns), ignore_patterns=["*/*"]
             )
     except Exception as error:  # the hub client's errors share no base class
         raise DDTreeError(
             f"{name} is not a folder, and can't be fetched: {hub_fault(error)}. {WITHOUT_THE_HUB}"
         ) from error
-    return Path(found)
+    return Path(snapshot)
 
 
 def hub_fault(error: Exception) -> str:

@@ -27,20 +27,20 @@ GPU_SCORES = 1 << 26
 
 
 @dataclass(frozen=True)
-class Context:
+class LayerContext:
     """One layer's K and V [S, G, D] for the S positions from `start`."""
 
     k: Tensor
     v: Tensor
     start: int
 
-    def between(self, start: int, end: int) -> "Context":
+    def between(self, start: int, end: int) -> "LayerContext":
         start = max(start, self.start)
         rows = slice(start - self.start, end - self.start)
-        return Context(self.k[rows], self.v[rows], start)
+        return LayerContext(self.k[rows], self.v[rows], start)
 
-    def then(self, later: "Context") -> "Context":
-        return Context(torch.cat([self.k, later.k]), torch.cat([self.v, later.v]), self.start)
+    def then(self, later: "LayerContext") -> "LayerContext":
+        return LayerContext(torch.cat([self.k, later.k]), torch.cat([self.v, later.v]), self.start)
 
 
 class Norm(nn.Module):
@@ -53,7 +53,7 @@ class Norm(nn.Module):
         return rms_norm(x, self.weight, self.eps)
 
 
-class Attention(nn.Module):
+class DraftAttention(nn.Module):
     def __init__(self, config: DraftConfig, index: int) -> None:
         super().__init__()
         self.head_dim = config.head_dim
@@ -76,7 +76,7 @@ class Attention(nn.Module):
         v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
         return rotate(self.k_norm(k), *angles), v
 
-    def forward(self, x: Tensor, context: Context, anchors: Tensor, angles: Angles) -> Tensor:
+    def forward(self, x: Tensor, context: LayerContext, anchors: Tensor, angles: Angles) -> Tensor:
         """x is [A, rows, hidden]: a block at each of `anchors` [A], which sees the context before it."""
         q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
         q = rotate(self.q_norm(q), *angles) * self.head_dim**-0.5
@@ -86,7 +86,7 @@ class Attention(nn.Module):
         groups = zip(*(tensor.split(together) for tensor in (q, k, v, anchors)), strict=True)
         return self.o_proj(torch.cat([self._attend(context, *group) for group in groups]))
 
-    def _attend(self, context: Context, q: Tensor, k: Tensor, v: Tensor, anchors: Tensor) -> Tensor:
+    def _attend(self, context: LayerContext, q: Tensor, k: Tensor, v: Tensor, anchors: Tensor) -> Tensor:
         """[A, rows, H x D]. In the products, g counts KV heads, h a group's heads, r rows, and s keys."""
         context = context.between(self.first_seen(int(anchors.min())), int(anchors.max()))
         row = torch.arange(q.shape[1], device=q.device)
@@ -110,7 +110,7 @@ class Attention(nn.Module):
         return (from_past + from_block).flatten(2)
 
 
-class MLP(nn.Module):
+class DraftMLP(nn.Module):
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
@@ -150,17 +150,17 @@ def within(convolution: Convolution | None, sublayer: Sublayer, x: Tensor) -> Te
     return sublayer(x) if convolution is None else convolution(x, sublayer)
 
 
-class Layer(nn.Module):
+class DraftLayer(nn.Module):
     def __init__(self, config: DraftConfig, index: int) -> None:
         super().__init__()
         self.input_layernorm = Norm(config.hidden_size, config.eps)
-        self.self_attn = Attention(config, index)
+        self.self_attn = DraftAttention(config, index)
         self.post_attention_layernorm = Norm(config.hidden_size, config.eps)
-        self.mlp = MLP(config)
+        self.mlp = DraftMLP(config)
         self.attention_conv = Convolution(config) if config.conv_kernel else None
         self.mlp_conv = Convolution(config) if config.conv_kernel else None
 
-    def forward(self, x: Tensor, context: Context, anchors: Tensor, angles: Angles) -> Tensor:
+    def forward(self, x: Tensor, context: LayerContext, anchors: Tensor, angles: Angles) -> Tensor:
         attention = partial(self.self_attn, context=context, anchors=anchors, angles=angles)
         x = x + within(self.attention_conv, attention, self.input_layernorm(x))
         return x + within(self.mlp_conv, self.mlp, self.post_attention_layernorm(x))
@@ -172,7 +172,7 @@ class Backbone(nn.Module):
         self.config = config
         self.fc = nn.Linear(len(config.taps) * config.hidden_size, config.hidden_size, bias=False)
         self.hidden_norm = Norm(config.hidden_size, config.eps)
-        self.each_layer = [Layer(config, index) for index in range(len(config.windows))]
+        self.each_layer = [DraftLayer(config, index) for index in range(len(config.windows))]
         self.layers = nn.ModuleList(self.each_layer)
         self.norm = Norm(config.hidden_size, config.eps)
         # This is not a buffer, which a cast of the module would round to bfloat16.
@@ -185,15 +185,16 @@ class Backbone(nn.Module):
             return angle.cos(), angle.sin()
         return angle.cos() * self.rope_gain, angle.sin() * self.rope_gain
 
-    def contexts(self, taps: Tensor, start: int) -> list[Context]:
+    def contexts(self, taps: Tensor, start: int) -> list[LayerContext]:
         """Each layer's context for the positions from `start`, given their taps [S, taps x hidden]."""
         features = self.hidden_norm(self.fc(taps))
         angles = self.angles(start + torch.arange(len(taps), device=taps.device))
         return [
-            Context(*layer.self_attn.keys_and_values(features, angles), start) for layer in self.each_layer
+            LayerContext(*layer.self_attn.keys_and_values(features, angles), start)
+            for layer in self.each_layer
         ]
 
-    def forward(self, x: Tensor, contexts: list[Context], anchors: Tensor) -> Tensor:
+    def forward(self, x: Tensor, contexts: list[LayerContext], anchors: Tensor) -> Tensor:
         """From the embeddings of blocks at `anchors` [A] to their hidden states, both [A, rows, hidden]."""
         angles = self.angles(anchors[:, None] + torch.arange(x.shape[1], device=x.device))
         x = x * self.config.embedding_scale

@@ -8,13 +8,13 @@ from torch import Tensor
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
 from ..target.projection import Projection
-from .backbone import Angles, Backbone, Layer, within
+from .backbone import Angles, Backbone, DraftLayer, within
 
 
 class FusedLayer:
     """Activations are [B, rows, hidden], and `kv` is this layer's cache [2, pages, G, page size, D]."""
 
-    def __init__(self, layer: Layer, kernels: Kernels) -> None:
+    def __init__(self, layer: DraftLayer, kernels: Kernels) -> None:
         attention = layer.self_attn
         self.layer = layer
         self.kernels = kernels

@@ -71,11 +71,11 @@ class Selector(nn.Module):
         self.predecessor_codebook = nn.Parameter(torch.zeros(config.vocab_size, config.selector_rank))
         self.successor_codebook = nn.Parameter(torch.zeros(config.vocab_size, config.selector_rank))
 
-    def forward(self, hidden: Tensor, own_logq: Tensor, candidates: Tensor, anchor: Tensor) -> Lattice:
-        """`candidates` and their `own_logq` are [B, depth, K]. State m follows the last depth's m-th."""
+    def forward(self, hidden: Tensor, backbone_logq: Tensor, candidates: Tensor, anchor: Tensor) -> Lattice:
+        """`candidates` and their `backbone_logq` are [B, depth, K]. State m follows the last depth's m-th."""
         parents = torch.cat([anchor[:, None, None].expand(-1, 1, self.top_k), candidates[:, :-1]], 1)
         query = self.predecessor_codebook[parents] * self.hidden_projection(hidden)[:, :, None]
-        scores = own_logq[:, :, None] + query @ self.successor_codebook[candidates].mT
+        scores = backbone_logq[:, :, None] + query @ self.successor_codebook[candidates].mT
         logq = scores.log_softmax(-1).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
         logq, order = logq.sort(descending=True, stable=True)
         tokens = candidates[:, :, None].expand_as(order).gather(3, order)

@@ -57,19 +57,19 @@ class LMDrafter:
         tokens = _readable(self.model, tokens)
         hidden, cache = self._read(tokens)
         depth = torch.arange(self.depth(block_size), device=anchors.device)
-        places = (anchors[:, None] + depth).clamp(max=len(tokens) - 1)  # [A, depth]
-        distinct_places, place_index = places.unique(return_inverse=True)
-        on_text = _candidates(self.model, hidden[distinct_places], width)
-        candidates = Candidates(*(column[place_index] for column in on_text))
-        leaves_text = candidates.tokens[..., 0] != F.pad(tokens[1:], (0, 1), value=-1)[places]
+        positions = (anchors[:, None] + depth).clamp(max=len(tokens) - 1)  # [A, depth]
+        distinct, position_index = positions.unique(return_inverse=True)
+        on_text = _candidates(self.model, hidden[distinct], width)
+        candidates = Candidates(*(column[position_index] for column in on_text))
+        leaves_text = candidates.tokens[..., 0] != F.pad(tokens[1:], (0, 1), value=-1)[positions]
         leaves_text[:, -1] = False  # Nothing is drafted after the last depth.
 
         has_left, last_on_text = leaves_text.max(1)
         if has_left.any():
-            forks, branch = place_index[has_left, last_on_text[has_left]].unique(return_inverse=True)
+            forks, branch = position_index[has_left, last_on_text[has_left]].unique(return_inverse=True)
             grow = self._branches_in_turn if cache.state.numel() else self._branches
             parts = [
-                grow(tokens, cache, distinct_places[part], on_text.tokens[part, 0], len(depth) - 1, width)
+                grow(tokens, cache, distinct[part], on_text.tokens[part, 0], len(depth) - 1, width)
                 for part in forks.split(BRANCHES_PER_PASS)
             ]
             step = depth - last_on_text[has_left, None] - 1
@@ -161,8 +161,8 @@ class LMState:
         position = history.position
         self.waiting.clamp_(max=position)  # Timing a round moves the position back.
         start = position - self.waiting
-        places = start[:, None] + torch.arange(self.rows, device=start.device)
-        recent = history.tokens.gather(1, places.minimum(position[:, None]))
+        positions = start[:, None] + torch.arange(self.rows, device=start.device)
+        recent = history.tokens.gather(1, positions.minimum(position[:, None]))
         hidden = self._take_in(recent, start, history.max_position, self.waiting)
         at_anchor = _candidates(model, hidden.take_along_dim(self.waiting[:, None, None], 1)[:, 0], width)
         self.waiting.zero_()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..target import Target
 from ..tree import Lattice
-from .backbone import Context
+from .backbone import LayerContext
 from .base import Drafter
 from .block import BlockDrafter
 from .heads import MARKOV_STATES
@@ -31,7 +31,7 @@ def candidates_along(
     when it needs it, and keeps only the keys and values that its windows reach.
     """
     if isinstance(drafter, BlockDrafter):
-        contexts: list[Context] = []
+        contexts: list[LayerContext] = []
         start = 0
         for chunk in taps:
             contexts = _contexts_after(drafter, contexts, chunk, start)
@@ -108,8 +108,8 @@ def candidates_by_turn(
 
 
 def _contexts_after(
-    drafter: BlockDrafter, contexts: list[Context], taps: Tensor, start: int
-) -> list[Context]:
+    drafter: BlockDrafter, contexts: list[LayerContext], taps: Tensor, start: int
+) -> list[LayerContext]:
     """Each layer's context with the taps [n, width] from `start`, less what its window has passed."""
     added = drafter.backbone.contexts(taps, start)
     if not contexts:
@@ -119,7 +119,12 @@ def _contexts_after(
 
 
 def _block_lattices(
-    drafter: BlockDrafter, tokens: Tensor, contexts: list[Context], span: range, block_size: int, width: int
+    drafter: BlockDrafter,
+    tokens: Tensor,
+    contexts: list[LayerContext],
+    span: range,
+    block_size: int,
+    width: int,
 ) -> Iterator[Lattice]:
     config = drafter.config
     rows = block_size + (MARKOV_STATES if config.markov_rank else 0)

@@ -1,4 +1,4 @@
-"""The standalone engine: requests, the round that advances them, and what a round costs."""
+"""The standalone engine: requests, the round that advances them, and the time that it takes."""
 
 from .engine import Engine
 from .request import Delta, Output

@@ -25,7 +25,7 @@ from .intake import Params, Prompts, Tools, make_requests
 from .memory import advice_on_memory
 from .preflight import check_pair
 from .request import Delta, Output, Request
-from .sizing import Sizer
+from .sizing import BudgetChooser
 
 # Prompt tokens per pass. A GPU would finish a smaller chunk before the host had launched the next.
 CPU_PREFILL_CHUNK = 256
@@ -61,9 +61,9 @@ class Engine:
         self.speculation = None
         if drafter is not None and spec.budget != 0:
             self.speculation = _speculation(target, drafter, spec, head)
-        self._sizer = None
+        self._chooser = None
         if self.speculation and spec.is_adaptive and spec.budget is None:
-            self._sizer = Sizer(target, self.speculation, cuda_graphs)
+            self._chooser = BudgetChooser(target, self.speculation, cuda_graphs)
         self._watch = Watch(self.speculation.drafter) if self.speculation else None
         self._batch: Batch | None = None  # the last call's, for the next to reuse
         self._warmed_up = False  # whether that batch is one that `warm_up` promised to keep
@@ -207,8 +207,8 @@ class Engine:
             return batch
         del batch  # The old buffers are freed first.
         self._warmed_up = False
-        if self._sizer:
-            self.speculation = self._sizer.fastest(requests, size, stages)
+        if self._chooser:
+            self.speculation = self._chooser.fastest(requests, size, stages)
         return Batch(
             self.target, self.speculation, size, lengths, stages, limit=limit, cuda_graphs=self.cuda_graphs
         )

@@ -32,16 +32,17 @@ def make_requests(
         template_kwargs["tools"] = tools
     listed = _as_list(prompts)
     requests: deque[Request] = deque()
-    for index, (prompt, own) in enumerate(zip(listed, _one_each(params, len(listed)), strict=True)):
+    for index, (prompt, settings) in enumerate(zip(listed, _one_each(params, len(listed)), strict=True)):
         try:
             ids = encode(prompt, tokenizer, target.max_length, **template_kwargs)
             check_ids(ids, target.vocab_size, target.max_length)
-            _check_params(own, target.vocab_size, has_tokenizer=tokenizer is not None)
+            _check_params(settings, target.vocab_size, has_tokenizer=tokenizer is not None)
             if tools and not isinstance(prompt[0], Mapping):
                 raise DDTreeError("tools go into the chat template, so the prompt must be messages")
         except DDTreeError as error:
             raise DDTreeError(f"prompt {index}: {error}") from None
-        requests.extend(Request(index, sample, ids, own, target, tokenizer) for sample in range(own.n))
+        for sample in range(settings.n):
+            requests.append(Request(index, sample, ids, settings, target, tokenizer))
     return requests
 
 
@@ -55,7 +56,7 @@ def _as_list(prompts: Any) -> Sequence[Prompt]:
 
 def _one_each(params: Params, prompts: int) -> list[SamplingParams]:
     each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * prompts
-    if not all(isinstance(own, SamplingParams) for own in each):
+    if not all(isinstance(settings, SamplingParams) for settings in each):
         raise DDTreeError("params must be SamplingParams, or a list with one for each prompt")
     if len(each) != prompts:
         raise DDTreeError(f"got {prompts} prompts but {len(each)} SamplingParams")

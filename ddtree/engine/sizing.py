@@ -12,8 +12,8 @@ from ..builders.adaptive import Adaptive
 from ..sampling import SamplingParams, Stages
 from ..target import Target
 from .batch import Batch, Speculation
-from .cost import PREFILL_CHUNK, round_seconds
 from .request import Request
+from .timing import PREFILL_CHUNK, round_seconds
 
 # With the root, these fill the tiles of a matrix product.
 CPU_BUDGETS = (1, 3, 7, 11, 15, 23, 31)
@@ -28,7 +28,7 @@ PROBE_TOKENS = 512
 TIMED_TOKENS = 128
 
 
-class Sizer:
+class BudgetChooser:
     """Measures once for each kind of load, and remembers."""
 
     def __init__(self, target: Target, speculation: Speculation, cuda_graphs: bool) -> None:

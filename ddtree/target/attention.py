@@ -27,7 +27,7 @@ class Attention:
     sinks: Tensor | None = None  # [H]: a logit for each head that attends to nothing
     softcap: float = 0.0
     source: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
-    place: tuple[int, int] = (0, 0)  # the stack of the cache, and the layer in it; the target sets this
+    cache_index: tuple[int, int] = (0, 0)  # its stack of the cache, and its layer in that; set by the target
 
     @classmethod
     def of(cls, module: Any, kernels: Kernels, rope: Rope, **options: Any) -> "Attention":
@@ -47,7 +47,7 @@ class Attention:
         kernels = step.kernels
         nodes = step.within(self.window)
         cos, sin = step.turns(self.rope)
-        stack, layer = (self.source or self).place
+        stack, layer = (self.source or self).cache_index
         k_cache, v_cache = step.cache.kv[stack][layer].unbind()
 
         q, *keys_and_values = (part.view(*x.shape[:2], -1, self.head_dim) for part in self.inputs.split(x))

@@ -120,10 +120,10 @@ def _check_report(name: str, report: dict[str, Any], skips: tuple[str, ...]) -> 
             if not KV_CACHE_SCALE.search(key) and set(skips).isdisjoint(key.split("."))
         ],
     }
-    found = [
+    complaints = [
         f"{what.format(len(keys))}, such as {', '.join(sorted(keys)[:3])}"
         for what, keys in faults.items()
         if keys
     ]
-    if found:
-        raise DDTreeError(f"{name} {'; it '.join(found)}")
+    if complaints:
+        raise DDTreeError(f"{name} {'; it '.join(complaints)}")

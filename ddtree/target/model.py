@@ -58,7 +58,7 @@ class Target:
         self.stop_ids: tuple[int, ...] = (stop,) if isinstance(stop, int) else tuple(stop or ())
 
         mixers = [layer.mixer for layer in self.layers]
-        self.kv_shapes = _place([mixer for mixer in mixers if isinstance(mixer, Attention)])
+        self.kv_shapes = _assign_stacks([mixer for mixer in mixers if isinstance(mixer, Attention)])
         self.deltanets = [mixer for mixer in mixers if isinstance(mixer, DeltaNet)]
         for index, deltanet in enumerate(self.deltanets):
             deltanet.index = index
@@ -156,12 +156,12 @@ class Target:
         )
 
 
-def _place(attentions: list[Attention]) -> list[tuple[int, int, int]]:
+def _assign_stacks(attentions: list[Attention]) -> list[tuple[int, int, int]]:
     """Put layers with the same heads in one stack of the cache. Returns each stack's (layers, G, D)."""
     stacks: Counter[tuple[int, int]] = Counter()
     for attention in attentions:
         if attention.source is None:
             heads = (attention.kv_heads, attention.head_dim)
             stacks[heads] += 1
-            attention.place = (list(stacks).index(heads), stacks[heads] - 1)
+            attention.cache_index = (list(stacks).index(heads), stacks[heads] - 1)
     return [(layers, *heads) for heads, layers in stacks.items()]

@@ -27,9 +27,9 @@ def check_quantisation(name: str, raw: Mapping[str, Any]) -> None:
     if not settings or method == "fp8" or (method == "mxfp4" and raw.get("model_type") == "gpt_oss"):
         return
     if method != "compressed-tensors" or settings.get("format") != "pack-quantized":
-        found = f"{method} {settings.get('format') or ''}".strip()
+        scheme = f"{method} {settings.get('format') or ''}".strip()
         raise DDTreeError(
-            f"{name} is quantised with {found}; supported: fp8, compressed-tensors pack-quantized, "
+            f"{name} is quantised with {scheme}; supported: fp8, compressed-tensors pack-quantized, "
             "and gpt-oss's mxfp4"
         )
     schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]

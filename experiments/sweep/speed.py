@@ -11,7 +11,7 @@ from ddtree.analysis.speeds import PLAIN, Cost, Load, Shape
 from ddtree.analysis.statistics import Estimate
 from ddtree.analysis.sweep.prompt import Point
 from ddtree.builders import Builder
-from ddtree.engine.cost import round_seconds
+from ddtree.engine.timing import round_seconds
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.experiments.record.models import Models, describe_device

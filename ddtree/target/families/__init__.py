@@ -10,5 +10,5 @@ from ..family import Family
 @cache
 def families() -> dict[str, Family]:
     """By `model_type`."""
-    found = [import_module(f"{__name__}.{module.name}").FAMILY for module in iter_modules(__path__)]
-    return {model_type: family for family in found for model_type in family.model_types}
+    described = [import_module(f"{__name__}.{module.name}").FAMILY for module in iter_modules(__path__)]
+    return {model_type: family for family in described for model_type in family.model_types}

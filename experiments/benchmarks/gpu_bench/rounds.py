@@ -11,7 +11,7 @@ import torch
 from ddtree.analysis.statistics import spread
 from ddtree.drafters.block import BlockDrafter
 from ddtree.engine import Engine
-from ddtree.engine.cost import round_seconds
+from ddtree.engine.timing import round_seconds
 from ddtree.experiments.benchmarks.random_models import (
     SAMPLING,
     builders_to_compare,

@@ -15,7 +15,7 @@ from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.statistics import spread
 from ddtree.builders import TreeSpec
 from ddtree.engine import Engine
-from ddtree.engine.cost import round_seconds
+from ddtree.engine.timing import round_seconds
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.setup import start_run
 from ddtree.experiments.harness.store import environment

@@ -3,7 +3,7 @@ import pytest
 from ddtree import DDTreeError
 from ddtree.builders import TreeSpec
 from ddtree.drafters import load_drafter
-from ddtree.engine.cost import round_seconds
+from ddtree.engine.timing import round_seconds
 from ddtree.target import load_target
 from tests.tiny import save_drafter
 
@@ -18,7 +18,7 @@ def test_each_builder_is_timed_at_its_size_batch_and_context(checkpoint, tmp_pat
         return verify(tree, cache, context, *rest)
 
     monkeypatch.setattr(target, "verify", charged)
-    monkeypatch.setattr("ddtree.engine.cost.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("ddtree.engine.timing.perf_counter", lambda: clock[0])
     builders = [TreeSpec("ddtree", 9).builder(4), None, TreeSpec("chain", 3).builder(4)]
     found = round_seconds(target, drafter, builders, 2, 40, texts=texts, repeats=2)
     assert found == [[20036, 20033], [2036, 2033], [8036, 8033]]
