@@ -6,7 +6,7 @@ bench:
   seconds: 900  # parts that haven't ended by then are stopped
   repeats: 20
   nodes: 64  # the root included
-  contexts: [1024, 4096, 16384, 32768]
+  contexts: [1024, 4096, 32768, 131072]
   round_context: 1024
   batches: [1, 4, 16]  # requests in a round; each is timed greedy and with Qwen's sampling
   prefill_tokens: 8192

@@ -1,5 +1,5 @@
 # @package _global_
-# Time vLLM servers with and without trees. See docs/performance.md.
+# Time a vLLM server with trees against vLLM's best chain. See docs/performance.md.
 defaults:
   - override /tree: ddtree
 
@@ -18,8 +18,13 @@ sampling:
   max_tokens: 512
 
 serve:
-  arms: [plain, dflash-5, dflash-10, dflash-15, mtp-3, ddtree]  # or any of vLLM's methods as METHOD-TOKENS
+  # METHOD-TOKENS is any of vLLM's methods. With -table it follows `table`, and -ragged is adaptive verification.
+  # ddtree is the plugin with `tree.*`, and TREE-BUDGET is a tree of a fixed size.
+  arms: [plain, dflash-3, dflash-7, dflash-15, dflash-15-table, dflash-15-ragged, mtp-3, ddtree]
+  table: [[1, 8, 15], [9, 32, 7], [33, 256, 3]]  # fewest and most requests, and their drafted tokens
+  probabilistic: true  # when sampling, the drafter's chains also run with sampled drafts
   concurrency: [1, 4, 16]
+  contexts: [null]  # prompts are padded to this many tokens; null leaves them as they are
   repeats: 3
   args: ""  # more arguments of `vllm serve`, as one string or a list
   speculation: {}  # more keys of --speculative-config, such as draft_tensor_parallel_size

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,24 @@ def speculative_config(
         "speculator_options": _without_nones(options) or None,
     }
     return _without_nones(config)
+
+
+def chain_config(
+    drafter: str | None,
+    revision: str | None,
+    tokens: int,
+    method: str,
+    table: Sequence[Sequence[int]] | None = None,
+    is_ragged: bool = False,
+    is_probabilistic: bool = False,
+) -> dict[str, Any]:
+    """The flag's value for one of vLLM's own chains. A row of `table` is a range of requests, and a size."""
+    variants = {
+        "num_speculative_tokens_per_batch_size": table,
+        "enable_adaptive_verification": True if is_ragged else None,
+        "draft_sample_method": "probabilistic" if is_probabilistic else None,
+    }
+    return speculative_config(drafter, revision, tokens, method) | _without_nones(variants)
 
 
 def speculative_flag(config: Mapping[str, Any]) -> str:

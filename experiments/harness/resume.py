@@ -4,6 +4,7 @@ The command keeps the keys that it sets, and everything that names a file, a mod
 a run's folder may come from someone else. `open_run` refuses the run if one of those differs.
 """
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .settings import Settings
 
 NEVER_READ_BACK = ("study", "target.vllm", *FREE_KEYS)
+ARM = re.compile(r"[a-z_]+-\d+(-[a-z]+)*")  # a word with a size, as `serve.arms` has them
 
 
 def resumed(
@@ -79,4 +81,4 @@ def _is_plain(value: Any) -> bool:
         return all(map(_is_plain, value.values()))
     if isinstance(value, list):
         return all(map(_is_plain, value))
-    return not isinstance(value, str) or value.isidentifier()
+    return not isinstance(value, str) or value.isidentifier() or bool(ARM.fullmatch(value))

@@ -111,4 +111,4 @@ def test_the_speed_benchmark_times_each_arm_on_the_same_text(pair, tmp_path, mon
     assert all(arm["equal to plain"] == 2 for arm in arms.values())
     # Tokens per round and time per round are shown apart.
     assert arms["plain"]["tokens/round"] == 1 and arms["adaptive"]["ms/round"] > 0
-    assert all(value > 0 for name, value in result["profiles"][0].items() if name != "added MiB")
+    assert all(value > 0 for value in result["profiles"][0].values())

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from ddtree import DDTreeError
 from ddtree.engine import preflight
-from ddtree.experiments.benchmarks.serve_bench.server import started
+from ddtree.experiments.benchmarks.servers import started
 from ddtree.experiments.harness import backends
 from ddtree.experiments.harness.resume import resumed
 from ddtree.experiments.harness.saved import as_saved, without

@@ -23,6 +23,7 @@ SECOND = STORED.with_name("v0.2.0")
 # These keep no run.json, or are gone.
 NEVER_RESUMED = {"gpu_bench", "round_work", "server_depth", "paper_figures", "compare_runs"}
 NEVER_RESUMED |= {"memory", "long_context", "diagnose_benchmark", "replay_benchmark", "recommendation_check"}
+NEVER_RESUMED |= {"serve_steps"}
 PRESETS = [
     pytest.param(row["choice"], row["settings"], id=f"{release.name}-{row['choice']}")
     for release in (STORED, SECOND)

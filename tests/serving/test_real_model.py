@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ddtree.experiments.benchmarks.serve_bench.server import VLLM, server
+from ddtree.experiments.benchmarks.servers import VLLM, server
 from ddtree.serving.flags import speculative_config
 from tests.serving.harness import vllm
 

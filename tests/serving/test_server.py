@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import ddtree
 from ddtree.analysis.replay import build_at
 from ddtree.builders import TreeSpec
-from ddtree.experiments.benchmarks.serve_bench.server import VLLM, server, started
+from ddtree.experiments.benchmarks.servers import VLLM, server, started
 from ddtree.experiments.server_depth.metrics import ACCEPTED, parse
 from ddtree.serving import series
 from tests import tiny

@@ -1,4 +1,4 @@
-"""Single kernels at batch 1: against their references, then against their rivals."""
+"""Single kernels at batch 1: against their references, and attention against its rivals."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,15 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from ddtree.kernels.backend import TORCH, triton_kernels
 from ddtree.kernels.cases import QWEN36_27B, Shape, arguments
-from ddtree.kernels.deltanet.delta_ref import DeltaInputs
-from ddtree.kernels.selfcheck import TOLERANCE, compare, difference
+from ddtree.kernels.selfcheck import TOLERANCE, compare
 
 from .settings import BenchSection
-from .timing import Row, first_line, microseconds, ratio
+from .timing import Row, first_line, microseconds
 
 Contenders = dict[str, Callable[[], Any]]
 
@@ -40,35 +38,23 @@ def check(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Iter
 
 def attention(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Iterator[Row]:
     for context in bench.contexts:
-        contenders = _dense_attention(_shape(bench, contexts=(context,), page_size=0), device, dtype)
-        contenders |= _paged_attention(_shape(bench, contexts=(context,), index=torch.int32), device, dtype)
+        contenders = _paged_attention(_shape(bench, contexts=(context,), index=torch.int32), device, dtype)
+        contenders["causal"] = _causal(_shape(bench, contexts=(context,), page_size=0), device, dtype)
         times = microseconds(contenders, device, bench.repeats)
         row: Row = {"context": context, **{f"{name}, microseconds": time for name, time in times.items()}}
-        for above, below in [("tree", "causal"), ("dense mask", "tree"), ("tree with flash 3", "flash 3")]:
-            if above in times:
-                row[f"{above} / {below}"] = ratio(times, above, below)
+        for above, below in [("tree", "causal"), ("tree with flash 3", "flash 3")]:
+            if isinstance(times.get(above), dict) and isinstance(times[below], dict):  # Neither failed.
+                row[f"{above} / {below}"] = times[above]["value"] / times[below]["value"]
         yield row
 
 
-def _dense_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> Contenders:
-    """Ours, and torch's three ways, on a cache without pages."""
-    given = arguments("tree_attention", shape, device, dtype)
-    q, k, v, nodes, scale = given
+def _causal(shape: Shape, device: torch.device, dtype: torch.dtype) -> Callable[[], Any]:
+    """torch's attention for a chain of as many rows, on a cache without pages."""
+    q, k, v, nodes, scale = arguments("tree_attention", shape, device, dtype)
     span = nodes.max_context + shape.size
     q, k, v = (tensor.contiguous() for tensor in (q.transpose(1, 2), k[:, :, :span], v[:, :, :span]))
-    causal = causal_lower_right(shape.size, span)
-    bias = nodes.bias.to(dtype)
-    seen = bias[0, 0] == 0
-    # With a mask, SDPA's fused kernel takes no grouped heads. The repeat is done here, outside the timing.
-    wide_k, wide_v = (cache.repeat_interleave(shape.heads // shape.kv_heads, 1) for cache in (k, v))
-    blocks = create_block_mask(lambda b, h, i, j: seen[i, j], None, None, shape.size, span, device.type)
-    flex = torch.compile(flex_attention, dynamic=False) if device.type == "cuda" else flex_attention
-    return {
-        "tree": partial(triton_kernels().tree_attention, *given),
-        "causal": lambda: F.scaled_dot_product_attention(q, k, v, causal, scale=scale, enable_gqa=True),
-        "dense mask": lambda: F.scaled_dot_product_attention(q, wide_k, wide_v, bias, scale=scale),
-        "flex": lambda: flex(q, k, v, block_mask=blocks, scale=scale, enable_gqa=True),
-    }
+    mask = causal_lower_right(shape.size, span)
+    return partial(F.scaled_dot_product_attention, q, k, v, mask, scale=scale, enable_gqa=True)
 
 
 def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> Contenders:
@@ -76,7 +62,7 @@ def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> 
     from ddtree.kernels.attention import flash  # needs Triton
 
     given = arguments("tree_attention", shape, device, dtype)
-    contenders: Contenders = {"tree, paged": partial(triton_kernels().tree_attention, *given)}
+    contenders: Contenders = {"tree": partial(triton_kernels().tree_attention, *given)}
     with_flash = flash.find(device)
     if with_flash is None or with_flash.version != 3:
         return contenders
@@ -97,27 +83,3 @@ def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> 
         fa_version=3,
     )
     return contenders
-
-
-def deltanet(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> Iterator[Row]:
-    from .node_states import with_node_states  # needs Triton
-
-    inputs, state, slots, nodes = arguments("tree_delta", _shape(bench), device, dtype)
-    inputs = DeltaInputs(*(tensor.contiguous() for tensor in inputs))
-    contenders: Contenders = {
-        "tree": partial(triton_kernels().tree_delta, inputs, state, slots, nodes),
-        "state per node": partial(with_node_states, inputs, state[int(slots[0])], nodes.parent[0]),
-    }
-    row: Row = {"ok": difference(contenders["tree"](), contenders["state per node"]()) <= TOLERANCE[dtype]}
-    times = microseconds(contenders, device, bench.repeats)
-    row |= {f"{name}, microseconds": time for name, time in times.items()}
-    if device.type == "cuda":
-        row |= {f"{name}, MiB": _peak_mib(step) for name, step in contenders.items()}
-    yield row | {"times faster": ratio(times, "state per node", "tree")}
-
-
-def _peak_mib(step: Callable[[], Any]) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,22 @@ from ddtree.hub import read_json
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from . import kernels
-from .goals import GOAL_MODEL, against_goals
 from .rounds import rounds
 from .settings import BenchSection, GpuBenchSettings
 from .timing import Row, first_line
 
 Part = Callable[[BenchSection, torch.device, torch.dtype], Iterator[Row]]
+
+# The goals for an H100 or H200, with one request: a column, its row's sampling, and the limit.
+GOAL_MODEL = "qwen36_27b"
+GOALS = (
+    ("ddtree / chain", "greedy", "at most", 1.05),
+    ("ddtree / chain", "qwen", "at most", 1.05),
+    ("adaptive / chain", "greedy", "at most", 1.10),
+    ("adaptive / chain", "qwen", "at most", 1.10),
+    ("share of peak bandwidth", "greedy", "at least", 0.8),
+    ("prefill, tokens/s", None, "at least", 8000),
+)
 
 
 def run(settings: GpuBenchSettings, folder: Path) -> None:
@@ -38,11 +48,7 @@ def run(settings: GpuBenchSettings, folder: Path) -> None:
     about = {"device": name, "dtype": str(dtype), "environment": environment(), "nodes": bench.nodes}
     write_json(file, {"format": RESULT_FORMAT, **about, "repeats": bench.repeats, "parts": {}})
 
-    parts: dict[str, Part] = {
-        "check": kernels.check,
-        "attention": kernels.attention,
-        "deltanet": kernels.deltanet,
-    }
+    parts: dict[str, Part] = {"check": kernels.check, "attention": kernels.attention}
     parts |= {model: partial(rounds, model) for model, spec in bench.models.items() if spec}
     deadline = time.monotonic() + bench.seconds
     for title, part in parts.items():
@@ -53,7 +59,7 @@ def run(settings: GpuBenchSettings, folder: Path) -> None:
             _add(file, title, {"failure": fault})
         print(f"\n{title}\n{Table(read_json(file)['parts'].get(title, [])).text()}", flush=True)
     result = read_json(file)
-    result["goals"] = against_goals(result["parts"].get(GOAL_MODEL, []))
+    result["goals"] = list(against_goals(result["parts"].get(GOAL_MODEL, [])))
     write_json(file, result)
     print(f"Goals for an H100 or H200, at the shapes of {GOAL_MODEL}\n{Table(result['goals']).text()}")
     failed = [
@@ -64,6 +70,16 @@ def run(settings: GpuBenchSettings, folder: Path) -> None:
     print(f"Results are in {file}")
     if failed:
         raise DDTreeError(f"these parts failed, and the others are saved: {', '.join(failed)}")
+
+
+def against_goals(rows: Sequence[Row]) -> Iterator[Row]:
+    """A row for each goal, from the rows of that model. `met` is None where nothing was measured."""
+    alone = [row for row in rows if row.get("requests", 1) == 1]
+    for column, sampling, side, limit in GOALS:
+        cell = next((row[column] for row in alone if column in row and row.get("sampling") == sampling), None)
+        measured = cell["value"] if isinstance(cell, dict) else cell
+        goal = {"figure": column, "sampling": sampling, "goal": f"{side} {limit:g}", "measured": measured}
+        yield goal | {"met": measured and (measured <= limit if side == "at most" else measured >= limit)}
 
 
 def _in_own_process(given: tuple[Any, ...], seconds: float) -> str | None:

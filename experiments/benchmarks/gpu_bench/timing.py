@@ -47,10 +47,5 @@ def _once(step: Callable[[], Any], device: torch.device) -> float:
     return 1e3 * start.elapsed_time(end)
 
 
-def ratio(times: Mapping[str, Any], above: str, below: str) -> float | None:
-    known = all(isinstance(times.get(name), Mapping) for name in (above, below))
-    return times[above]["value"] / times[below]["value"] if known else None
-
-
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -1,84 +1,91 @@
-"""What both benchmarks do with their arms: name them, run them in turn, and report them."""
+"""The arms of `serve_bench`: from each one's name to the command that serves it."""
 
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from ddtree.analysis.report.tables import Table
+from ddtree.builders import TREES
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.store import environment
-from ddtree.files import write_json, write_text
+from ddtree.serving.flags import chain_config, speculative_config
 
-from .server import hardware, vllm_version
-from .settings import ArmsSection
+from ..servers import VLLM
+from .settings import ServeBenchSettings
 
-FORMAT = 1
-Result = TypeVar("Result")
-
-
-@dataclass
-class Runs(Generic[Result]):
-    results: dict[tuple[str, int], list[Result]]  # one for each repeat, by arm and concurrency
-    failures: dict[str, str] = field(default_factory=dict)  # the cause, by arm
+ARM = re.compile(
+    r"(?P<method>\w+)-(?P<tokens>[1-9]\d*)(?P<sizes>-table|-ragged)?(?P<sampled>-probabilistic)?"
+)
+RESERVED_FLAGS = {"--host", "--port", "--speculative-config"}
+WITHOUT_DRAFTER = ("mtp", "ngram", "ngram_gpu", "suffix")
+SPARE_TOKENS = 128  # past the longest text, so that the length limit cuts no draft
 
 
-def split_arm(arm: str, others: str) -> tuple[str, int]:
-    """A name such as dflash-15. `others` are the names that the caller also takes."""
-    if not (named := re.fullmatch(r"(\w+)-([1-9]\d*)", arm)):
-        raise DDTreeError(f"unknown arm {arm!r}: use {others}, or METHOD-TOKENS such as dflash-15")
-    return named[1], int(named[2])
+def is_stock_chain(arm: str) -> bool:
+    """Whether it is one of vLLM's own ways to verify this drafter's chain."""
+    named = ARM.fullmatch(arm)
+    return named is not None and named["method"] not in (*TREES, *WITHOUT_DRAFTER)
 
 
-def engine_flags(section: ArmsSection, defaults: Mapping[str, int], reserved: Sequence[str]) -> list[str]:
-    """The user's arguments for vLLM, after the `defaults` that they don't set."""
-    given = {word.partition("=")[0].replace("_", "-") for word in section.words}
-    if taken := sorted(given.intersection(reserved)):
-        raise DDTreeError(f"args may not hold {taken[0]}, which the benchmark sets")
-    return [*(f"{flag}={value}" for flag, value in defaults.items() if flag not in given), *section.words]
+def all_arms(settings: ServeBenchSettings) -> list[str]:
+    """`serve.arms` and, when sampling, each stock chain again with drafts that are sampled too."""
+    arms = settings.serve.arms
+    if not (settings.serve.probabilistic and settings.sampling.temperature):
+        return arms
+    twins = [f"{arm.removesuffix('-probabilistic')}-probabilistic" for arm in arms if is_stock_chain(arm)]
+    return list(dict.fromkeys(arms + twins))
 
 
-def schedule(arms: Sequence[str], repeats: int) -> list[tuple[int, str]]:
-    """Each repeat runs every arm, starting one further on, so that drift favours none."""
-    return [(r, arms[(r + i) % len(arms)]) for r in range(repeats) for i in range(len(arms))]
+def serve_command(settings: ServeBenchSettings, arm: str, longest_prompt: int) -> list[str]:
+    """`vllm serve` for one arm, without the address."""
+    serve = settings.serve
+    given = {word.partition("=")[0].replace("_", "-") for word in serve.words}
+    if taken := given & RESERVED_FLAGS:
+        raise DDTreeError(f"serve.args may not hold {min(taken)}, which the benchmark sets")
+    # With vLLM's own limits, a hybrid's speculative states outgrow an 80 GB card.
+    limits = {
+        "--max-num-seqs": max(serve.concurrency),
+        "--max-model-len": longest_prompt + settings.sampling.max_tokens + SPARE_TOKENS,
+    }
+    command = [*VLLM, "serve", settings.target.path]
+    command += [f"{flag}={value}" for flag, value in limits.items() if flag not in given] + serve.words
+    if settings.target.revision:
+        command += ["--revision", settings.target.revision]
+    if arm == "plain":
+        return command
+    return [*command, "--speculative-config", json.dumps(_speculation(settings, arm) | serve.speculation)]
 
 
-def run_in_turn(
-    arms: Sequence[str],
-    section: ArmsSection,
-    folder: Path,
-    measure: Callable[[str, dict[int, Path]], None],
-    read: Callable[[Path], Result],
-) -> Runs[Result]:
-    """`measure` gets an arm, and the files that it must still write by concurrency."""
-    runs: Runs[Result] = Runs({(arm, level): [] for level in section.concurrency for arm in arms})
-    for repeat, arm in schedule(arms, section.repeats):
-        files = {level: folder / "results" / arm / f"{repeat}-{level}.json" for level in section.concurrency}
-        missing = {level: file for level, file in files.items() if not file.exists()}
-        if missing and arm not in runs.failures:
-            print(f"repeat {repeat + 1} of {section.repeats}: {arm}")
-            try:
-                measure(arm, missing)
-            except DDTreeError as error:  # such as MTP on a checkpoint without its weights
-                runs.failures[arm] = str(error)
-                print(f"{arm} failed: {error}")
-        for level, file in files.items():
-            if file.exists():
-                runs.results[arm, level].append(read(file))
-    return runs
+def _speculation(settings: ServeBenchSettings, arm: str) -> dict[str, Any]:
+    tree = settings.tree
+    if arm == "ddtree":
+        return _tree_config(
+            settings, tree.budget, tree=tree.name, width=tree.width, options=tree.options or None
+        )
+    named = ARM.fullmatch(arm)
+    if not named or (named["method"] in TREES and (named["sizes"] or named["sampled"])):
+        raise DDTreeError(
+            f"unknown arm {arm!r}: use plain, ddtree, TREE-BUDGET such as ddtree-15, or METHOD-TOKENS "
+            "such as dflash-15, which may end in -table or -ragged"
+        )
+    method, tokens = named["method"], int(named["tokens"])
+    if method in TREES:
+        return _tree_config(settings, tokens, tree=method, size="fixed")
+    if named["sizes"] == "-table" and not settings.serve.table:
+        raise DDTreeError(f"the arm {arm} needs serve.table")
+    if is_stock_chain(arm):
+        settings.needed_drafter()
+    return chain_config(
+        settings.drafter.path if is_stock_chain(arm) else None,
+        settings.drafter.revision,
+        tokens,
+        method,
+        table=settings.serve.table if named["sizes"] == "-table" else None,
+        is_ragged=named["sizes"] == "-ragged",
+        is_probabilistic=bool(named["sampled"]),
+    )
 
 
-def report(file: Path, rows: list[dict[str, Any]], failures: dict[str, str], url: str | None = None) -> None:
-    """Write `file` and a CSV file beside it, and print the table. `url` is a server that ran elsewhere."""
-    machine = f"not known for {url}; the client had {hardware()}" if url else hardware()
-    versions = environment() | {"vllm": vllm_version()}
-    about = {"hardware": machine, "versions": versions, "failures": failures}
-    write_json(file, {"format": FORMAT, **about, "rows": rows})
-    if not rows:
-        raise DDTreeError(f"nothing was measured: {next(iter(failures.values()))}")
-    table = Table(rows)
-    write_text(file.with_suffix(".csv"), table.csv())
-    print(f"\nMedians, with the lowest and highest run. Hardware: {machine}. vLLM {versions['vllm']}.")
-    print(table.text(), *(f"{arm} failed: {cause}" for arm, cause in failures.items()), sep="\n")
-    print(f"Results are in {file.parent}")
+def _tree_config(settings: ServeBenchSettings, budget: int | None, **options: Any) -> dict[str, Any]:
+    settings.needed_drafter()
+    drafter = settings.drafter
+    options |= {"head": drafter.head, "block_size": drafter.block_size, "shortlist": drafter.shortlist}
+    return speculative_config(drafter.path, drafter.revision, budget, **options)

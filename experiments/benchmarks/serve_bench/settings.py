@@ -1,21 +1,28 @@
-"""The keys of `serve_bench`, and those that `serve_steps` shares."""
+"""The keys of `serve_bench`."""
 
 import shlex
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
 
+TableRow = Annotated[list[NonNegativeInt], Field(min_length=3, max_length=3)]
 
-class ArmsSection(Section):
+
+class ServeSection(Section):
     arms: list[str]
+    table: list[TableRow] | None = None
+    probabilistic: bool = False
     concurrency: list[Count]
+    contexts: list[Count | None] = Field(default=[None])
     repeats: Count
     args: str | list[Any] | None
     speculation: dict[str, Any] = Field(default={})
+    url: str | None = None
+    start_timeout: Count
 
     @property
     def words(self) -> list[str]:
@@ -24,17 +31,12 @@ class ArmsSection(Section):
             return [str(word) for word in self.args]
         return shlex.split(self.args or "")
 
-    @field_validator("arms", "concurrency")
+    @field_validator("arms", "concurrency", "contexts")
     @classmethod
     def _check_list(cls, values: list[Any]) -> list[Any]:
         if not values or len(set(values)) < len(values):
             raise ValueError("must be a list without repeats")
         return values
-
-
-class ServeSection(ArmsSection):
-    url: str | None = None
-    start_timeout: Count
 
     @field_validator("url")
     @classmethod

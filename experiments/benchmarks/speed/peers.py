@@ -1,10 +1,6 @@
 """Other ways to run the same model. Each takes a prompt's ids and returns the greedy output's ids."""
 
 import json
-import socket
-import subprocess
-import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,15 +8,14 @@ from typing import Any
 
 import torch
 
-from ddtree.errors import DDTreeError
 from ddtree.hub import locate, read_json, read_tensors
 from ddtree.target import Target
+
+from ..servers import OPENER, server
 
 Decoder = Callable[[list[int]], list[int]]
 LOOKUP_TOKENS = 10  # transformers' documented setting
 START_SECONDS = 120
-# A proxy from the environment could not reach our loopback.
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def transformers_peers(name: str, target: Target, max_tokens: int) -> dict[str, Decoder]:
@@ -102,11 +97,7 @@ def write_gguf(name: str, target: Target, file: Path) -> None:
 @contextmanager
 def llama_cpp(program: str, model: Path, context: int, max_tokens: int) -> Iterator[Decoder]:
     """A llama-server of our own on loopback, with our thread count and a float32 cache."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [program, "-m", str(model), "--host", "127.0.0.1", "--port", str(port), "-c", str(context)]
+    command = [program, "-m", str(model), "-c", str(context)]
     command += ["-np", "1", "-t", str(torch.get_num_threads()), "-ctk", "f32", "-ctv", "f32"]
 
     def generate(prompt: list[int]) -> list[int]:
@@ -121,24 +112,5 @@ def llama_cpp(program: str, model: Path, context: int, max_tokens: int) -> Itera
         with OPENER.open(f"{url}/completion", json.dumps(body).encode(), timeout=600) as answer:
             return list(json.load(answer)["tokens"])
 
-    log = model.with_suffix(".log")
-    with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while not _answers(f"{url}/health"):
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise DDTreeError(f"{program} did not start; see {log}")
-            time.sleep(0.1)
+    with server(command, model.with_suffix(".log"), START_SECONDS) as url:
         yield generate
-    finally:
-        server.terminate()
-        server.wait()
-
-
-def _answers(url: str) -> bool:
-    try:
-        OPENER.open(url, timeout=5).close()
-    except OSError:
-        return False
-    return True

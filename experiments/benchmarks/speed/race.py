@@ -15,7 +15,7 @@ from .peers import Decoder
 
 
 @dataclass
-class Timings:
+class ArmTimes:
     """One arm's outputs and times."""
 
     requests: Sequence[Request]
@@ -41,30 +41,21 @@ class Timings:
         tokens = sum(len(self.outputs[index]) for index in members)
         return [tokens / sum(repeat[index] for index in members) for repeat in self.seconds]
 
-    def speed_ups(self, other: "Timings") -> list[float]:
-        """By repeat, the mean over the data sets of this arm's speed against the other's."""
-        by_source = [
-            [ours / theirs for ours, theirs in zip(self.speeds(source), other.speeds(source), strict=True)]
-            for source in self.sources
-        ]
-        return [statistics.mean(repeat) for repeat in zip(*by_source, strict=True)]
-
-    def equal_outputs(self, other: "Timings") -> int:
+    def equal_outputs(self, other: "ArmTimes") -> int:
         return sum(output == other.outputs[index] for index, output in self.outputs.items())
 
 
-@dataclass(frozen=True)
-class Race:
-    timings: dict[str, Timings]  # by arm
-    busy_elsewhere: list[float]  # by repeat, the mean number of cores that other processes or the host took
+def race(
+    arms: Mapping[str, Decoder], requests: Sequence[Request], repeats: int
+) -> tuple[dict[str, ArmTimes], list[float]]:
+    """Each arm's times, and for each repeat the mean number of cores that other processes or the host took.
 
-
-def race(arms: Mapping[str, Decoder], requests: Sequence[Request], repeats: int) -> Race:
-    """Time every arm on every request. They take turns on each, so that a slow spell hits them alike."""
+    The arms take turns on each request, so that a slow spell hits them alike.
+    """
     longest = max((request.ids for request in requests), key=len)
     for arm in arms.values():
         arm(longest)  # This warms it up.
-    timings = {name: Timings(requests, seconds=[[] for _ in range(repeats)]) for name in arms}
+    timings = {name: ArmTimes(requests, seconds=[[] for _ in range(repeats)]) for name in arms}
     busy_elsewhere = []
     for repeat in range(repeats):
         began, taken_before = time.perf_counter(), _seconds_taken_by_others()
@@ -74,7 +65,7 @@ def race(arms: Mapping[str, Decoder], requests: Sequence[Request], repeats: int)
             timings[name].seconds[repeat].append(time.perf_counter() - start)
         taken = _seconds_taken_by_others() - taken_before
         busy_elsewhere.append(max(taken, 0) / (time.perf_counter() - began))
-    return Race(timings, busy_elsewhere)
+    return timings, busy_elsewhere
 
 
 def _seconds_taken_by_others() -> float:

@@ -14,14 +14,13 @@ def speed_report(result: Mapping[str, Any]) -> Report:
     text = [
         f"{result['prompts']} prompts, up to {result['max_tokens']} tokens each, prefill included; "
         f"{result['device']}; torch {versions['torch']}, transformers {versions['transformers']}.",
-        f"Medians of {result['repeats']} interleaved runs, with the lowest and highest. "
-        "The ratio is the mean over the data sets.",
+        f"Medians of {result['repeats']} interleaved runs, with the lowest and highest.",
     ]
     if busy := result.get("busy elsewhere"):
         text.append(f"In each run, other processes took {', '.join(f'{cores:.2f}' for cores in busy)} cores.")
     speeds = [
         {"arm": arm["arm"], **{f"{source} tokens/s": cell for source, cell in arm["tokens/s"].items()}}
-        | {f"{tree} over it": ours["over"][arm["arm"]], "texts equal to plain": arm["equal to plain"]}
+        | {"texts equal to plain": arm["equal to plain"]}
         for arm in result["arms"]
     ]
     ratios = [
@@ -35,18 +34,13 @@ def speed_report(result: Mapping[str, Any]) -> Report:
     ]
     columns = ("arm", "nodes", "block", "tokens/round", "ms/round")
     rounds = [{name: arm[name] for name in columns} for arm in result["arms"] if "nodes" in arm]
-    shares = [
-        row
-        | {"build, accept and commit %": 100 * (row["build"] + row["accept"] + row["commit"]) / row["round"]}
-        for row in result["profiles"]
-    ]
     sections = [
         Chapter("speed", "Tokens per second", text, table=Table(speeds)),
         Chapter("ratios", "Ratios of those medians", table=Table(ratios)),
         Chapter("rounds", "Tokens and time per round", table=Table(rounds)),
     ]
-    if shares:
-        sections.append(Chapter("phases", f"Milliseconds per round of {tree}", table=Table(shares)))
+    if profiles := result["profiles"]:
+        sections.append(Chapter("phases", f"Milliseconds per round of {tree}", table=Table(profiles)))
     return Report(result["title"], sections)
 
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
 
 from ddtree.analysis.replay import replay
 from ddtree.analysis.report import RESULT_FORMAT
@@ -17,6 +19,8 @@ from ddtree.builders import TreeSpec
 from ddtree.engine import Engine
 from ddtree.engine.timing import round_seconds
 from ddtree.experiments.data import Request
+from ddtree.experiments.harness.schema import Count, OneOrMore, Section
+from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.setup import start_run
 from ddtree.experiments.harness.store import environment
 from ddtree.experiments.record.models import Models, describe_device, lazy_models
@@ -27,9 +31,8 @@ from ddtree.sampling import SamplingParams
 
 from .peers import Decoder, fits_gguf, llama_cpp, transformers_peers, write_gguf
 from .profile import profile
-from .race import Timings, race
+from .race import ArmTimes, race
 from .report import speed_report
-from .settings import SpeedSection, SpeedSettings
 
 # (budget, block size); a short chain needs no more of a block than it verifies.
 TUNED_SIZES = {
@@ -38,6 +41,29 @@ TUNED_SIZES = {
 }
 TUNING_ROUNDS = 15  # timed for each size; a slow spell in a few could pick a slower baseline
 RECORDED_WIDTH = 32  # more candidates than any of those budgets can use
+
+
+class SpeedSection(Section):
+    rivals: OneOrMore[Literal["chain", "ddtree", "transformers", "llama.cpp"]] | None = None
+    repeats: Count
+    pilot: str | list[str] | None = None
+    llama_server: str
+    profiles: list[Annotated[list[Count], Field(min_length=2, max_length=2)]]  # prompt and output tokens
+
+    def has(self, rival: str) -> bool:
+        return self.rivals is None or rival in self.rivals
+
+
+class SpeedSettings(Settings):
+    speed: SpeedSection
+
+    @model_validator(mode="after")
+    def _check_speed(self) -> "SpeedSettings":
+        if self.sampling.temperature or self.batch_size != 1 or self.drafter.path is None:
+            raise ValueError("the speed benchmark needs a drafter, sampling.temperature=0 and batch_size=1")
+        if self.data.row_settings or self.data.answers == "logged":
+            raise ValueError("the speed benchmark takes neither data.row_settings nor data.answers=logged")
+        return self
 
 
 @dataclass(frozen=True)
@@ -72,7 +98,7 @@ def run(settings: SpeedSettings, folder: Path) -> None:
     arms: dict[str, Decoder] = {name: EngineArm(engine, params) for name, engine in engines.items()}
     with ExitStack() as stack:
         arms |= _peers(settings, models, requests, folder, stack)
-        raced = race(arms, requests, speed.repeats)
+        timings, busy_elsewhere = race(arms, requests, speed.repeats)
     result = {
         "format": RESULT_FORMAT,
         "title": Path(settings.target.path).name,
@@ -81,9 +107,9 @@ def run(settings: SpeedSettings, folder: Path) -> None:
         "prompts": len(requests),
         "max_tokens": params.max_tokens,
         "repeats": speed.repeats,
-        "busy elsewhere": raced.busy_elsewhere,
+        "busy elsewhere": busy_elsewhere,
         "tree": settings.tree.name,
-        "arms": [_row(name, arm, raced.timings) for name, arm in arms.items()],
+        "arms": [_row(name, arm, timings) for name, arm in arms.items()],
         "profiles": _profiles(ours, requests, params, speed) if ours.speculation else [],
     }
     write_json(folder / "speed.json", result)
@@ -142,7 +168,7 @@ def _peers(
     return peers
 
 
-def _row(name: str, arm: Decoder, timings: dict[str, Timings]) -> dict[str, Any]:
+def _row(name: str, arm: Decoder, timings: dict[str, ArmTimes]) -> dict[str, Any]:
     """An arm in speed.json."""
     timed = timings[name]
     row = {
@@ -151,7 +177,6 @@ def _row(name: str, arm: Decoder, timings: dict[str, Timings]) -> dict[str, Any]
         "seconds": timed.median_seconds,
         "equal to plain": timed.equal_outputs(timings["plain"]),
         "tokens/s": {source: spread(timed.speeds(source)) for source in timed.sources},
-        "over": {other: spread(timed.speed_ups(theirs)) for other, theirs in timings.items()},
     }
     if not isinstance(arm, EngineArm):
         return row

@@ -7,7 +7,6 @@ import transformers
 from omegaconf import OmegaConf
 
 from ddtree.experiments.benchmarks.gpu_bench import kernels, study
-from ddtree.experiments.benchmarks.gpu_bench.goals import against_goals
 from ddtree.kernels.backend import TORCH
 from ddtree.run import CONF
 from tests import published
@@ -38,9 +37,8 @@ def test_every_part_runs_and_a_failure_stops_no_other(tmp_path, monkeypatch, cap
     assert error.endswith("are saved: broken")
     result = json.loads((tmp_path / "gpu_bench.json").read_text())
     parts = result["parts"]
-    assert [row["ok"] for row in parts["check"] + parts["deltanet"]] == [True] * (len(TORCH.by_name()) + 1)
-    for rival in ("tree", "tree, paged", "causal", "dense mask", "flex"):
-        assert parts["attention"][0][f"{rival}, microseconds"]["value"] > 0
+    assert [row["ok"] for row in parts["check"]] == [True] * len(TORCH.by_name())
+    assert parts["attention"][0]["tree / causal"] > 0
     prefill, *rounds = parts["tiny"]
     assert [(row["requests"], row["sampling"]) for row in rounds] == list(product((1, 2), ("greedy", "qwen")))
     figures = [rounds[row][f"{tree} / chain"] for tree in ("ddtree", "adaptive") for row in (0, 1)]
@@ -57,7 +55,7 @@ def test_a_goal_is_met_on_its_own_side_of_the_limit():
         "share of peak bandwidth": 0.7,
     }
     rows = [row | {"requests": 4, "ddtree / chain": 2.0}, row, {"prefill, tokens/s": {"value": 9000}}]
-    assert [goal["met"] for goal in against_goals(rows)] == [True, None, False, None, False, True]
+    assert [goal["met"] for goal in study.against_goals(rows)] == [True, None, False, None, False, True]
 
 
 def test_flash_attention_3_is_timed_where_it_is_installed(monkeypatch):
@@ -70,7 +68,6 @@ def test_flash_attention_3_is_timed_where_it_is_installed(monkeypatch):
         return torch.zeros_like(q), q.new_zeros(q.shape[1], len(q), dtype=torch.float32)
 
     monkeypatch.setattr(flash, "find", lambda device: flash.FlashAttention(varlen, 3))
-    monkeypatch.setattr(kernels, "_dense_attention", lambda *arguments: {})
     shape = {"heads": 1, "kv_heads": 1, "dim": 16, "page_size": 16}
     bench = settings("+experiment=gpu_bench", "bench.nodes=3", "bench.contexts=[20]", "bench.repeats=1").bench
     bench = bench.model_copy(update={"kernel_shape": shape})

@@ -79,7 +79,7 @@ def test_the_peer_waits_for_its_server_asks_for_uncached_greedy_tokens_and_stops
 def test_a_server_that_does_not_start_is_reported(tmp_path, monkeypatch, source):
     monkeypatch.setattr("ddtree.experiments.benchmarks.speed.peers.START_SECONDS", 0.3)
     server = llama_cpp(program(tmp_path, source), tmp_path / "model.gguf", 50, 3)
-    with pytest.raises(DDTreeError, match=r"did not start; see .*model\.log"), server:
+    with pytest.raises(DDTreeError, match=r"the server (ended|was not ready).*; see .*model\.log"), server:
         pass
 
 

@@ -1,1 +1,0 @@
-"""The time of a decode step in vLLM with each speculative method, on random weights."""
