@@ -1,6 +1,7 @@
 # @package _global_
 # Fit the shipped drafter's head again, in many hours on a CPU. Its card says where the four files come from.
 defaults: [fit, _self_]
+study: fit
 
 fit:
   sources:

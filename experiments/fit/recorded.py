@@ -21,6 +21,8 @@ from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import CountedText
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import open_run
+from ddtree.experiments.record.heads import count_table, read_earlier_head, save_head
+from ddtree.experiments.record.material import FitSection, FitSettings, earlier_head_revision
 from ddtree.files import write_stored
 from ddtree.hub import folder_at_hand
 from ddtree.recordings.served import LoggedRequest, ServedRecording
@@ -29,9 +31,6 @@ from ddtree.training.head.drafts import Drafts, drafts_of_trace
 from ddtree.training.head.embeddings import read_embeddings
 from ddtree.training.head.scorer import NODES_PER_STEP, fit_scorer
 from ddtree.tree import DEFAULT_BUDGET
-
-from .heads import count_table, read_earlier_head, save_head
-from .material import FitSection, FitSettings, earlier_head_revision
 
 # Shares of the conversations; the table and the adapter have the rest. A scorer that saw their texts would
 # trust them too much.

@@ -10,12 +10,11 @@ from torch import Tensor
 from ddtree.builders.adaptive.privacy import common_tokens
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.experiments.record.backend import Backend
+from ddtree.experiments.record.material import Material
 from ddtree.hub import CONFIG_FILES, locate
 from ddtree.prompts import load_tokenizer
 from ddtree.target.config import stop_ids
 from ddtree.training.answers import Answer, token_mass
-
-from .material import Material
 
 
 def choose_tokens(

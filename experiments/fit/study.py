@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from ddtree.builders.adaptive import HEAD_FILE
+from ddtree.experiments.record.heads import save_head
+from ddtree.experiments.record.material import FitSettings, Material
 from ddtree.experiments.record.models import backend_of, lazy_models
 
-from .heads import save_head
-from .material import FitSettings, Material
 from .recorded import fit_on_recording
 from .shortlist import write_shortlist
 

@@ -37,7 +37,6 @@ RESUMED_FILES = (
     "drafts/[0-9]*.safetensors",
     "checkpoint.safetensors",
     "heads/*.head",
-    "[0-9]*/ddtree-*.json",
 )
 SHOWN_DIFFERENCES = 4
 # The keys that choose a file which `revisions` knows by its content, so a run may resume with another name

@@ -1,13 +1,25 @@
-"""The chain's accept length before and after training, as it is printed and saved."""
+"""The chain's accept length before and after training, on answers that it never learnt from."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddtree.analysis.acceptance import AcceptCurve, Histogram, paired_gain
+import torch
+from tqdm import tqdm
+
+from ddtree.analysis.acceptance import AcceptCurve, Histogram, histogram, paired_gain
+from ddtree.analysis.replay import replay
 from ddtree.analysis.report.tables import Table
 from ddtree.analysis.statistics import Estimate
+from ddtree.builders import TreeSpec
+from ddtree.drafters.block import BlockDrafter
+from ddtree.drafters.recording import Turn, candidates_by_turn
+from ddtree.experiments.data import Request
+from ddtree.experiments.record.mix import conversations
 from ddtree.files import write_stored
+from ddtree.recordings import Trace
+from ddtree.target import Target
+from ddtree.training.answers import Answer
 
 GAINS_FILE = "accept_length.json"
 GAINS_FORMAT = 1
@@ -42,6 +54,26 @@ class TrainingGain:
         if self.gain.low > 1:
             return "better"
         return "worse" if self.gain.high < 1 else "not clearly better"
+
+
+@torch.inference_mode()
+def chain_histograms(
+    target: Target, drafter: BlockDrafter, requests: Sequence[Request], answers: Sequence[Answer]
+) -> list[Histogram]:
+    """The rounds of each conversation, as live decoding would run them after the whole of each prompt."""
+    chain = TreeSpec("chain").builder(drafter.depth(drafter.block_size))
+
+    def emitted(prompt: list[int], answer: Answer) -> list[int]:
+        tokens = torch.tensor(prompt + answer.tokens[answer.first_anchor + 1 :].tolist())
+        turn = Turn(tokens[:-1], len(prompt) - 1, {drafter.block_size: 1})
+        (lattices,) = candidates_by_turn(target, drafter, [turn])
+        trace = Trace("", tokens, len(prompt), seed=0, temperature=0.0, lattice=lattices[drafter.block_size])
+        return list(replay(trace, [chain])[0].emitted)
+
+    return [
+        histogram([length for index in group for length in emitted(requests[index].ids, answers[index])])
+        for group in tqdm(conversations(requests), desc="measuring", unit="prompt")
+    ]
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """The requests of a run: those that it learns from, and those that it is measured on."""
 
 import random
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ddtree.analysis.api import load_recording
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.experiments.record.mix import WeightedSource, conversations, mix_digest, mix_prompts
+from ddtree.experiments.record.models import vocab_size
+from ddtree.recordings.served import ServedRecording
 
-from .recorded import recorded_requests
 from .settings import TrainSection, TrainSettings
 
 HELD_OUT_SHARE = 0.2
@@ -19,8 +22,8 @@ MOST_HELD_OUT = 128
 @dataclass(frozen=True)
 class Prompts:
     requests: list[Request]  # of the sources or the recording
-    held_out: list[int]  # places in `requests`
-    trained: list[int]  # the other places
+    held_out: list[int]  # indices into `requests`
+    trained: list[int]  # the other indices
     tests: dict[str, list[Request]]  # by the file of `train.test_sources`
 
     @classmethod
@@ -29,19 +32,51 @@ class Prompts:
         if train.recording is None:
             requests = mix_prompts(train, "train", settings)
         else:
-            requests = recorded_requests(Path(train.recording).expanduser(), settings)
-            if cut := sum(len(request.answer or ()) > train.max_tokens for request in requests):
-                print(f"         {cut:,} answers are cut to train.max_tokens={train.max_tokens}")
+            requests = _recorded_requests(Path(train.recording).expanduser(), settings)
 
         held_out = _hold_out(requests, train)
         trained = sorted(set(range(len(requests))) - set(held_out))
-        learnt = [requests[place] for place in trained]
+        learnt = [requests[index] for index in trained]
         tests = {path: _test_requests(path, learnt, settings) for path in train.test_sources}
         return cls(requests, held_out, trained, tests)
 
     @property
     def digest(self) -> str:
         return mix_digest([*self.requests, *(request for test in self.tests.values() for request in test)])
+
+
+def _recorded_requests(folder: Path, settings: TrainSettings) -> list[Request]:
+    """A random sample of a server's requests, each with its answer. None of their text is printed."""
+    train = settings.train
+    recording = load_recording(folder)
+    if not isinstance(recording, ServedRecording):
+        raise DDTreeError(f"{folder} is a sweep's; train.recording takes a server's")
+    # One model may go by several names, so only another vocabulary is refused.
+    served, target = recording.server.target, settings.target.path
+    if recording.server.vocab_size != vocab_size(settings):
+        raise DDTreeError(
+            f"the recording is of {served}, whose vocabulary is not that of {target}; set target.path"
+        )
+    if Path(served).name != Path(target).name:
+        warnings.warn(f"the recording is of {served}, and target.path is {target}", stacklevel=1)
+
+    limit = train.max_prompt_tokens
+    usable = [logged for logged in recording.requests if logged.opening.prompt_length <= limit]
+    if not usable:
+        raise DDTreeError(
+            f"{folder} holds no prompt of at most {limit} tokens; raise train.max_prompt_tokens"
+        )
+    random.Random(train.seed).shuffle(usable)
+    requests = []
+    for logged in usable[: train.prompts]:
+        tokens, length = logged.tokens().tolist(), logged.opening.prompt_length
+        requests.append(Request("recording", tokens[:length], answer=tokens[length:]))
+    print(f"prompts: {len(requests):,} of the {len(recording):,} requests in {folder}")
+    if too_long := len(recording) - len(usable):
+        print(f"         {too_long:,} are left out, being longer than train.max_prompt_tokens")
+    if cut := sum(len(request.answer or ()) > train.max_tokens for request in requests):
+        print(f"         {cut:,} answers are cut to train.max_tokens={train.max_tokens}")
+    return requests
 
 
 def _hold_out(requests: Sequence[Request], train: TrainSection) -> list[int]:
@@ -60,7 +95,7 @@ def _hold_out(requests: Sequence[Request], train: TrainSection) -> list[int]:
         print(f"         {count:,} of the {len(groups):,} different prompts are held out")
     else:
         print(f"         {len(groups)} different prompts are too few to hold any out and measure on")
-    return sorted(place for group in random.Random(train.seed).sample(groups, count) for place in group)
+    return sorted(index for group in random.Random(train.seed).sample(groups, count) for index in group)
 
 
 def _test_requests(path: str, learnt: Sequence[Request], settings: TrainSettings) -> list[Request]:
@@ -71,11 +106,11 @@ def _test_requests(path: str, learnt: Sequence[Request], settings: TrainSettings
     # `data.answers=logged` is for the log. A test set's own answers are people's, not the target's.
     unanswered = settings.changed(data={"answers": "generated"})
     requests = mix_prompts(mix, "train", unanswered, key="test_sources")
-    # The test's requests come first, so a higher place is one that is learnt from.
+    # The test's requests come first, so a higher index is one that is learnt from.
     groups = conversations([*requests, *learnt])
-    unseen = sorted(place for group in groups if max(group) < len(requests) for place in group)
+    unseen = sorted(index for group in groups if max(group) < len(requests) for index in group)
     if not unseen:
         raise DDTreeError(f"train.test_sources names {path}, but the run trains on all of those prompts")
     if seen := len(requests) - len(unseen):
         print(f"         {seen:,} of them are not measured on, since the run trains on them")
-    return [requests[place] for place in unseen]
+    return [requests[index] for index in unseen]

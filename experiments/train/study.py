@@ -25,8 +25,7 @@ from ddtree.training.drafter.loop import distil
 from ddtree.training.drafter.loss import Distillation
 from ddtree.training.drafter.start import new_backbone, read_dflash, with_markov_head
 
-from .gains import HELD_OUT, TrainingGain, report_gains
-from .measure import chain_histograms
+from .gains import HELD_OUT, TrainingGain, chain_histograms, report_gains
 from .prompts import Prompts
 from .settings import TrainRecord, TrainSection, TrainSettings
 from .shards import collect
@@ -109,14 +108,14 @@ def _measure(
     target = backend.target
     names = [str(name) for name in (folder / DRAFTER_FOLDER, train.init) if name]
     drafters = [load_block_drafter(name, Borrowed.of(target), None, 0.0, None) for name in names]
-    new = drafters[0]
+    depth = drafters[0].depth(drafters[0].block_size)
     sets = {}
     if held_out := prompts.held_out:
         sets[HELD_OUT] = [prompts.requests[i] for i in held_out], [answers[i] for i in held_out]
     for number, (path, requests) in enumerate(prompts.tests.items()):
         sets[path] = requests, collect(backend, requests, train, folder / f"test-{number}")
     return {
-        name: TrainingGain.of(*chain_histograms(target, drafters, *texts), depth=new.depth(new.block_size))
+        name: TrainingGain.of(*(chain_histograms(target, each, *texts) for each in drafters), depth=depth)
         for name, texts in sets.items()
     }
 

@@ -24,8 +24,7 @@ from ddtree.experiments.record.answers import answer_requests
 from ddtree.experiments.record.backend import EngineBackend
 from ddtree.experiments.record.mix import conversations
 from ddtree.experiments.train import shards, study
-from ddtree.experiments.train.gains import HELD_OUT, TrainingGain, report_gains
-from ddtree.experiments.train.measure import chain_histograms
+from ddtree.experiments.train.gains import HELD_OUT, TrainingGain, chain_histograms, report_gains
 from ddtree.experiments.train.prompts import Prompts
 from ddtree.hub import read_json
 from ddtree.recordings import DrafterFacts, Rounds
@@ -114,7 +113,7 @@ def test_the_saved_accept_lengths_are_the_engines_on_whole_prompts(tune, init, t
     }
     outputs = engine.generate(learnt, SamplingParams(max_tokens=12, temperature=0))
     texts = [stored[tuple(output.token_ids)] for output in outputs]
-    (measured,) = chain_histograms(target, [load_drafter(folder, target)], requests, texts)
+    measured = chain_histograms(target, load_drafter(folder, target), requests, texts)
     assert measured == [histogram(output.accept_lengths) for output in outputs]
     assert max(map(len, measured)) > 3
 

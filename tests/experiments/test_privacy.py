@@ -15,7 +15,7 @@ from ddtree import DDTreeError, Lattice, Trace
 from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import NGramTable, keys_of
-from ddtree.experiments.fit.heads import read_earlier_head
+from ddtree.experiments.record.heads import read_earlier_head
 from ddtree.experiments.record.mix import mix_prompts
 from ddtree.files import private_files
 from ddtree.hub import locate

@@ -13,7 +13,7 @@ from ddtree.drafters.keys import Keys
 from ddtree.drafters.shortlist import SHORTLIST_FILE, read_shortlist, save_shortlist
 from ddtree.files import atomic, write_json
 from ddtree.hub import CONFIG_FILES, locate, read_json
-from ddtree.serving.flags import speculative_config, speculative_flag
+from ddtree.serving.flags import chain_config, speculative_config, speculative_flag
 from ddtree.target import Target
 
 from ..answers import Answer
@@ -77,5 +77,5 @@ def serving_flags(config: DraftConfig, folder: Path) -> list[str]:
     choices = [speculative_config(str(folder))]
     if config.family == "DFlash":
         depth = config.block_size - (not config.anchor_first)
-        choices.append(speculative_config(str(folder), budget=depth, method="dflash"))
+        choices.append(chain_config(str(folder), None, depth, "dflash"))
     return [speculative_flag(choice) for choice in choices]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from ddtree.experiments.benchmarks.random_models import (
 )
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
-from ddtree.files import write_stored
+from ddtree.files import write_json
 from ddtree.kernels.backend import triton_kernels
 from ddtree.kernels.static_report import swapped
 from ddtree.sampling import SamplingParams, Stages
@@ -43,17 +43,6 @@ class RoundWorkSettings(Settings):
     work: WorkSection
 
 
-@dataclass(kw_only=True)
-class RoundWork(Work):
-    phases: dict[str, Work]
-
-
-@dataclass(frozen=True)
-class WorkResult:
-    work: WorkSection
-    rounds: dict[str, dict[str, RoundWork]]  # by tree, then by sampling
-
-
 def run(settings: RoundWorkSettings, folder: Path) -> None:
     work = settings.work
     target, drafter = random_pair(
@@ -65,14 +54,16 @@ def run(settings: RoundWorkSettings, folder: Path) -> None:
         for tree, builder in builders.items()
     }
     file = folder / "round_work.json"
-    write_stored(file, WorkResult(work, rounds), RESULT_FORMAT)
+    write_json(file, {"format": RESULT_FORMAT, "work": work.model_dump(), "rounds": rounds})
 
     totals = [
         {"tree": tree, "sampling": sampling, **_columns(total)}
         for tree, by_sampling in rounds.items()
         for sampling, total in by_sampling.items()
     ]
-    phases = [{"phase": name, **_columns(phase)} for name, phase in rounds["ddtree"]["qwen"].phases.items()]
+    phases = [
+        {"phase": name, **_columns(phase)} for name, phase in rounds["ddtree"]["qwen"]["phases"].items()
+    ]
     print(f"One round at the shapes of {work.model}\n{Table(totals).text()}")
     print(f"The phases of ddtree with Qwen's sampling\n{Table(phases).text()}")
     print(f"Results are in {file}")
@@ -81,8 +72,8 @@ def run(settings: RoundWorkSettings, folder: Path) -> None:
 @torch.no_grad()  # In inference mode, the counter would see composite operations and not what they launch.
 def count_round(
     target: Target, drafter: BlockDrafter, builder: Builder | None, params: SamplingParams, work: WorkSection
-) -> RoundWork:
-    """The round that the engine captures as a graph. No builder is plain decoding."""
+) -> dict[str, Any]:
+    """The `Work` of the round that the engine captures, and of its phases. No builder is plain decoding."""
     speculation = Speculation(drafter, builder, drafter.block_size) if builder else None
     batch = Batch(target, speculation, work.requests, work.context + 1, Stages.needed_by([params]))
     counter = Counter(stack.pool for stack in batch.room.pages.stacks)
@@ -113,15 +104,12 @@ def count_round(
             counter.phases.clear()
             counter.phase = "bookkeeping"
             batch.round(work.context)
-    totals = map(sum, zip(*map(astuple, counter.phases.values()), strict=True))
-    return RoundWork(*totals, phases=dict(counter.phases))
+    phases = {name: asdict(phase) for name, phase in counter.phases.items()}
+    totals = {key.name: sum(phase[key.name] for phase in phases.values()) for key in fields(Work)}
+    return totals | {"phases": phases}
 
 
-def _columns(work: Work) -> dict[str, Any]:
-    return {
-        "launches": work.launches,
-        "Triton's": work.triton_launches,
-        "products, GB": work.product_bytes / 1e9,
-        "layer kernels, GB": work.layer_kernel_bytes / 1e9,
-        "other, GB": work.other_bytes / 1e9,
-    }
+def _columns(work: dict[str, Any]) -> dict[str, Any]:
+    """Its figures under their keys in the file, with bytes as gigabytes."""
+    launches = {key: work[key] for key in ("launches", "triton_launches")}
+    return launches | {f"{key}, GB": size / 1e9 for key, size in work.items() if key.endswith("_bytes")}

@@ -20,7 +20,7 @@ class ServeSection(Section):
     contexts: list[Count | None] = Field(default=[None])
     repeats: Count
     args: str | list[Any] | None
-    speculation: dict[str, Any] = Field(default={})
+    speculation: dict[str, Any]
     url: str | None = None
     start_timeout: Count
 

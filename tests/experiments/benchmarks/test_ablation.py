@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ddtree.builders.adaptive import AdaptiveHead
-from ddtree.experiments.ablation.study import loops
+from ddtree.experiments.benchmarks.ablation.study import loops
 from tests.cli import run
 from tests.experiments.conftest import FIT
 

@@ -21,31 +21,21 @@ class AdaptiveGain:
     ratio: Estimate  # that, over ddtree's
     deep: Estimate  # the share of its rounds that reach the depth DEEP
     deep_ratio: Annotated[Estimate, Field(alias="deep ratio")]
-
-
-@dataclass(frozen=True)
-class GroupGain(AdaptiveGain):
-    """Of the adaptive tree, on one group of the prompts."""
-
-    prompts: str
-    chain: Estimate  # These two are accept lengths.
-    ddtree: Estimate
+    tree: str = "adaptive"  # or one of its ingredients, whose row has the next figure
+    ratio_without_loops: Annotated[Estimate | None, Field(alias="ratio without loops")] = None
+    prompts: str = ""  # the name of a group of them, whose row has the rest
+    chain: Estimate | None = None  # These two are accept lengths.
+    ddtree: Estimate | None = None
     over_chain: Estimate | None = None  # The chain has the same budget, or the whole block if that is less.
     without_context: Estimate | None = None  # the ratio over ddtree, with a head that doesn't read the text
 
 
 @dataclass(frozen=True)
-class IngredientGain(AdaptiveGain):
-    tree: str
-    ratio_without_loops: Annotated[Estimate | None, Field(alias="ratio without loops")]
-
-
-@dataclass(frozen=True)
 class SamplingResult:
     name: str
-    rows: list[GroupGain]
+    rows: list[AdaptiveGain]
     curves: dict[str, dict[str, list[Estimate]]]  # by budget and tree: the share of rounds at each depth
-    ingredients: list[IngredientGain]
+    ingredients: list[AdaptiveGain]
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,6 @@ from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import SamplingChanges, ServedChain, Settings
 from ddtree.experiments.harness.setup import revisions
 from ddtree.experiments.harness.store import RUN_FILE, open_run
-from ddtree.experiments.record.answers import answer_requests, collect_answers, collect_drafts
-from ddtree.experiments.record.mix import PromptMix, conversation_numbers, mix_digest, mix_prompts
-from ddtree.experiments.record.models import Models, backend_of, vocab_size
-from ddtree.experiments.record.presets import check_models
-from ddtree.experiments.record.recordings import record
 from ddtree.hub import fingerprint, locate
 from ddtree.recordings import Recording
 from ddtree.training.answers import Answer, load_shard
@@ -31,7 +26,12 @@ from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
 from ddtree.training.head.embeddings import read_embeddings
 from ddtree.training.head.scorer import fit_scorer
 
+from .answers import answer_requests, collect_answers, collect_drafts
 from .heads import count_table, read_earlier_head
+from .mix import PromptMix, conversation_numbers, mix_digest, mix_prompts
+from .models import Models, backend_of, vocab_size
+from .presets import check_models
+from .recordings import record
 
 TABLE_TEMPERATURE = 0.5  # It leaves a row fewer followers than 1 would, and the trees are as good.
 

@@ -16,7 +16,7 @@ from ddtree.analysis.report.style import (
 )
 from ddtree.analysis.statistics import Estimate
 
-from .result import IngredientGain
+from .result import AdaptiveGain
 
 RAREST = 1e-3  # the smallest share of rounds that is drawn
 
@@ -39,7 +39,7 @@ def depth_curves(curves: Mapping[str, Mapping[str, Sequence[Estimate]]], title: 
 
 
 @styled
-def ingredient_gains(samplings: Mapping[str, Sequence[IngredientGain]], title: str) -> Figure:
+def ingredient_gains(samplings: Mapping[str, Sequence[AdaptiveGain]], title: str) -> Figure:
     """A panel per sampling setting, and in it each variant's accept length over ddtree's."""
     figure, panels = new_figure(len(samplings), title)
     for panel, (name, rows) in zip(panels, samplings.items(), strict=True):
