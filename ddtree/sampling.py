@@ -13,21 +13,9 @@ ALL_LOGPROBS = -1  # as `logprobs`, asks for the whole vocabulary
 SEED_LIMIT = 2**63
 MOST_CONTINUATIONS = 16384  # as in vLLM
 
-# Stored results are named by a digest of their settings. Format 1 always writes these fields, so any other
-# is written only where it differs from its default.
-FORMAT_1_FIELDS = (
-    "max_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "seed",
-    "stop_token_ids",
-    "ignore_eos",
-)
+# Stored results are named by a digest of their settings. Format 1 always writes this many fields, those up to
+# `ignore_eos`, so a later one is written only where it differs from its default.
+FORMAT_1_FIELDS = 11
 
 
 @dataclass(frozen=True)
@@ -98,9 +86,9 @@ class SamplingParams:
 def continuation_settings(params: SamplingParams) -> dict[str, Any]:
     """The settings that decide which tokens follow a prompt, as JSON can hold them."""
     settings = {}
-    for field in fields(params):
+    for index, field in enumerate(fields(params)):
         value = getattr(params, field.name)
-        if field.name in FORMAT_1_FIELDS or value != field.default:
+        if index < FORMAT_1_FIELDS or value != field.default:
             settings[field.name] = value
     settings.pop("logprobs", None)  # It changes only what is reported.
     if params.stop:

@@ -15,13 +15,6 @@ from ..tree import Tree
 ROWS_AT_ONCE = 48
 
 
-class TopLogprobs(NamedTuple):
-    """The likeliest tokens after each node of a path, best first."""
-
-    tokens: Tensor  # [B, P, k]
-    logprobs: Tensor  # [B, P, k]
-
-
 class Accepted(NamedTuple):
     """P is at most the tree's depth plus one. Entries past `length` are valid, and mean nothing.
 
@@ -32,7 +25,7 @@ class Accepted(NamedTuple):
     length: Tensor  # [B]
     tokens: Tensor  # [B, P]: the draw at each of them
     logprobs: Tensor  # [B, P]
-    top: TopLogprobs | None  # if a request asked for them
+    top: tuple[Tensor, Tensor] | None  # if asked for: the best log-probabilities [B, P, k], and their tokens
 
 
 def accept(target: Target, verified: Verified, tree: Tree, sampler: Sampler) -> Accepted:
@@ -44,15 +37,6 @@ def accept(target: Target, verified: Verified, tree: Tree, sampler: Sampler) -> 
     wanted = sampler.stages.top_logprobs
     top = _top_logprobs(logits[nodes.requests, path], wanted) if wanted else None
     return Accepted(path, length, drawn.gather(1, path), logprobs.gather(1, path), top)
-
-
-class _Visit(NamedTuple):
-    """One step of every request's walk, each field [B, 1, ...]."""
-
-    node: Tensor
-    logits: Tensor
-    drawn: Tensor
-    logprob: Tensor
 
 
 def accept_lazily(target: Target, verified: Verified, tree: Tree, sampler: Sampler) -> Accepted:
@@ -67,7 +51,9 @@ def accept_lazily(target: Target, verified: Verified, tree: Tree, sampler: Sampl
 
     current: list[int | None] = [0] * len(children)  # None once a request has left its tree
     lengths = [0] * len(children)
-    visits: list[_Visit] = []
+    visits: list[
+        tuple[Tensor, ...]
+    ] = []  # each step's nodes, logits, draws and log-probabilities [B, 1, ...]
     while any(node is not None for node in current):
         visited = torch.tensor([[node or 0] for node in current])
         if all_logits is None:
@@ -77,23 +63,19 @@ def accept_lazily(target: Target, verified: Verified, tree: Tree, sampler: Sampl
         positions = nodes.context[:, None] + len(visits)
         paths = nodes.mask[nodes.requests, visited]
         drawn, logprob = draw_at(logits, sampler.settings, tree.tokens, positions, paths)
-        visits.append(_Visit(visited, logits, drawn, logprob))
+        visits.append((visited, logits, drawn, logprob))
         for request, (token,) in enumerate(drawn.tolist()):
             lengths[request] += current[request] is not None
             current[request] = children[request].get((current[request], token))
 
+    path, path_logits, tokens, logprobs = zip(*visits, strict=True)
     wanted = sampler.stages.top_logprobs
-    return Accepted(
-        path=torch.cat([visit.node for visit in visits], 1),
-        length=torch.tensor(lengths),
-        tokens=torch.cat([visit.drawn for visit in visits], 1),
-        logprobs=torch.cat([visit.logprob for visit in visits], 1),
-        top=_top_logprobs(torch.cat([visit.logits for visit in visits], 1), wanted) if wanted else None,
-    )
+    top = _top_logprobs(torch.cat(path_logits, 1), wanted) if wanted else None
+    length = torch.tensor(lengths)
+    return Accepted(torch.cat(path, 1), length, torch.cat(tokens, 1), torch.cat(logprobs, 1), top)
 
 
-def _top_logprobs(logits: Tensor, count: int) -> TopLogprobs:
+def _top_logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     vocab_size = logits.shape[-1]
     count = vocab_size if count == ALL_LOGPROBS else min(count, vocab_size)
-    logprobs, tokens = logits.log_softmax(-1, dtype=torch.float32).topk(count)
-    return TopLogprobs(tokens, logprobs)
+    return logits.log_softmax(-1, dtype=torch.float32).topk(count)

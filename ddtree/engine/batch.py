@@ -116,14 +116,11 @@ class Batch:
             lattice = None
             tree = Tree.chain(history.anchor[:, None])
         verified = target.verify(tree, self.cache, self.position, max_position, self.taps)
-        accepted = self._accept(verified, tree)
+        is_lazy = tree.tokens.is_cpu and target.kernels.name != "triton"
+        accepted = (accept_lazily if is_lazy else accept)(target, verified, tree, self.sampler)
         self._commit(history, tree, verified, accepted)
         self.last_round = Round(lattice, tree, accepted)
         return self.last_round
-
-    def _accept(self, verified: Verified, tree: Tree) -> Accepted:
-        lazy = tree.tokens.is_cpu and self.target.kernels.name != "triton"
-        return (accept_lazily if lazy else accept)(self.target, verified, tree, self.sampler)
 
     def _commit(self, history: History, tree: Tree, verified: Verified, accepted: Accepted) -> None:
         path = accepted.path
@@ -227,6 +224,5 @@ def extent_of(prompt: Sequence[int], params: SamplingParams, target: Target) -> 
 def _top_logprobs(accepted: Accepted, slot: int, length: int) -> list[dict[int, float]]:
     if accepted.top is None:
         return []
-    tokens = accepted.top.tokens[slot, :length].tolist()
-    logprobs = accepted.top.logprobs[slot, :length].tolist()
+    logprobs, tokens = (column[slot, :length].tolist() for column in accepted.top)
     return [dict(zip(*position, strict=True)) for position in zip(tokens, logprobs, strict=True)]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from heapq import nlargest
 from itertools import islice
@@ -22,7 +23,6 @@ from ..sampling import Stages
 from ..target import Target, load_target
 from .batch import Batch, Speculation
 from .intake import Params, Prompts, Tools, make_requests
-from .memory import advice_on_memory
 from .preflight import check_pair
 from .request import Delta, Output, Request
 from .sizing import BudgetChooser
@@ -157,8 +157,6 @@ class Engine:
     ) -> Iterator[Delta]:
         """Like `generate`, but yields what each round adds to each continuation."""
         requests = make_requests(self.target, self.tokenizer, prompts, params, chat_template_kwargs, tools)
-        for request in requests:
-            request.follow_text()
         return self._decode(requests)
 
     def warm_up(self, prompts: Sequence[Prompt], params: Params) -> None:
@@ -177,7 +175,7 @@ class Engine:
         if not waiting:
             return
         running: dict[int, Request] = {}  # by slot
-        with advice_on_memory(running, min(self.batch_size, len(waiting))):
+        with _advice_on_memory(running, min(self.batch_size, len(waiting))):
             batch = self._take_batch(sized_for or waiting)
             while waiting or running:
                 for slot in range(batch.size):
@@ -225,6 +223,26 @@ def _speculation(target: Target, drafter: Drafter, spec: TreeSpec, head: Adaptiv
     if spec.is_adaptive:
         head = (head or AdaptiveHead.unfitted(target.vocab_size)).to(target.device)
     return Speculation(drafter, spec.builder(depth, head, target.vocab_size), block_size)
+
+
+@contextmanager
+def _advice_on_memory(running: Mapping[int, Request], batch_size: int) -> Iterator[None]:
+    """Add which setting to lower to torch's own error, whose type programs may be catching."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            prompt_tokens = sum(len(request.prompt) for request in running.values())
+            output_tokens = sum(len(request.output.token_ids) for request in running.values())
+            steps = [f"lower batch_size from {batch_size}"] if batch_size > 1 else []
+            # `max_tokens` costs nothing until the tokens exist, so it is named only if they fill the cache.
+            steps.append(
+                "lower max_tokens" if output_tokens > prompt_tokens else "shorten the longest prompt"
+            )
+            if not output_tokens:
+                steps.append("lower prefill_chunk or budget")
+            error.args = (f"{error} To use less memory, {', or '.join(steps)}.",)
+        raise
 
 
 def _by_prompt(

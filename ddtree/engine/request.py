@@ -10,7 +10,7 @@ from ..errors import DDTreeError
 from ..sampling import ALL_LOGPROBS, SEED_LIMIT, SamplingParams
 from ..target import Target
 from .batch import RoundReport, extent_of
-from .text import TextStream, output_text
+from .text import TextStream
 
 
 @dataclass
@@ -66,16 +66,8 @@ class Request:
         self.extent = extent_of(prompt, params, target)
         self.output = Output(prompt, top_logprobs=None if params.logprobs is None else [])
         self.finished = False
-        self._tokenizer = tokenizer
         self._model_stop_ids = () if params.ignore_eos else target.stop_ids
-        self._text: TextStream | None = None
-        if params.stop:
-            self.follow_text()
-
-    def follow_text(self) -> None:
-        """Decode each token as it comes. Otherwise the text is decoded once, at the end."""
-        if self._tokenizer is not None:
-            self._text = TextStream(self._tokenizer, self.params.stop or (), self.prompt)
+        self._text = None if tokenizer is None else TextStream(tokenizer, params.stop or (), prompt)
 
     def take(self, report: RoundReport) -> Delta:
         """Emit a round's tokens, up to the one that ends the request."""
@@ -88,7 +80,8 @@ class Request:
                 break
         emitted = output.token_ids[tokens_before:]
         output.accept_lengths.append(len(emitted))
-        output.text = self._text_so_far()
+        if self._text:
+            output.text = self._text.text if self.finished else self._text.settled
         return Delta(self.index, self.sample, emitted, output.text[text_before:], self.finished, output)
 
     def _emit(self, report: RoundReport, step: int) -> None:
@@ -117,15 +110,6 @@ class Request:
         if stopped:
             output.finish_reason = "stop"
         self.finished = stopped or len(self.prompt) + len(output.token_ids) == self.extent.limit
-
-    def _text_so_far(self) -> str:
-        if self._text:
-            return self._text.text if self.finished else self._text.settled
-        if self.finished and self._tokenizer is not None:
-            tokens = self.output.token_ids
-            ends_in_stop_token = self.output.finish_reason == "stop"
-            return output_text(self._tokenizer, self.prompt, tokens[:-1] if ends_in_stop_token else tokens)
-        return ""
 
 
 def _seed(params: SamplingParams, sample: int) -> int:

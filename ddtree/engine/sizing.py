@@ -1,7 +1,7 @@
 """Choosing the adaptive tree's budget: expected tokens per round over the measured time of a round."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from statistics import mean, median
 
 import torch
@@ -28,15 +28,14 @@ PROBE_TOKENS = 512
 TIMED_TOKENS = 128
 
 
+@dataclass
 class BudgetChooser:
     """Measures once for each kind of load, and remembers."""
 
-    def __init__(self, target: Target, speculation: Speculation, cuda_graphs: bool) -> None:
-        """`speculation` has the adaptive tree at any budget."""
-        self.target = target
-        self.speculation = speculation
-        self.cuda_graphs = cuda_graphs
-        self._chosen: dict[tuple[int, Stages, int], Speculation | None] = {}
+    target: Target
+    speculation: Speculation  # with the adaptive tree at any budget
+    cuda_graphs: bool
+    _chosen: dict[tuple[int, Stages, int], Speculation | None] = field(default_factory=dict)
 
     def fastest(self, requests: Sequence[Request], batch_size: int, stages: Stages) -> Speculation | None:
         """The fastest size of tree for requests like these; None if plain decoding beats them all."""
@@ -56,7 +55,28 @@ class BudgetChooser:
         prompts = [request.prompt for request in requests if request.sample == 0][:PROBE_PROMPTS]
 
         expected_tokens, texts = self._probe(builders[-1], prompts, params)
-        seconds = self._seconds([None, *builders], batch_size, context, texts, params)
+
+        def median_seconds(length: int, texts: Sequence[list[int]] = ()) -> Tensor:
+            """[1 + builders]: of a round at `length` tokens, plain decoding first."""
+            seconds = round_seconds(
+                self.target,
+                self.speculation.drafter,
+                [None, *builders],
+                batch_size,
+                length,
+                block_size=self.speculation.block_size,
+                texts=texts,
+                params=params,
+                repeats=3,
+                cuda_graphs=self.cuda_graphs,
+            )
+            return torch.tensor([median(times) for times in seconds])
+
+        short = min(max(map(len, texts)), TIMED_TOKENS, self.target.max_length - 1)
+        seconds = median_seconds(short, texts)
+        if context >= PROBE_TOKENS:
+            # Attention costs the same whatever the cache holds, so an empty one shows what the context adds.
+            seconds += (median_seconds(context) - median_seconds(short)).clamp(min=0)
         speeds = expected_tokens[[0, *budgets]] / seconds
         best = int(speeds.argmax())
         return replace(self.speculation, builder=builders[best - 1]) if best else None
@@ -85,38 +105,6 @@ class BudgetChooser:
                     break
             texts.append(text)
         return torch.stack(chances).mean(0).cumsum(0).cpu(), texts
-
-    def _seconds(
-        self,
-        builders: Sequence[Builder | None],
-        batch_size: int,
-        context: int,
-        texts: Sequence[list[int]],
-        params: SamplingParams,
-    ) -> Tensor:
-        """[builders]: the median time of a round at `context` tokens."""
-
-        def timed(length: int, texts: Sequence[list[int]] = ()) -> Tensor:
-            seconds = round_seconds(
-                self.target,
-                self.speculation.drafter,
-                builders,
-                batch_size,
-                length,
-                block_size=self.speculation.block_size,
-                texts=texts,
-                params=params,
-                repeats=3,
-                cuda_graphs=self.cuda_graphs,
-            )
-            return torch.tensor([median(times) for times in seconds])
-
-        short = min(max(map(len, texts)), TIMED_TOKENS, self.target.max_length - 1)
-        seconds = timed(short, texts)
-        if context >= PROBE_TOKENS:
-            # Attention costs the same whatever the cache holds, so an empty one shows what the context adds.
-            seconds = seconds + (timed(context) - timed(short)).clamp(min=0)
-        return seconds
 
 
 def candidate_budgets(device: torch.device, batch_size: int) -> list[int]:

@@ -8,15 +8,9 @@ from tokenizers.decoders import DecodeStream
 PROMPT_TAIL = 16  # tokens that tell how the output's first one decodes, as with a leading space or without
 
 
-def output_text(tokenizer: Any, prompt: Sequence[int], tokens: Sequence[int]) -> str:
-    """vLLM's text for tokens that follow a prompt. It leaves out an unfinished character at the end."""
-    stream = TextStream(tokenizer, (), prompt)
-    for token in tokens:
-        stream.append(token, may_stop=False)
-    return stream.text
-
-
 class TextStream:
+    """vLLM's text for the tokens that follow a prompt. It leaves out an unfinished character at the end."""
+
     def __init__(self, tokenizer: Any, stop: Sequence[str], prompt: Sequence[int] = ()) -> None:
         self.text = ""
         self._tokenizer = tokenizer.backend_tokenizer

@@ -131,12 +131,9 @@ def test_a_stop_token_is_no_part_of_the_text(engine, free):
     assert "".join(delta.text for delta in engine.stream(PROMPTS[:1], params)) == output.text
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_text_follows_its_prompt_and_leaves_out_a_character_that_was_cut(target, streamed):
+def test_text_follows_its_prompt_and_leaves_out_a_character_that_was_cut(target):
     params = replace(GREEDY, max_tokens=4, ignore_eos=True)
     request = Request(0, 0, [0], params, target, byte_fallback_tokenizer())
-    if streamed:
-        request.follow_text()
     reports = (SimpleNamespace(token_ids=[token], logprobs=[0.0]) for token in (0, 1, 2, 1))
     assert "".join(request.take(report).text for report in reports) == request.output.text == " aé"
 
