@@ -1,6 +1,5 @@
 """What the configs alone can tell, before any weights are fetched: does the pair match, and will it fit?"""
 
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -29,32 +28,6 @@ class TooLarge(Misfit):
     """The pair suits each other, and not the memory."""
 
 
-@dataclass(frozen=True)
-class Preflight:
-    """What a pair needs at the least, and what the device has, in bytes."""
-
-    weights: int
-    caches: int
-    available: int
-    device: torch.device
-    quantisation: str | None = None  # what becomes of quantised weights
-
-    def __str__(self) -> str:
-        needs = f"weights {size_text(self.weights)} and caches {size_text(self.caches)}"
-        line = f"{needs}, of {size_text(self.available)} on {self.device}"
-        return f"{line}; {self.quantisation}" if self.quantisation else line
-
-
-def read_target(name: str | Path) -> tuple[Path, dict[str, Any]]:
-    """A supported target's folder and config.json."""
-    folder = locate(name, CONFIG_FILES)
-    raw = read_config(name, folder)
-    if is_block_drafter(raw):  # It may give a language model's `model_type`.
-        raise DDTreeError(f"{name} is a drafter, and can't be the target")
-    check_architecture(str(name), raw)
-    return folder, raw
-
-
 def check_pair(
     target: str | Path,
     drafter: str | Path | None,
@@ -62,30 +35,44 @@ def check_pair(
     dtype: str | torch.dtype | None = None,
     requests: int = 1,
     tokens: int = 0,
-) -> Preflight:
-    """Refuse a pair that can't start `requests` at once, each with up to `tokens` to generate."""
+) -> str:
+    """Refuse a pair that can't start `requests` at once, each with up to `tokens` to generate.
+
+    Returns a line on what it needs at the least, and what the device has.
+    """
     device = resolve_device(device)
     dtype = resolve_dtype(dtype, device)
-    folder, raw = read_target(target)
+    folder = locate(target, CONFIG_FILES)
+    raw = read_config(target, folder)
+    _refuse_drafter(target, raw)
+    check_architecture(str(target), raw)
     config = text_config(folder)
-    footprints = [model_footprint(config, dtype, stays_fp8(raw, device))]
+    in_fp8 = stays_fp8(raw, device)
+    footprints = [model_footprint(config, dtype, in_fp8)]
     if drafter not in (None, NGRAM):
         footprints.append(_drafter_footprint(str(drafter), folder, config, device, dtype))
 
     # The cache grows with the output, so only its first reservation is certain to be needed.
     limit = min(tokens, max_length(config.to_dict()))
     reserved = Extent(prompt=0, limit=limit, current=0).reservation(device)
-    preflight = Preflight(
-        weights=sum(footprint.weights for footprint in footprints),
-        caches=sum(footprint.caches(requests, reserved) for footprint in footprints),
-        available=memory(device),
-        device=device,
-        quantisation=_describe_quantisation(raw, device, dtype),
+    weights = sum(footprint.weights for footprint in footprints)
+    caches = sum(footprint.caches(requests, reserved) for footprint in footprints)
+    available = memory(device)
+    line = (
+        f"weights {size_text(weights)} and caches {size_text(caches)}, of {size_text(available)} on {device}"
     )
-    if preflight.weights + preflight.caches > preflight.available:
-        raise TooLarge(f"{target} won't fit: {preflight}{_advice(preflight, raw, dtype, requests)}")
+    if method := quantisation(raw).get("quant_method"):
+        line += f"; the {method} weights " + ("stay in FP8" if in_fp8 else f"are dequantised to {dtype}")
+    if weights + caches > available:
+        if weights < available and requests > 1:
+            line += f"; lower the batch size, which is batch_size={requests}"
+        elif method == "fp8" and has_fp8_units(device) and not in_fp8:
+            line += f"; {KEEP_FP8}=1 keeps them in FP8, with a kernel that transformers downloads and runs"
+        elif dtype == torch.float32 and weights / 2 < available:
+            line += "; dtype bfloat16 halves that"
+        raise TooLarge(f"{target} won't fit: {line}")
     _check_disk(folder)
-    return preflight
+    return line
 
 
 def check_for_vllm(target: str, drafter: str, gpus: int | None) -> str:
@@ -95,8 +82,7 @@ def check_for_vllm(target: str, drafter: str, gpus: int | None) -> str:
     """
     folder = locate(target, CONFIG_FILES)
     raw = read_json(folder / "config.json")
-    if is_block_drafter(raw):
-        raise DDTreeError(f"{target} is a drafter, and can't be the target")
+    _refuse_drafter(target, raw)
     if not is_block_drafter(read_json(locate(drafter, CONFIG_FILES) / "config.json")):
         raise DDTreeError(f"target.backend=vllm needs a block drafter, and {drafter} is not one")
     config = SimpleNamespace(**raw.get("text_config") or raw)
@@ -119,29 +105,16 @@ def check_for_vllm(target: str, drafter: str, gpus: int | None) -> str:
     return line
 
 
+def _refuse_drafter(target: str | Path, raw: dict[str, Any]) -> None:
+    if is_block_drafter(raw):  # It may give a language model's `model_type`.
+        raise DDTreeError(f"{target} is a drafter, and can't be the target")
+
+
 def _stored_bytes(folder: Path) -> int:
     """A sharded checkpoint's index states its size, before the shards are fetched."""
     index = folder / WEIGHTS_INDEX
     stated = read_json(index).get("metadata", {}).get("total_size", 0) if index.exists() else 0
     return int(stated) or file_bytes(folder, "*.safetensors")
-
-
-def _describe_quantisation(raw: dict[str, Any], device: torch.device, dtype: torch.dtype) -> str | None:
-    if not (settings := quantisation(raw)):
-        return None
-    fate = "stay in FP8" if stays_fp8(raw, device) else f"are dequantised to {dtype}"
-    return f"the {settings['quant_method']} weights {fate}"
-
-
-def _advice(preflight: Preflight, raw: dict[str, Any], dtype: torch.dtype, requests: int) -> str:
-    if preflight.weights < preflight.available and requests > 1:
-        return f"; lower the batch size, which is batch_size={requests}"
-    is_fp8 = quantisation(raw).get("quant_method") == "fp8"
-    if is_fp8 and has_fp8_units(preflight.device) and not stays_fp8(raw, preflight.device):
-        return f"; {KEEP_FP8}=1 keeps them in FP8, with a kernel that transformers downloads and runs"
-    if dtype == torch.float32 and preflight.weights / 2 < preflight.available:
-        return "; dtype bfloat16 halves that"
-    return ""
 
 
 def model_footprint(config: Any, dtype: torch.dtype, fp8: bool = False) -> Footprint:

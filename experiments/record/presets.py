@@ -41,7 +41,7 @@ def check_models(settings: Settings) -> str:
     if target.backend == "vllm":
         return check_vllm_models(settings)
     try:
-        preflight = check_pair(
+        return check_pair(
             target.checkpoint,
             settings.drafter.checkpoint,
             target.device,
@@ -53,7 +53,6 @@ def check_models(settings: Settings) -> str:
         raise TooLarge(f"{error}. {IN_VLLM}. {_nearest(settings)}") from None
     except Misfit as error:
         raise Misfit(f"{error}. {_nearest(settings)}") from None
-    return str(preflight)
 
 
 def _nearest(settings: Settings) -> str:

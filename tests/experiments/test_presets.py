@@ -130,8 +130,8 @@ def real(tmp_path):
 )
 def test_the_sizes_of_presets_match_their_configs(real, monkeypatch, preset, target, drafter):
     monkeypatch.setattr(preflight, "memory", lambda device: 80 * GIB)
-    found = preflight.check_pair(real(target), real(drafter), "cpu", "bfloat16")
-    assert found.weights / 2e9 == pytest.approx(presets.SIZES[preset], abs=0.12)
+    line = preflight.check_pair(real(target), real(drafter), "cpu", "bfloat16")
+    assert float(line.split()[1]) * GIB / 2e9 == pytest.approx(presets.SIZES[preset], abs=0.12)
 
 
 @pytest.mark.parametrize(
