@@ -18,7 +18,6 @@ from ..target.pages import Pages
 from ..tree import History, Lattice, Tree
 
 BRANCHES_PER_PASS = 256
-PREFILL_CHUNK = 256
 
 
 class Candidates(NamedTuple):
@@ -82,7 +81,7 @@ class LMDrafter:
         """The text's hidden states [S, hidden] and cache. They are kept, since anchors come in batches."""
         if self._last_read is None or not torch.equal(self._last_read[0], tokens):
             cache = self.model.new_cache(1, len(tokens))
-            self._last_read = (tokens.clone(), _consume(self.model, tokens, cache, 0), cache)
+            self._last_read = (tokens.clone(), self.model.read(tokens, cache=cache)[0], cache)
         return self._last_read[1:]
 
     def _branches(
@@ -125,7 +124,7 @@ class LMDrafter:
         consumed = 0
         branches = []
         for fork, token in zip(forks.tolist(), first, strict=True):
-            _consume(self.model, tokens[: fork + 1], cache, consumed)
+            self.model.read(tokens[: fork + 1], cache=cache, first=consumed)
             consumed = fork + 1
             context = forks.new_full((1,), consumed)
             levels = _chain(self.model, cache, context, consumed, token.view(1, 1), steps, width)
@@ -200,15 +199,6 @@ def _masked_attention(
     bias = torch.where(seen, 0.0, -torch.inf)[None, None]
     keys = seen.shape[1]
     return attention_ref.attend(q, k_cache[:, :, :keys], v_cache[:, :, :keys], bias, scale, softcap, sinks)
-
-
-def _consume(model: Target, tokens: Tensor, cache: Cache, start: int) -> Tensor:
-    """Take in tokens [S] from position `start`, and return their hidden states."""
-    chunks = [
-        model.prefill(tokens[None, position : position + PREFILL_CHUNK], cache, position).hidden[0]
-        for position in range(start, len(tokens), PREFILL_CHUNK)
-    ]
-    return torch.cat(chunks)
 
 
 def _chain(

@@ -56,19 +56,8 @@ class Cache:
 
     def slot(self, index: int) -> "Cache":
         """A view of one request of a whole cache."""
-        return self._view(slice(index, index + 1))
-
-    def first(self, count: int) -> "Cache":
-        """A view of the first requests of a whole cache."""
-        return self._view(slice(count))
-
-    def copy(self, source: int, slot: int) -> None:
-        """Put one request's state in the slot of another, in a dense cache."""
-        assert self.table is None
-        for kv in self.kv:
-            kv[:, :, slot] = kv[:, :, source]
-        self.conv[:, slot] = self.conv[:, source]
-        self.state[:, slot] = self.state[:, source]
+        slots = slice(index, index + 1)
+        return replace(self, conv=self.conv[:, slots], state=self.state[:, slots], slots=slots)
 
     def clear(self) -> None:
         """Forget the requests. The pages of a block table are zeroed as they are handed out."""
@@ -77,6 +66,3 @@ class Cache:
         if self.table is None:
             for kv in self.kv:
                 kv.zero_()
-
-    def _view(self, slots: slice) -> "Cache":
-        return replace(self, conv=self.conv[:, slots], state=self.state[:, slots], slots=slots)

@@ -29,8 +29,8 @@ class Experts:
         return step.kernels.mix_experts(x, self.weights, chosen, shares, *shared)
 
 
-def qwen_feed_forward(module: Any, config: Any, kernels: Kernels) -> FeedForward:
-    """Qwen's MLP or mixture of experts, from transformers' module."""
+def feed_forward(module: Any, config: Any, kernels: Kernels) -> FeedForward:
+    """A gated MLP, or Qwen's mixture of experts, from transformers' module."""
     if not hasattr(module, "experts"):
         return MLP(module, kernels)
     weights = ExpertWeights(module.experts.gate_up_proj, module.experts.down_proj)

@@ -7,13 +7,37 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..kernels.backend import Kernels
-from .layers import Layer
+from .attention import Attention
+from .experts import feed_forward
+from .layers import DeltaNet, FeedForward, Layer
 
 
 class Decoder(NamedTuple):
     layers: Sequence[Layer]
     norm: Tensor  # the final norm's weight
     logit_softcap: float = 0.0
+
+
+def llama_layout(
+    decoder: Any,
+    config: Any,
+    kernels: Kernels,
+    mixers: Sequence[Attention | DeltaNet],
+    mlp: Callable[[Any, Any, Kernels], FeedForward] = feed_forward,
+    weight: Callable[[Any], Tensor] = lambda norm: norm.weight,
+) -> Decoder:
+    """A decoder with one norm before each mixer and each MLP. `mlp` and `weight` read transformers' modules."""
+    layers = [
+        Layer(
+            mixer_norm=weight(layer.input_layernorm),
+            mixer=mixer,
+            mlp_norm=weight(layer.post_attention_layernorm),
+            mlp=mlp(layer.mlp, config, kernels),
+            eps=config.rms_norm_eps,
+        )
+        for layer, mixer in zip(decoder.layers, mixers, strict=True)
+    ]
+    return Decoder(layers, weight(decoder.norm))
 
 
 @dataclass(frozen=True)

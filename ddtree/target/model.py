@@ -109,11 +109,21 @@ class Target:
         chain = Nodes.chain(torch.full_like(tokens[:, 0], start), tokens.shape[1], start, cache.table)
         return self._forward(Pass(self.kernels, cache, chain, tokens, self.embed(tokens)), taps)
 
-    def read(self, tokens: Tensor, taps: tuple[int, ...] = (), chunk: int = 256) -> tuple[Tensor, Tensor]:
-        """The final hidden states [S, hidden] and the taps [S, taps x hidden] of a whole text [S]."""
-        cache = self.new_cache(1, len(tokens))
+    def read(
+        self,
+        tokens: Tensor,
+        taps: tuple[int, ...] = (),
+        chunk: int = 256,
+        cache: Cache | None = None,
+        first: int = 0,
+    ) -> tuple[Tensor, Tensor]:
+        """The final hidden states [S, hidden] and the taps [S, taps x hidden] of a whole text [S].
+
+        A `cache` is filled with the text. If it holds the positions before `first`, only the rest are read.
+        """
+        cache = cache or self.new_cache(1, len(tokens))
         hidden, tapped = [], []
-        for start in range(0, len(tokens), chunk):
+        for start in range(first, len(tokens), chunk):
             verified = self.prefill(tokens[None, start : start + chunk], cache, start, taps)
             hidden.append(verified.hidden[0])
             tapped.append(verified.taps[0])

@@ -10,8 +10,7 @@ from ddtree.kernels.experts.experts_ref import Activation, ExpertWeights
 from ...kernels.backend import Kernels
 from ..attention import Attention
 from ..experts import Experts
-from ..family import Decoder, Family
-from ..layers import Layer
+from ..family import Decoder, Family, llama_layout
 from ..projection import Projection
 from ..step import Rope
 
@@ -22,17 +21,8 @@ def describe(decoder: Any, config: Any, kernels: Kernels) -> Decoder:
     def attention(module: Any) -> Attention:
         return Attention.of(module, kernels, rope, window=module.sliding_window or 0, sinks=module.sinks)
 
-    layers = [
-        Layer(
-            mixer_norm=layer.input_layernorm.weight,
-            mixer=attention(layer.self_attn),
-            mlp_norm=layer.post_attention_layernorm.weight,
-            mlp=_experts(layer.mlp, config, kernels),
-            eps=config.rms_norm_eps,
-        )
-        for layer in decoder.layers
-    ]
-    return Decoder(layers, decoder.norm.weight)
+    mixers = [attention(layer.self_attn) for layer in decoder.layers]
+    return llama_layout(decoder, config, kernels, mixers, mlp=_experts)
 
 
 def _experts(module: Any, config: Any, kernels: Kernels) -> Experts:

@@ -4,9 +4,7 @@ from typing import Any
 
 from ...kernels.backend import Kernels
 from ..attention import Attention
-from ..experts import qwen_feed_forward
-from ..family import Decoder, Family
-from ..layers import Layer
+from ..family import Decoder, Family, llama_layout
 from ..step import Rope
 
 
@@ -17,17 +15,7 @@ def describe(decoder: Any, config: Any, kernels: Kernels) -> Decoder:
         norms = (module.q_norm.weight, module.k_norm.weight, config.rms_norm_eps)
         return Attention.of(module, kernels, rope, window=module.sliding_window or 0, norms=norms)
 
-    layers = [
-        Layer(
-            mixer_norm=layer.input_layernorm.weight,
-            mixer=attention(layer.self_attn),
-            mlp_norm=layer.post_attention_layernorm.weight,
-            mlp=qwen_feed_forward(layer.mlp, config, kernels),
-            eps=config.rms_norm_eps,
-        )
-        for layer in decoder.layers
-    ]
-    return Decoder(layers, decoder.norm.weight)
+    return llama_layout(decoder, config, kernels, [attention(layer.self_attn) for layer in decoder.layers])
 
 
 FAMILY = Family(

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ...kernels.backend import Kernels
 from ..attention import Attention
-from ..experts import qwen_feed_forward
-from ..family import Decoder, Family
-from ..layers import DeltaNet, Layer
+from ..family import Decoder, Family, llama_layout
+from ..layers import DeltaNet
 from ..projection import Projection
 from ..step import Rope
 
@@ -36,17 +35,8 @@ def describe(
         norms = (_zero_centred(module.q_norm), _zero_centred(module.k_norm), config.rms_norm_eps)
         return Attention.of(module, kernels, rope, norms=norms, gated=True)
 
-    layers = [
-        Layer(
-            mixer_norm=_zero_centred(layer.input_layernorm),
-            mixer=mixer(layer),
-            mlp_norm=_zero_centred(layer.post_attention_layernorm),
-            mlp=qwen_feed_forward(layer.mlp, config, kernels),
-            eps=config.rms_norm_eps,
-        )
-        for layer in decoder.layers
-    ]
-    return Decoder(layers, _zero_centred(decoder.norm))
+    mixers = [mixer(layer) for layer in decoder.layers]
+    return llama_layout(decoder, config, kernels, mixers, weight=_zero_centred)
 
 
 def _zero_centred(norm: Any) -> Tensor:
