@@ -6,11 +6,4 @@ from .fixed import Fixed
 from .spec import TREES, TreeSpec
 from .user import raise_if_refused
 
-__all__ = [
-    "TREES",
-    "BestFirst",
-    "Builder",
-    "Fixed",
-    "TreeSpec",
-    "raise_if_refused",
-]
+__all__ = ["TREES", "BestFirst", "Builder", "Fixed", "TreeSpec", "raise_if_refused"]

@@ -23,6 +23,12 @@ class BestFirst:
             budget = min(budget, depth)
         return cls(budget, width, max_depth=min(budget, depth))
 
+    @classmethod
+    def chain(cls, depth: int, budget: int | None, width: int | None) -> "BestFirst":
+        """The drafter's top path, as DFlash serves it, whatever width the other trees of a study have."""
+        length = depth if budget is None else min(budget, depth)
+        return cls(budget=length, width=1, max_depth=length)
+
     def __call__(self, lattice: Lattice, history: History, kernels: Kernels) -> Tree:
         lattice = lattice.narrow(self.width)
         tokens, parent, depth, score = kernels.best_prefixes(

@@ -12,13 +12,12 @@ from ..tree import DEFAULT_BUDGET, MAX_BUDGET
 from .adaptive import Adaptive, AdaptiveHead
 from .base import Builder
 from .best_first import BestFirst
-from .chain import make_chain
 from .fixed import Fixed
 from .user import UserBuilder
 
 # Each is called with `depth`, `budget` and `width`, as a user's class is. `adaptive` also takes `head`.
 BUILT_IN: dict[str, Callable[..., Builder]] = {
-    "chain": make_chain,
+    "chain": BestFirst.chain,
     "fixed": Fixed.make,
     "ddtree": BestFirst.make,
     "adaptive": Adaptive.make,

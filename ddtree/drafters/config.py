@@ -12,7 +12,6 @@ from ..errors import DDTreeError
 from ..files import check_format
 from .families import check_family
 from .keys import BACKBONE_VALUES, FAMILY_VALUES, VLLM_LAYER_KEYS, Keys, unknown_keys
-from .keys import MARKOV_KINDS as MARKOV_KINDS
 from .rope import Yarn, read_theta, read_yarn, rope_parameters
 
 Shapes = Mapping[str, Sequence[int]]
@@ -74,11 +73,6 @@ class DraftConfig:
         return "DSpark" if self.markov_rank or self.confidence_inputs else "DFlash"
 
 
-def _stated_block_size(keys: Keys) -> int | None:
-    key = keys.first_set(*BLOCK_SIZE_KEYS)
-    return keys.size(key) if key else None
-
-
 def parse_config(
     raw: Mapping[str, Any],
     shapes: Shapes,
@@ -116,6 +110,7 @@ def parse_config(
     draft_vocab_size = keys.size("draft_vocab_size", shapes.get("d2t", [vocab_size])[0])
     markov_rank = keys.size("markov_rank", shapes.get("markov_head.markov_w1.weight", [0])[-1], least=0)
     windows, causal = _visibility(keys, layers, speculators)
+    usual_block_size = 8 if speculators else 15 if markov_rank else 16
     config = DraftConfig(
         hidden_size=hidden_size,
         mlp_size=backbone.size("intermediate_size"),
@@ -125,7 +120,7 @@ def parse_config(
         vocab_size=vocab_size,
         taps=_taps(keys, layers, target_layers),
         mask_id=keys.size("mask_token_id", least=0),
-        block_size=_stated_block_size(keys) or (8 if speculators else 15 if markov_rank else 16),
+        block_size=keys.size(keys.first_set(*BLOCK_SIZE_KEYS) or "block_size", usual_block_size),
         windows=windows,
         causal=causal,
         rope_theta=read_theta(backbone),

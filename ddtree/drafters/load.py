@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from .config import DraftConfig, guesses, parse_config
 from .families import is_block_drafter, refuse_other_families
 from .lm import LMDrafter
 from .ngram import NgramDrafter
-from .shortlist import SHORTLIST_FILE, load_shortlist
+from .shortlist import SHORTLIST_FILE, check_takes_shortlist, read_shortlist
 from .weights import DRAFT_HEAD_NAMES, empty_backbone, fill, load_heads, standard_names
 
 NGRAM = "ngram"
@@ -50,7 +51,7 @@ def load_drafter(
     refuse_other_families(raw)  # Some of their configs would pass for a language model's.
     if is_block_drafter(raw):
         return load_block_drafter(name, Borrowed.of(target), block_size, min_confidence, shortlist)
-    check_min_confidence(min_confidence, has_head=False)
+    _check_min_confidence(min_confidence, has_head=False)
     if shortlist is not None:
         raise DDTreeError(f"a shortlist is for a plain DFlash drafter, and {name} is not one")
     if name == NGRAM:
@@ -75,7 +76,7 @@ def load_block_drafter(
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
     config = parse_config(raw, shapes, target.layers, target.embedding_scale)
     check_fit(config, target.hidden_size, target.vocab_size, target.layers)
-    check_min_confidence(min_confidence, has_head=config.confidence_inputs > 0)
+    _check_min_confidence(min_confidence, has_head=config.confidence_inputs > 0)
     if config.vocab_size < target.vocab_size:
         config, tensors = _with_padding(config, tensors, target.vocab_size)
 
@@ -88,7 +89,10 @@ def load_block_drafter(
     lm_head: TensorMap = Projection(own_lm_head, kernels=target.kernels) if own_lm_head else target.lm_head
     file = folder / SHORTLIST_FILE if shortlist is None else Path(shortlist).expanduser()
     if shortlist is not None or file.exists():
-        lm_head, draft_heads.d2t = load_shortlist(file, config, target, own_lm_head is not None)
+        ids = read_shortlist(file, target.vocab_size).to(target.device)
+        check_takes_shortlist(file, config, own_lm_head is not None)
+        lm_head = target.lm_head_for(ids)
+        draft_heads.d2t = ids - torch.arange(len(ids), device=ids.device)
 
     for warning in guesses(raw, config, is_block_size_given=block_size is not None):
         warnings.warn(warning, stacklevel=3)
@@ -136,7 +140,7 @@ def check_vocabulary(drafter: int, target: int) -> None:
         raise Misfit(f"the drafter is for another target: its vocabulary is {drafter}, the target's {target}")
 
 
-def check_min_confidence(value: object, has_head: bool = True) -> None:
+def _check_min_confidence(value: object, has_head: bool) -> None:
     if not (isinstance(value, (int, float)) and 0 <= value <= 1):
         raise DDTreeError(f"min_confidence must be a number from 0 to 1, not {value!r}")
     if value and not has_head:

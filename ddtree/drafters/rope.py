@@ -1,6 +1,5 @@
 """A block drafter's rotary embedding, which is its own and never the target's."""
 
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -9,19 +8,7 @@ from torch import Tensor
 from ..errors import DDTreeError
 from .keys import ROPE_SECTIONS, Keys
 
-
-@dataclass(frozen=True)
-class Yarn:
-    """The fields have transformers' names."""
-
-    factor: float
-    original_max_position_embeddings: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    attention_factor: float | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    truncate: bool = True
+Yarn = dict[str, Any]  # its keys in transformers' `rope_parameters`
 
 
 def rope_keys(backbone: Keys) -> Keys:
@@ -53,24 +40,21 @@ def read_yarn(backbone: Keys) -> Yarn | None:
         original_length = rope.size("original_max_position_embeddings")
     else:
         original_length = backbone.size("max_position_embeddings")
-    return Yarn(
-        factor=rope.number("factor"),
-        original_max_position_embeddings=original_length,
-        beta_fast=rope.number("beta_fast", 32.0),
-        beta_slow=rope.number("beta_slow", 1.0),
-        attention_factor=rope.number("attention_factor", 0.0) or None,
-        mscale=rope.number("mscale", 0.0) or None,
-        mscale_all_dim=rope.number("mscale_all_dim", 0.0) or None,
-        truncate=rope.flag("truncate") is not False,
-    )
+    gains = {key: rope.number(key, 0.0) for key in ("attention_factor", "mscale", "mscale_all_dim")}
+    return {
+        "rope_type": "yarn",
+        "factor": rope.number("factor"),
+        "original_max_position_embeddings": original_length,
+        "beta_fast": rope.number("beta_fast", 32.0),
+        "beta_slow": rope.number("beta_slow", 1.0),
+        "truncate": rope.flag("truncate") is not False,
+        **{key: gain for key, gain in gains.items() if gain},
+    }
 
 
 def rope_parameters(theta: float, yarn: Yarn | None) -> dict[str, Any]:
     """The section of that name in a transformers config."""
-    if yarn is None:
-        return {"rope_type": "default", "rope_theta": theta}
-    stated = {key: value for key, value in asdict(yarn).items() if value is not None}
-    return {"rope_type": "yarn", "rope_theta": theta, **stated}
+    return {"rope_type": "default", "rope_theta": theta} | (yarn or {})
 
 
 def rope_frequencies(head_dim: int, theta: float, yarn: Yarn | None) -> tuple[Tensor, float]:
@@ -85,6 +69,6 @@ def rope_frequencies(head_dim: int, theta: float, yarn: Yarn | None) -> tuple[Te
         config = Qwen3Config(
             head_dim=head_dim,
             rope_parameters=rope_parameters(theta, yarn),
-            max_position_embeddings=round(yarn.factor * yarn.original_max_position_embeddings),
+            max_position_embeddings=round(yarn["factor"] * yarn["original_max_position_embeddings"]),
         )
         return ROPE_INIT_FUNCTIONS["yarn"](config)

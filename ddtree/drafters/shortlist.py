@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..errors import DDTreeError
 from ..files import read_stored, write_stored
-from .borrowed import Borrowed, TensorMap
 from .config import DraftConfig
 
 SHORTLIST_FILE = "shortlist.json"
@@ -40,12 +39,3 @@ def read_shortlist(file: Path, vocab_size: int) -> Tensor:
 def check_takes_shortlist(file: Path, config: DraftConfig, own_lm_head: bool) -> None:
     if own_lm_head or config.markov_rank or config.selector_rank:
         raise DDTreeError(f"{file} is for a plain DFlash drafter that uses the target's lm_head")
-
-
-def load_shortlist(
-    file: Path, config: DraftConfig, target: Borrowed, own_lm_head: bool
-) -> tuple[TensorMap, Tensor]:
-    """The reduced lm_head, and the offsets from its rows to target ids."""
-    ids = read_shortlist(file, target.vocab_size).to(target.device)
-    check_takes_shortlist(file, config, own_lm_head)
-    return target.lm_head_for(ids), ids - torch.arange(len(ids), device=ids.device)

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
-from ddtree.drafters.config import MARKOV_KINDS, DraftConfig
+from ddtree.drafters.config import DraftConfig
+from ddtree.drafters.keys import MARKOV_KINDS
 from ddtree.experiments.harness.schema import Count, OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.record.mix import PromptMix
