@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from ddtree.kernels.attention.rotary_ref import rotate
 from ddtree.kernels.pointwise.norm_ref import rms_norm
 
+from ..target.step import Angles
 from .config import DraftConfig
-from .rope import rope_frequencies
+from .rope import make_rope
 
 Sublayer = Callable[[Tensor], Tensor]
-Angles = tuple[Tensor, Tensor]  # cos and sin, [..., D/2] float32
 
 # Anchors attend in groups, so that memory doesn't grow with their number times the context.
 CPU_SCORES = 1 << 22
@@ -176,19 +176,12 @@ class Backbone(nn.Module):
         self.layers = nn.ModuleList(self.each_layer)
         self.norm = Norm(config.hidden_size, config.eps)
         # This is not a buffer, which a cast of the module would round to bfloat16.
-        self.frequencies, self.rope_gain = rope_frequencies(config.head_dim, config.rope_theta, config.yarn)
-
-    def angles(self, positions: Tensor) -> Angles:
-        self.frequencies = self.frequencies.to(positions.device)
-        angle = positions[..., None] * self.frequencies
-        if self.rope_gain == 1:
-            return angle.cos(), angle.sin()
-        return angle.cos() * self.rope_gain, angle.sin() * self.rope_gain
+        self.rope = make_rope(config.head_dim, config.rope_theta, config.yarn)
 
     def contexts(self, taps: Tensor, start: int) -> list[LayerContext]:
         """Each layer's context for the positions from `start`, given their taps [S, taps x hidden]."""
         features = self.hidden_norm(self.fc(taps))
-        angles = self.angles(start + torch.arange(len(taps), device=taps.device))
+        angles = self.rope.angles(start + torch.arange(len(taps), device=taps.device))
         return [
             LayerContext(*layer.self_attn.keys_and_values(features, angles), start)
             for layer in self.each_layer
@@ -196,7 +189,7 @@ class Backbone(nn.Module):
 
     def forward(self, x: Tensor, contexts: list[LayerContext], anchors: Tensor) -> Tensor:
         """From the embeddings of blocks at `anchors` [A] to their hidden states, both [A, rows, hidden]."""
-        angles = self.angles(anchors[:, None] + torch.arange(x.shape[1], device=x.device))
+        angles = self.rope.angles(anchors[:, None] + torch.arange(x.shape[1], device=x.device))
         x = x * self.config.embedding_scale
         for layer, context in zip(self.each_layer, contexts, strict=True):
             x = layer(x, context, anchors, angles)

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
 from ..target.projection import Projection
-from .backbone import Angles, Backbone, DraftLayer, within
+from ..target.step import Angles
+from .backbone import Backbone, DraftLayer, within
 
 
 class FusedLayer:
@@ -57,7 +58,7 @@ class FusedBackbone:
         """Cache the K and V of committed tokens, from their taps [B, n, taps x hidden]."""
         weight = self.backbone.hidden_norm.weight
         _, features = self.kernels.add_norm(self.fc(taps), None, weight, self.config.eps)
-        angles = self.backbone.angles(chain.slots)
+        angles = self.backbone.rope.angles(chain.slots)
         for layer, layer_kv in zip(self.layers, kv, strict=True):
             layer.store(features, layer_kv, chain, angles)
 
@@ -65,7 +66,7 @@ class FusedBackbone:
         """From a block's embeddings to its hidden states, both [B, rows, hidden]. `block` is two-way."""
         config = self.config
         add_norm = self.kernels.add_norm
-        angles = self.backbone.angles(block.context[:, None] + block.depth)
+        angles = self.backbone.rope.angles(block.context[:, None] + block.depth)
         kinds = list(zip(config.causal, config.windows, strict=True))
         nodes = {
             (causal, window): replace(block, visible=None if causal else block.visible, window=window)

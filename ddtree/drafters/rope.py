@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..errors import DDTreeError
+from ..target.step import Rope
 from .keys import ROPE_SECTIONS, Keys
 
 Yarn = dict[str, Any]  # its keys in transformers' `rope_parameters`
@@ -57,11 +57,11 @@ def rope_parameters(theta: float, yarn: Yarn | None) -> dict[str, Any]:
     return {"rope_type": "default", "rope_theta": theta} | (yarn or {})
 
 
-def rope_frequencies(head_dim: int, theta: float, yarn: Yarn | None) -> tuple[Tensor, float]:
-    """The angle per position [D/2] on the CPU, and the factor on cos and sin."""
+def make_rope(head_dim: int, theta: float, yarn: Yarn | None) -> Rope:
+    """The rotation of whole heads. It is on the CPU, since its backbone may be on the meta device."""
     with torch.device("cpu"):
         if yarn is None:
-            return 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim), 1.0
+            return Rope(1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim), 1.0)
 
         from transformers import Qwen3Config  # slow to import
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -71,4 +71,4 @@ def rope_frequencies(head_dim: int, theta: float, yarn: Yarn | None) -> tuple[Te
             rope_parameters=rope_parameters(theta, yarn),
             max_position_embeddings=round(yarn["factor"] * yarn["original_max_position_embeddings"]),
         )
-        return ROPE_INIT_FUNCTIONS["yarn"](config)
+        return Rope(*ROPE_INIT_FUNCTIONS["yarn"](config))

@@ -24,7 +24,7 @@ from ..target import Target, load_target
 from .batch import Batch, Speculation
 from .intake import Params, Prompts, Tools, make_requests
 from .preflight import check_pair
-from .request import Delta, Output, Request
+from .request import Delta, EngineRequest, Output
 from .sizing import BudgetChooser
 
 # Prompt tokens per pass. A GPU would finish a smaller chunk before the host had launched the next.
@@ -170,11 +170,13 @@ class Engine:
         self._warmed_up = True
 
     @torch.inference_mode()
-    def _decode(self, waiting: deque[Request], sized_for: deque[Request] | None = None) -> Iterator[Delta]:
+    def _decode(
+        self, waiting: deque[EngineRequest], sized_for: deque[EngineRequest] | None = None
+    ) -> Iterator[Delta]:
         """Fill the free slots, run a round, and hand on what it emitted, until no request is left."""
         if not waiting:
             return
-        running: dict[int, Request] = {}  # by slot
+        running: dict[int, EngineRequest] = {}  # by slot
         with _advice_on_memory(running, min(self.batch_size, len(waiting))):
             batch = self._take_batch(sized_for or waiting)
             while waiting or running:
@@ -192,7 +194,7 @@ class Engine:
                     yield delta
         self._batch = batch
 
-    def _take_batch(self, requests: deque[Request]) -> Batch:
+    def _take_batch(self, requests: deque[EngineRequest]) -> Batch:
         """The last call's buffers if they suit. A call owns them until it ends; a failed one leaves none."""
         batch, self._batch = self._batch, None
         size = min(self.batch_size, len(requests))
@@ -226,7 +228,7 @@ def _speculation(target: Target, drafter: Drafter, spec: TreeSpec, head: Adaptiv
 
 
 @contextmanager
-def _advice_on_memory(running: Mapping[int, Request], batch_size: int) -> Iterator[None]:
+def _advice_on_memory(running: Mapping[int, EngineRequest], batch_size: int) -> Iterator[None]:
     """Add which setting to lower to torch's own error, whose type programs may be catching."""
     try:
         yield
@@ -246,7 +248,7 @@ def _advice_on_memory(running: Mapping[int, Request], batch_size: int) -> Iterat
 
 
 def _by_prompt(
-    requests: deque[Request], deltas: Iterator[Delta], use_tqdm: bool
+    requests: deque[EngineRequest], deltas: Iterator[Delta], use_tqdm: bool
 ) -> Iterator[tuple[int, Output]]:
     """Each prompt's output, once all of its continuations have ended."""
     samples = {request.index: request.params.n for request in requests}

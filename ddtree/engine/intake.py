@@ -9,7 +9,7 @@ from ..errors import DDTreeError
 from ..prompts import Prompt, check_ids, encode
 from ..sampling import SamplingParams
 from ..target import Target
-from .request import Request
+from .request import EngineRequest
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -23,7 +23,7 @@ def make_requests(
     params: Params,
     template_kwargs: Mapping[str, Any] | None = None,
     tools: Tools = None,
-) -> deque[Request]:
+) -> deque[EngineRequest]:
     """A request for each of the `n` continuations of each prompt."""
     template_kwargs = dict(template_kwargs or {})
     if tools is not None:
@@ -31,7 +31,7 @@ def make_requests(
             raise DDTreeError("tools are given twice: as `tools` and in chat_template_kwargs")
         template_kwargs["tools"] = tools
     listed = _as_list(prompts)
-    requests: deque[Request] = deque()
+    requests: deque[EngineRequest] = deque()
     for index, (prompt, settings) in enumerate(zip(listed, _one_each(params, len(listed)), strict=True)):
         try:
             ids = encode(prompt, tokenizer, target.max_length, **template_kwargs)
@@ -42,7 +42,7 @@ def make_requests(
         except DDTreeError as error:
             raise DDTreeError(f"prompt {index}: {error}") from None
         for sample in range(settings.n):
-            requests.append(Request(index, sample, ids, settings, target, tokenizer))
+            requests.append(EngineRequest(index, sample, ids, settings, target, tokenizer))
     return requests
 
 

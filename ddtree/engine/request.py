@@ -47,7 +47,7 @@ class Delta:
     output: Output  # the continuation so far, which later rounds go on filling
 
 
-class Request:
+class EngineRequest:
     def __init__(
         self,
         index: int,

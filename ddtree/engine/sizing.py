@@ -12,7 +12,7 @@ from ..builders.adaptive import Adaptive
 from ..sampling import SamplingParams, Stages
 from ..target import Target
 from .batch import Batch, Speculation
-from .request import Request
+from .request import EngineRequest
 from .timing import PREFILL_CHUNK, round_seconds
 
 # With the root, these fill the tiles of a matrix product.
@@ -37,7 +37,9 @@ class BudgetChooser:
     cuda_graphs: bool
     _chosen: dict[tuple[int, Stages, int], Speculation | None] = field(default_factory=dict)
 
-    def fastest(self, requests: Sequence[Request], batch_size: int, stages: Stages) -> Speculation | None:
+    def fastest(
+        self, requests: Sequence[EngineRequest], batch_size: int, stages: Stages
+    ) -> Speculation | None:
         """The fastest size of tree for requests like these; None if plain decoding beats them all."""
         context = round(mean(len(request.prompt) for request in requests))
         load = (batch_size, stages, (context // PROBE_TOKENS).bit_length())
@@ -45,7 +47,9 @@ class BudgetChooser:
             self._chosen[load] = self._measure(requests, batch_size, context)
         return self._chosen[load]
 
-    def _measure(self, requests: Sequence[Request], batch_size: int, context: int) -> Speculation | None:
+    def _measure(
+        self, requests: Sequence[EngineRequest], batch_size: int, context: int
+    ) -> Speculation | None:
         template = self.speculation.builder
         assert isinstance(template, Adaptive)
         depth = self.speculation.drafter.depth(self.speculation.block_size)

@@ -46,7 +46,7 @@ class Attention:
         """x and the result: [B, N, hidden]."""
         kernels = step.kernels
         nodes = step.within(self.window)
-        cos, sin = step.turns(self.rope)
+        cos, sin = step.angles(self.rope)
         stack, layer = (self.source or self).cache_index
         k_cache, v_cache = step.cache.kv[stack][layer].unbind()
 

@@ -26,7 +26,7 @@ def llama_layout(
     mlp: Callable[[Any, Any, Kernels], FeedForward] = feed_forward,
     weight: Callable[[Any], Tensor] = lambda norm: norm.weight,
 ) -> Decoder:
-    """A decoder with one norm before each mixer and each MLP. `mlp` and `weight` read transformers' modules."""
+    """A decoder with a norm before each mixer and MLP. `mlp` and `weight` read transformers' modules."""
     layers = [
         Layer(
             mixer_norm=weight(layer.input_layernorm),

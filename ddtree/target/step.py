@@ -11,8 +11,10 @@ from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
 from .cache import Cache
 
+Angles = tuple[Tensor, Tensor]  # cos and sin, [..., R / 2] float32
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Rope:
     """A rotary embedding that turns the first R dimensions of a head."""
 
@@ -26,6 +28,12 @@ class Rope:
             getattr(module, f"{prefix}inv_freq").float(), getattr(module, f"{prefix}attention_scaling")
         )
 
+    def angles(self, positions: Tensor) -> Angles:
+        self.frequencies = self.frequencies.to(positions.device)  # A drafter's are made before it is moved.
+        angle = positions[..., None] * self.frequencies
+        cos, sin = angle.cos(), angle.sin()
+        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
+
 
 @dataclass
 class Pass:
@@ -36,7 +44,7 @@ class Pass:
     embedded: Tensor  # [B, N, hidden]
     # Where DeltaNet layers save what the commit needs. A prefill has none, and they commit as they go.
     replay: Replay | None = None
-    _turns: dict[Rope, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _angles: dict[Rope, Angles] = field(default_factory=dict)
     _windowed: dict[int, Nodes] = field(default_factory=dict)
 
     @property
@@ -44,13 +52,11 @@ class Pass:
         """[B]: where each request's recurrent state is."""
         return self.nodes.requests[:, 0]
 
-    def turns(self, rope: Rope) -> tuple[Tensor, Tensor]:
-        """cos and sin [B, N, R / 2] at each node's position."""
-        if rope not in self._turns:
-            angle = (self.nodes.context[:, None] + self.nodes.depth)[..., None] * rope.frequencies
-            cos, sin = angle.cos(), angle.sin()
-            self._turns[rope] = (cos, sin) if rope.gain == 1 else (cos * rope.gain, sin * rope.gain)
-        return self._turns[rope]
+    def angles(self, rope: Rope) -> Angles:
+        """[B, N, R / 2], at each node's position."""
+        if rope not in self._angles:
+            self._angles[rope] = rope.angles(self.nodes.context[:, None] + self.nodes.depth)
+        return self._angles[rope]
 
     def within(self, window: int) -> Nodes:
         """The nodes as a layer with this window sees them; 0 is no window."""

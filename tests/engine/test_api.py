@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 import ddtree
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.builders import BestFirst
-from ddtree.engine.request import Request
+from ddtree.engine.request import EngineRequest
 from ddtree.engine.text import TextStream
 from ddtree.prompts import load_tokenizer
 from tests.engine.common import GREEDY, PROMPTS, oracle_for, tokens_of, with_oracle
@@ -133,7 +133,7 @@ def test_a_stop_token_is_no_part_of_the_text(engine, free):
 
 def test_text_follows_its_prompt_and_leaves_out_a_character_that_was_cut(target):
     params = replace(GREEDY, max_tokens=4, ignore_eos=True)
-    request = Request(0, 0, [0], params, target, byte_fallback_tokenizer())
+    request = EngineRequest(0, 0, [0], params, target, byte_fallback_tokenizer())
     reports = (SimpleNamespace(token_ids=[token], logprobs=[0.0]) for token in (0, 1, 2, 1))
     assert "".join(request.take(report).text for report in reports) == request.output.text == " aé"
 

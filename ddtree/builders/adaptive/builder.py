@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 
@@ -62,7 +61,7 @@ class Adaptive:
 
             if device.type != "cuda" or kernels_work(self.head, device):
                 return partial(grow, head=self.head, limits=self.limits)
-        elif device.type == "cpu" and self.head.sources.noise in COMPILED_NOISES and find_spec("numba"):
+        elif device.type == "cpu" and self.head.sources.noise in COMPILED_NOISES:
             from .search import HeadArrays, search  # slow to import
 
             return partial(search, head=HeadArrays.of(self.head), limits=self.limits)

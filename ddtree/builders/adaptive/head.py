@@ -40,9 +40,7 @@ class AdaptiveHead:
     scorer: Scorer | None = None
     adapter: Adapter | None = None
     from_traffic: bool | None = False  # whether it learnt from people's text; None if its file doesn't say
-    fitted_on: frozenset[int] = field(
-        default=frozenset(), repr=False
-    )  # the identities of a server's requests
+    fitted_on: frozenset[int] = field(default=frozenset(), repr=False)  # a server's requests, by identity
 
     def after(self, earlier: "AdaptiveHead | None") -> "AdaptiveHead":
         """With the marks of a head whose table it has taken in."""
