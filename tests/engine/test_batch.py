@@ -79,7 +79,7 @@ def test_the_bookkeeping_of_a_round_is_a_few_launches(monkeypatch):
     monkeypatch.setattr(batch.draft_state, "draft", lambda *_: last.lattice)
     monkeypatch.setattr(type(batch.speculation.builder), "__call__", lambda *_: last.tree)
     monkeypatch.setattr(batch.target, "verify", lambda *_: verified)
-    monkeypatch.setattr(batch, "_accept", lambda *_: last.accepted)
+    monkeypatch.setattr("ddtree.engine.batch.accept", lambda *_: last.accepted)
     for model in (batch.target, batch.draft_state):
         monkeypatch.setattr(model, "commit", lambda *_, **__: None)
 
