@@ -8,6 +8,14 @@ from tokenizers.decoders import DecodeStream
 PROMPT_TAIL = 16  # tokens that tell how the output's first one decodes, as with a leading space or without
 
 
+def output_text(tokenizer: Any, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+    """The whole text of tokens that are known already."""
+    stream = TextStream(tokenizer, (), prompt)
+    for token in tokens:
+        stream.append(token, may_stop=False)
+    return stream.text
+
+
 class TextStream:
     """vLLM's text for the tokens that follow a prompt. It leaves out an unfinished character at the end."""
 

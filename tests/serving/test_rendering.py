@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import LlamaConfig
 
-from ddtree.engine.text import TextStream
+from ddtree.engine.text import output_text
 from ddtree.experiments.data import Encoder
 from ddtree.prompts import encode
 from tests.cli import write_jsonl
@@ -329,7 +329,4 @@ def test_an_outputs_text_is_that_of_vllms_detokenizer(ends_in_stop_token):
     for tokens in itertools.product(range(len(tokenizer)), repeat=3):
         theirs = FastIncrementalDetokenizer(tokenizer, request)
         theirs.update(list(tokens), ends_in_stop_token)
-        ours = TextStream(tokenizer, (), [0])
-        for token in tokens[: 3 - ends_in_stop_token]:
-            ours.append(token, may_stop=False)
-        assert ours.text == theirs.output_text, tokens
+        assert output_text(tokenizer, [0], tokens[: 3 - ends_in_stop_token]) == theirs.output_text, tokens
