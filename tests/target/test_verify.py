@@ -66,8 +66,17 @@ def check_rounds(target, oracle, rounds, size=7):
     assert deepest > WINDOW
 
 
-@pytest.mark.parametrize("family", FAMILIES + OTHER_FAMILIES)
-@pytest.mark.parametrize(("kernels", "rounds"), [("torch", 4), ("numba", 4), ("triton", 2)])
+# These two launch no kernel that qwen3_5_moe and llama don't, and Triton's interpreter is slow.
+REPEATS = ("qwen3_5", "qwen3_next") if DEVICE == "cpu" else ()
+CASES = [
+    (family, kernels, rounds)
+    for family in FAMILIES + OTHER_FAMILIES
+    for kernels, rounds in [("torch", 4), ("numba", 4), ("triton", 2)]
+    if not (kernels == "triton" and family in REPEATS)
+]
+
+
+@pytest.mark.parametrize(("family", "kernels", "rounds"), CASES)
 def test_every_node_equals_a_plain_forward_of_its_path(checkpoint, family, kernels, rounds):
     if kernels == "triton":
         pytest.importorskip("triton")
