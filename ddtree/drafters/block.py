@@ -1,5 +1,7 @@
 """A block drafter: the backbone between the target's embedding and lm_head, with a KV cache of its own."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,9 +15,10 @@ from ..target.pages import Pages
 from ..target.projection import Projection
 from ..tree import History, Lattice
 from .backbone import Backbone
-from .borrowed import TensorMap
 from .fused import FusedBackbone
 from .heads import DraftHeads
+
+TensorMap = Callable[[Tensor], Tensor]
 
 
 class BlockDrafter:

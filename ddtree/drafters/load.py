@@ -1,27 +1,27 @@
 """Finding out what kind of drafter a name stands for, and loading it."""
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import DDTreeError, Misfit
 from ..hub import ALL_FILES, CONFIG_FILES, locate, read_json, read_tensors
+from ..kernels.backend import Kernels
 from ..target import Target, load_target
 from ..target.projection import Projection
 from .base import Drafter
-from .block import BlockDrafter
-from .borrowed import Borrowed, TensorMap
+from .block import BlockDrafter, TensorMap
 from .config import DraftConfig, guesses, parse_config
 from .families import is_block_drafter, refuse_other_families
 from .lm import LMDrafter
 from .ngram import NgramDrafter
 from .shortlist import SHORTLIST_FILE, check_takes_shortlist, read_shortlist
-from .weights import DRAFT_HEAD_NAMES, empty_backbone, fill, load_heads, standard_names
+from .weights import load_modules, standard_names
 
 NGRAM = "ngram"
 MOST_PADDING = 2048  # rows that a target may add to its tokenizer's vocabulary
@@ -33,6 +33,37 @@ INPUT_TABLES = (
     "candidate_selector.successor_codebook",
 )
 OUTPUT_TABLES = ("lm_head.weight", "markov_head.markov_w2.weight")
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """What a block drafter takes from its target, whether that runs in our engine or in a vLLM worker."""
+
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    embedding_scale: float  # what the target multiplies its embeddings by
+    embed: nn.Embedding | TensorMap  # before that scale
+    lm_head: TensorMap
+    lm_head_for: Callable[[Tensor], TensorMap]  # the lm_head of some token ids [V'] alone
+    kernels: Kernels
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, target: Target) -> "Borrowed":
+        return cls(
+            layers=len(target.layers),
+            hidden_size=target.hidden_size,
+            vocab_size=target.vocab_size,
+            embedding_scale=float(getattr(target.embed, "embed_scale", 1)),
+            embed=target.embed,
+            lm_head=target.lm_head,
+            lm_head_for=lambda ids: Projection.of(target.lm_head.matrix[ids], target.kernels),
+            kernels=target.kernels,
+            device=target.device,
+            dtype=target.dtype,
+        )
 
 
 def load_drafter(
@@ -80,10 +111,9 @@ def load_block_drafter(
     if config.vocab_size < target.vocab_size:
         config, tensors = _with_padding(config, tensors, target.vocab_size)
 
-    backbone = empty_backbone(config, tensors)
-    fill(backbone, {key: tensor for key, tensor in tensors.items() if not key.startswith(DRAFT_HEAD_NAMES)})
+    backbone, draft_heads = load_modules(config, tensors, min_confidence, target.kernels)
     backbone.to(target.device, target.dtype)
-    draft_heads = load_heads(config, tensors, min_confidence, target.kernels).to(target.device, target.dtype)
+    draft_heads.to(target.device, target.dtype)
 
     own_lm_head = getattr(backbone, "lm_head", None)
     lm_head: TensorMap = Projection(own_lm_head, kernels=target.kernels) if own_lm_head else target.lm_head

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import DDTreeError
-from ..kernels.backend import TORCH, Kernels
+from ..kernels.backend import Kernels
 from .backbone import Backbone
 from .config import DraftConfig
 from .heads import DraftHeads
@@ -62,26 +62,22 @@ def empty_backbone(config: DraftConfig, stored_names: Collection[str]) -> Backbo
     return backbone
 
 
-def load_heads(
-    config: DraftConfig, tensors: Mapping[str, Tensor], min_confidence: float = 0.0, kernels: Kernels = TORCH
-) -> DraftHeads:
-    """The draft heads among a checkpoint's `tensors`, which have standard names."""
-    weights = {name: tensor for name, tensor in tensors.items() if name.startswith(DRAFT_HEAD_NAMES)}
-    weights.pop("t2d", None)
+def load_modules(
+    config: DraftConfig, tensors: Mapping[str, Tensor], min_confidence: float, kernels: Kernels
+) -> tuple[Backbone, DraftHeads]:
+    """The drafter with exactly these `tensors`, which have standard names."""
+    backbone = empty_backbone(config, tensors)
     with torch.device("meta"):
         draft_heads = DraftHeads(config, min_confidence, kernels)
-    fill(draft_heads, weights)
+    weights = {name: tensor for name, tensor in tensors.items() if name != "t2d"}
+    check_match(weights, backbone.state_dict() | draft_heads.state_dict())
+    check_token_map(tensors, config.vocab_size)
+    for module in (backbone, draft_heads):  # Each takes its own.
+        module.load_state_dict(weights, strict=False, assign=True)
+        module.requires_grad_(False)
     if draft_heads.d2t is not None:
         draft_heads.d2t = draft_heads.d2t.long()
-    check_token_map(tensors, config.vocab_size)
-    return draft_heads
-
-
-def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Give `module` exactly these tensors, or name those that are wrong."""
-    check_match(tensors, module.state_dict())
-    module.load_state_dict(tensors, assign=True)
-    module.requires_grad_(False)
+    return backbone, draft_heads
 
 
 def check_match(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 
 from ddtree.builders.adaptive.privacy import common_tokens
-from ddtree.drafters.borrowed import Borrowed
 from ddtree.drafters.config import DraftConfig
-from ddtree.drafters.load import check_fit, load_block_drafter
+from ddtree.drafters.load import Borrowed, check_fit, load_block_drafter
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.engine.preflight import check_pair
 from ddtree.experiments.harness.privacy import why_peoples_text

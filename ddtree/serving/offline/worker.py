@@ -22,8 +22,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from ddtree.recordings import DrafterFacts
 
 from ...drafters.block import BlockDrafter
-from ...drafters.borrowed import Borrowed
-from ...drafters.load import load_block_drafter
+from ...drafters.load import Borrowed, load_block_drafter
 from ...drafters.recording import ANCHORS_PER_PASS, candidates_along, joined_on_cpu
 from ...errors import DDTreeError
 from ...kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
