@@ -15,7 +15,9 @@ if not (Path(__file__).parent / "kernels").is_dir():
     )
 
 if TYPE_CHECKING:
-    from .analysis.api import diagnose, load_recording, replay
+    from .analysis.api import compare, diagnose, load_recording, replay
+    from .analysis.report.depth import plot_depth
+    from .analysis.report.tables import to_latex
     from .builders import Builder
     from .engine import Delta, Engine, Output
     from .recordings import Trace
@@ -33,9 +35,12 @@ _MODULES = {
     "SamplingParams": ".sampling",
     "Trace": ".recordings",
     "Tree": ".tree",
+    "compare": ".analysis.api",
     "diagnose": ".analysis.api",
     "load_recording": ".analysis.api",
+    "plot_depth": ".analysis.report.depth",
     "replay": ".analysis.api",
+    "to_latex": ".analysis.report.tables",
 }
 __all__ = ["DDTreeError", *_MODULES]
 

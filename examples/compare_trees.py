@@ -1,24 +1,23 @@
-"""Compare the tree in entropy_tree.py with the built-in ones, on a sweep's recording and with no model.
+"""From a builder with a parameter to a paper's figure and table. Give it a finished sweep's folder."""
 
-python -m ddtree.run +experiment=sweep hydra.run.dir=outputs/my_sweep
-python examples/compare_trees.py outputs/my_sweep
-"""
+import sys
+from functools import partial
+from pathlib import Path
 
-import argparse
+from entropy_tree import Entropy
 
 import ddtree
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("sweep", help="the folder of a finished sweep")
-parser.add_argument("--budget", type=int, default=15)
-arguments = parser.parse_args()
+folder = Path(sys.argv[1])
+recording = ddtree.load_recording(folder)
+trees = {"ddtree": "ddtree", "chain": "chain", "adaptive": "adaptive"}
+trees |= {f"Entropy {distrust}": partial(Entropy, distrust=distrust) for distrust in (0.2, 1.0)}
 
-recording = ddtree.load_recording(arguments.sweep)
-baseline = ddtree.replay(recording, "ddtree", arguments.budget)
-print(f"{'tree':<22}{'rounds':<8}{'accept length':<22}over ddtree")
-for tree in ("chain", "ddtree", "adaptive", "entropy_tree.Entropy"):
-    result = ddtree.replay(recording, tree, arguments.budget)
-    print(f"{tree:<22}{result.rounds:<8}{result.accept_length_interval!s:<22}{result.gain_over(baseline)}")
+table = ddtree.compare(recording, trees, budgets=[7, 15])  # Gains are over the first tree.
+print(table[["tree", "budget", "source", "accept_length", "gain", "gain_low", "gain_high"]].to_string())
+(folder / "my_table.tex").write_text(ddtree.to_latex(table))
 
-verdict = ddtree.diagnose(recording, "entropy_tree.Entropy", arguments.budget).verdict
-print(f"\nVerdict on entropy_tree.Entropy: {verdict.headline}", *verdict.evidence, sep="\n")
+results = {label: ddtree.replay(recording, tree, budget=15) for label, tree in trees.items()}
+ddtree.plot_depth(results, depths=range(1, 11), width="column").savefig(folder / "my_figure.pdf")
+
+print("Verdict:", ddtree.diagnose(recording, Entropy, budget=15).verdict.headline)

@@ -1,16 +1,22 @@
-"""Running builders at the starts of a server's rounds."""
+"""Running builders at the starts of a server's rounds, which estimates the rounds that they would run."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
-from ddtree.builders import Builder
-from ddtree.builders.adaptive import Adaptive
+from ddtree.builders import Builder, TreeSpec
+from ddtree.builders.adaptive import Adaptive, AdaptiveHead
+from ddtree.recordings.served import ServedRecording
 from ddtree.recordings.served.trace import ServedRounds, ServedTrace
 
+from .acceptance import Histogram, histogram
 from .replay import EDGES_PER_CALL, build_at, follow
+from .speeds import Setting
 
 
 def estimate(trace: ServedTrace, builder: Builder) -> ServedRounds:
@@ -32,3 +38,37 @@ def estimate_budgets(trace: ServedTrace, builder: Builder, budgets: Sequence[int
         path = follow(tree, trace.future(anchors, tree.max_depth)).numpy()
         matched[:, first : first + per_call] = [(path <= budget).sum(1) for budget in budgets]
     return [trace.walk(row) for row in matched]
+
+
+def sample(recording: ServedRecording, tokens: int | None) -> ServedRecording:
+    """Random requests, until they have that many output tokens."""
+    if tokens is None:
+        return recording
+    requests = random.Random(0).sample(list(recording.requests), len(recording))
+    totals = accumulate(request.output_length for request in requests)
+    return replace(recording, requests=requests[: 1 + sum(total < tokens for total in totals)])
+
+
+def estimate_points(
+    recording: ServedRecording, specs: Iterable[TreeSpec], head: AdaptiveHead | None
+) -> dict[Setting, list[Histogram]]:
+    """Each request's histogram at each spec. Of a tree's specs with the same nodes, the first is kept."""
+    facts = recording.facts
+    families: dict[str, dict[Setting, Builder]] = {}
+    for spec in specs:
+        builder = spec.builder(facts.depth, head, recording.server.vocab_size)
+        family = families.setdefault(spec.name, {})
+        if all(setting.nodes != builder.budget for setting in family):
+            family[Setting.of(spec, facts, builder)] = builder
+    points: dict[Setting, list[Histogram]] = {}
+    for trace in tqdm(recording, "estimating"):
+        for tree, family in families.items():
+            # A built-in tree is built once and cut, as a server cuts it. A user's may not be best first.
+            if TreeSpec(tree).is_built_in:
+                largest = max(family.values(), key=lambda builder: builder.budget)
+                rounds = estimate_budgets(trace, largest, [setting.nodes for setting in family])
+            else:
+                rounds = [estimate(trace, builder) for builder in family.values()]
+            for setting, each in zip(family, rounds, strict=True):
+                points.setdefault(setting, []).append(histogram(each.emitted))
+    return points

@@ -1,12 +1,13 @@
 """One flag for a server whose load varies, priced on its own recorded traffic."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ddtree.builders import TreeSpec
 from ddtree.costs import StepCosts
 from ddtree.errors import DDTreeError
 from ddtree.recordings.served import ServedRecording
@@ -15,10 +16,9 @@ from ddtree.serving.flags import speculative_config
 from ddtree.tree import DEFAULT_BUDGET
 
 from .acceptance import accept_length_draws
-from .diagnosis.judge import MIN_PROMPTS
-from .diagnosis.verdict import MIN_ROUNDS
-from .points import Histograms
-from .prices import CLEAR_GAIN, H200, Prices
+from .diagnosis.verdict import MIN_PROMPTS, MIN_ROUNDS
+from .prices import CLEAR_GAIN, H200, USUAL_BUDGETS, Prices
+from .speeds import Points
 from .statistics import Estimate
 
 
@@ -64,75 +64,85 @@ def server_prices(server: Server) -> Prices:
     )
 
 
-def own_chain(server: Server, tokens: int | None) -> int:
-    """The length of the chain that the operator would serve otherwise."""
-    depth = server.drafter.depth
-    if tokens and tokens > depth:
-        raise DDTreeError(f"sweep.served_chain is {tokens}, and the recorded drafter drafts {depth} tokens")
-    return tokens or depth
+@dataclass(frozen=True)
+class Planner:
+    traffic: ServedRecording  # all of it, which gives the loads and the contexts
+    trees: Sequence[TreeSpec]  # to choose from
+    served_chain: int | None = None  # the tokens of the operator's own chain; None is the whole block
 
-
-def plan(
-    traffic: ServedRecording,
-    points: Histograms,
-    head: str | Path | None,
-    served_chain: int,
-    shown_loads: Sequence[int] | None = None,
-) -> Plan:
-    """`points` are estimates on some of the traffic, the chain's among them, and `head` is adaptive's."""
-    server = traffic.server
-    prices = server_prices(server)
-    lengths = {(setting.tree, setting.nodes): accept_length_draws(each) for setting, each in points.items()}
-    trees = [tree for tree in dict.fromkeys(tree for tree, _ in lengths) if tree != "chain"] or ["chain"]
-    outputs = np.array([request.output_length for request in traffic.requests])
-    context = round(
-        np.average([request.length for request in traffic.requests] - outputs / 2, weights=outputs)
-    )
-    chain_histograms = next(each for setting, each in points.items() if setting.tree == "chain")
-    rounds = traffic.rounds()
-    missing = (
-        max(MIN_ROUNDS - sum(map(sum, chain_histograms)), 0),
-        max(MIN_PROMPTS - len(chain_histograms), 0),
-    )
-
-    def unpriced(tree: str) -> Plan:
-        return Plan(tree, _config(server, tree, head), served_chain, context, prices.source, *missing)
-
-    if any(missing):
-        return unpriced(
-            "adaptive" if (head or server.tree == "adaptive") and "adaptive" in trees else trees[0]
-        )
-
-    def best_speed(tree: str, requests: int) -> np.ndarray:
-        return prices.fastest(lengths, tree, requests, context)[1]
-
-    def served_speed(requests: int) -> np.ndarray:
-        return lengths["chain", served_chain] / prices.chains.at(served_chain, requests, context)
-
-    tokens = {
-        load: count for load, count in enumerate(np.bincount(rounds["load"], rounds["emitted"])) if count
-    }
-    # [1 + DRAWS] each: the seconds that requests would wait for all these tokens
-    waits = {
-        tree: sum(n / best_speed(tree, load) for load, n in tokens.items()) for tree in ("chain", *trees)
-    }
-    served_wait = sum(n / served_speed(load) for load, n in tokens.items())
-    tree = _simplest_of_the_fastest({tree: waits[tree] for tree in trees})
-    shown_loads = shown_loads or [1, int(np.median(rounds["load"])), max(tokens)]
-    return replace(
-        unpriced(tree),
-        over_best_chain=Estimate.of(waits["chain"] / waits[tree]),
-        over_served_chain=Estimate.of(served_wait / waits[tree]),
-        loads=[
-            PricedLoad(
-                requests,
-                nodes=prices.fastest(lengths, tree, requests, context)[0],
-                over_best_chain=Estimate.of(best_speed(tree, requests) / best_speed("chain", requests)),
-                over_served_chain=Estimate.of(best_speed(tree, requests) / served_speed(requests)),
+    def __post_init__(self) -> None:
+        if (self.served_chain or 0) > (depth := self.traffic.facts.depth):
+            raise DDTreeError(
+                f"sweep.served_chain is {self.served_chain}, and the drafter drafts {depth} tokens"
             )
-            for requests in sorted(set(shown_loads))
-        ],
-    )
+
+    @property
+    def chain_tokens(self) -> int:
+        return self.served_chain or self.traffic.facts.depth
+
+    def specs(self, budgets: Iterable[int] | None = None) -> list[TreeSpec]:
+        """What a plan needs estimates of. Without `budgets`, they have the usual sizes and the timed ones."""
+        sizes = set(budgets or {*USUAL_BUDGETS, *self.traffic.server.step_seconds} - {0})
+        chains = [TreeSpec("chain", size) for size in sorted({*sizes, self.chain_tokens})]
+        return chains + [replace(tree, budget=size) for tree in self.trees for size in sorted(sizes)]
+
+    def plan(
+        self,
+        judged: ServedRecording,
+        points: Points,
+        head: str | Path | None,
+        shown: Sequence[int] | None = None,
+    ) -> Plan:
+        """`points` are estimates of `specs` on `judged`, `head` is adaptive's, and `shown` are loads."""
+        server = self.traffic.server
+        prices = server_prices(server)
+        outputs = np.array([request.output_length for request in self.traffic.requests])
+        ends = np.array([request.length for request in self.traffic.requests])
+        context = round(np.average(ends - outputs / 2, weights=outputs))
+        missing = max(MIN_ROUNDS - len(judged.rounds()["emitted"]), 0), max(MIN_PROMPTS - len(judged), 0)
+        trees = {tree.name: tree for tree in self.trees if tree.name != "chain"} or {
+            "chain": TreeSpec("chain")
+        }
+
+        def unpriced(tree: str) -> Plan:
+            config = _config(server, trees[tree], head)
+            return Plan(tree, config, self.chain_tokens, context, prices.source, *missing)
+
+        if any(missing):
+            has_head = head or server.tree == "adaptive"
+            return unpriced("adaptive" if has_head and "adaptive" in trees else next(iter(trees)))
+
+        # From here on, speeds and waits are [1 + DRAWS].
+        lengths = {(each.tree, each.nodes): accept_length_draws(counts) for each, counts in points.items()}
+        rounds = self.traffic.rounds()
+        tokens = np.bincount(rounds["load"], rounds["emitted"])  # by load
+        loads = tokens.nonzero()[0].tolist()
+
+        def best(tree: str, requests: int) -> np.ndarray:
+            return prices.fastest(lengths, tree, requests, context)[1]
+
+        def served(requests: int) -> np.ndarray:
+            return lengths["chain", self.chain_tokens] / prices.chains.at(
+                self.chain_tokens, requests, context
+            )
+
+        waits = {tree: sum(tokens[load] / best(tree, load) for load in loads) for tree in ("chain", *trees)}
+        served_wait = sum(tokens[load] / served(load) for load in loads)
+        tree = _simplest_of_the_fastest({tree: waits[tree] for tree in trees})
+        return replace(
+            unpriced(tree),
+            over_best_chain=Estimate.of(waits["chain"] / waits[tree]),
+            over_served_chain=Estimate.of(served_wait / waits[tree]),
+            loads=[
+                PricedLoad(
+                    requests,
+                    nodes=prices.fastest(lengths, tree, requests, context)[0],
+                    over_best_chain=Estimate.of(best(tree, requests) / best("chain", requests)),
+                    over_served_chain=Estimate.of(best(tree, requests) / served(requests)),
+                )
+                for requests in sorted(set(shown or [1, int(np.median(rounds["load"])), loads[-1]]))
+            ],
+        )
 
 
 def _simplest_of_the_fastest(waits: Mapping[str, Any]) -> str:
@@ -143,7 +153,7 @@ def _simplest_of_the_fastest(waits: Mapping[str, Any]) -> str:
     return fastest if is_clear or "ddtree" not in waits else "ddtree"
 
 
-def _config(server: Server, tree: str, head: str | Path | None) -> dict[str, Any]:
+def _config(server: Server, tree: TreeSpec, head: str | Path | None) -> dict[str, Any]:
     """The server's drafter with this tree, whose size follows the load."""
     drafter = server.drafter
     is_resized = server.tree != "chain" and server.budget != DEFAULT_BUDGET  # perhaps lowered to save memory
@@ -151,7 +161,8 @@ def _config(server: Server, tree: str, head: str | Path | None) -> dict[str, Any
         drafter.path,
         drafter.revision,
         server.budget if is_resized else None,
-        tree=tree,
+        tree=tree.name,
+        options=tree.options or None,
         head=head,
         block_size=drafter.block_size if drafter.block_size != drafter.trained_block_size else None,
         shortlist=drafter.shortlist,

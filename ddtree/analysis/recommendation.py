@@ -1,7 +1,7 @@
 """What to serve: the simplest setting that the fastest one doesn't clearly beat."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from ddtree.serving.flags import speculative_config, speculative_flag
 
 from .diagnosis import Verdict
-from .speeds import PLAIN, Cost, Load, PointResult, Prediction, Setting, loads, predict
+from .speeds import PLAIN, Cost, Load, Setting, Shape, times_by_load
 from .statistics import DRAWS, Z_95, Estimate
 
 SIMPLEST_FIRST = ("plain", "chain", "fixed", "ddtree", "adaptive")  # A user's tree comes last.
@@ -50,6 +50,16 @@ class Deployment:
 
 
 @dataclass(frozen=True)
+class Prediction(Setting):
+    """Speeds leave out prefill."""
+
+    accept_length: float
+    ms_per_round: float
+    tokens_per_s: float
+    speed_up: float  # over plain decoding
+
+
+@dataclass(frozen=True)
 class Rival(Prediction):
     gain: Estimate  # the recommended setting's speed over this one's, paired by prompt
 
@@ -82,28 +92,64 @@ class Recommendation(Prediction):
         return speculative_flag(config)
 
 
-class _Speeds:
-    """Speeds at one load, resampled over the prompts and over the noise of timing."""
+def recommend(
+    lengths: Mapping[Setting, np.ndarray],
+    costs: Sequence[Cost],
+    deployment: Deployment,
+    chain: Setting | None,
+) -> list[Recommendation]:
+    """One for each load. `lengths` are [1 + DRAWS], on the same resamples, and `chain` is served today."""
+    return [_recommend(lengths, ms, load, deployment, chain) for load, ms in times_by_load(costs).items()]
 
-    def __init__(
-        self, points: Sequence[PointResult], draws: np.ndarray, costs: Sequence[Cost], load: Load
-    ) -> None:
-        self._concurrency, _ = load
-        self._accept_lengths = {point.label: own for point, own in zip(points, draws.T, strict=True)}
-        self._accept_lengths[PLAIN.label] = np.ones(1 + DRAWS)
-        rng = np.random.default_rng(0)
-        self._ms = {cost.shape: _timing_draws(cost.ms, rng) for cost in costs if cost.load == load}
 
-    def tokens_per_s(self, setting: Setting) -> np.ndarray:
-        """[1 + DRAWS]"""
-        return 1000 * self._concurrency * self._accept_lengths[setting.label] / self._ms[setting.shape]
+def _recommend(
+    lengths: Mapping[Setting, np.ndarray],
+    ms: Mapping[Shape, Estimate],
+    load: Load,
+    deployment: Deployment,
+    chain: Setting | None,
+) -> Recommendation:
+    concurrency, context = load
+    timed = {setting: draws for setting, draws in lengths.items() if setting.nodes and setting.shape in ms}
+    lengths = {PLAIN: np.ones(1 + DRAWS), **timed}
+    rng = np.random.default_rng(0)
+    times = {shape: _timing_draws(spread, rng) for shape, spread in ms.items()}
+    # [1 + DRAWS] each, resampled over the prompts and over the noise of timing
+    speeds = {
+        setting: 1000 * concurrency * draws / times[setting.shape] for setting, draws in lengths.items()
+    }
+    ranked = sorted(speeds, key=lambda setting: -speeds[setting][0])
 
-    def gain(self, setting: Setting, over: Setting) -> Estimate:
-        return Estimate.of(self.tokens_per_s(setting) / self.tokens_per_s(over))
+    def is_as_good(setting: Setting) -> bool:
+        lead = Estimate.of(speeds[ranked[0]] / speeds[setting])
+        return lead.value < ALWAYS_NOISE or (lead.value < NEVER_NOISE and lead.low <= 1)
 
-    def is_noise(self, faster: Prediction, slower: Prediction) -> bool:
-        ratio = faster.tokens_per_s / slower.tokens_per_s
-        return ratio < ALWAYS_NOISE or (ratio < NEVER_NOISE and self.gain(faster, slower).low <= 1)
+    def predicted(setting: Setting) -> dict[str, Any]:
+        return vars(setting) | {
+            "accept_length": float(lengths[setting][0]),
+            "ms_per_round": ms[setting.shape].value,
+            "tokens_per_s": float(speeds[setting][0]),
+            "speed_up": float(speeds[setting][0] / speeds[PLAIN][0]),
+        }
+
+    chosen = min(
+        filter(is_as_good, ranked), key=_complexity
+    )  # Of equally simple ones, the fastest comes first.
+    rivals = [Rival(**predicted(each), gain=Estimate.of(speeds[chosen] / speeds[each])) for each in ranked]
+    return Recommendation(
+        **predicted(chosen),
+        concurrency=concurrency,
+        context=context,
+        speculative_config=deployment.speculative_config(chosen),
+        tokens_per_s_interval=Estimate.of(speeds[chosen]),
+        speed_up_interval=Estimate.of(speeds[chosen] / speeds[PLAIN]),
+        runner_up=next(
+            (each for each in rivals if (each.tree, each.nodes) != (chosen.tree, chosen.nodes)), None
+        ),
+        served_chain=next((each for each in rivals if chain and each.shape == chain.shape), None),
+        obstacle=deployment.obstacle,
+        python_path=deployment.python_paths.get(chosen.tree),
+    )
 
 
 def _timing_draws(ms: Estimate, rng: np.random.Generator) -> np.ndarray:
@@ -112,47 +158,6 @@ def _timing_draws(ms: Estimate, rng: np.random.Generator) -> np.ndarray:
     return ms.value * np.where(normal < 0, ms.value / ms.low, ms.high / ms.value) ** normal
 
 
-def _complexity(setting: Prediction) -> tuple[int, int, bool, float]:
+def _complexity(setting: Setting) -> tuple[int, int, bool]:
     tree = SIMPLEST_FIRST.index(setting.tree) if setting.tree in SIMPLEST_FIRST else len(SIMPLEST_FIRST)
-    return tree, setting.nodes, setting.width is not None, -setting.tokens_per_s
-
-
-def recommend(
-    points: Sequence[PointResult],
-    draws: np.ndarray,
-    costs: Sequence[Cost],
-    deployment: Deployment,
-    served_chain: Setting | None,
-) -> list[Recommendation]:
-    """One for each load. `draws` [1 + DRAWS, points] are accept lengths on the same resamples of prompts."""
-    return [
-        _recommend(
-            predict(points, costs, load), _Speeds(points, draws, costs, load), load, deployment, served_chain
-        )
-        for load in loads(costs)
-    ]
-
-
-def _recommend(
-    ranked: Sequence[Prediction], speeds: _Speeds, load: Load, deployment: Deployment, chain: Setting | None
-) -> Recommendation:
-    chosen = min((row for row in ranked if speeds.is_noise(ranked[0], row)), key=_complexity)
-    others = [row for row in ranked if (row.tree, row.nodes) != (chosen.tree, chosen.nodes)]
-    served = [row for row in ranked if chain and row.shape == chain.shape]
-
-    def rival(rows: Sequence[Prediction]) -> Rival | None:
-        return Rival(**vars(rows[0]), gain=speeds.gain(chosen, rows[0])) if rows else None
-
-    concurrency, context = load
-    return Recommendation(
-        **vars(chosen),
-        concurrency=concurrency,
-        context=context,
-        speculative_config=deployment.speculative_config(chosen),
-        tokens_per_s_interval=Estimate.of(speeds.tokens_per_s(chosen)),
-        speed_up_interval=speeds.gain(chosen, PLAIN),
-        runner_up=rival(others),
-        served_chain=rival(served),
-        obstacle=deployment.obstacle,
-        python_path=deployment.python_paths.get(chosen.tree),
-    )
+    return tree, setting.nodes, setting.width is not None

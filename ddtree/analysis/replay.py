@@ -10,10 +10,25 @@ from torch import Tensor
 from ddtree.builders import BestFirst, Builder, Fixed, raise_if_refused
 from ddtree.kernels.backend import TORCH, Kernels
 from ddtree.recordings import Rounds, Trace
-from ddtree.tree import MAX_BUDGET, Tree
+from ddtree.tree import MAX_BUDGET, History, Lattice, Tree
 
 ABSENT = MAX_BUDGET + 1  # in place of a node's index; above every budget
 EDGES_PER_CALL = 2**19  # bounds a builder's working memory
+
+
+class Prefix:
+    """The first nodes of another builder's trees."""
+
+    def __init__(self, whole: Builder, budget: int) -> None:
+        self.whole = whole
+        self.budget = budget
+        self.width = whole.width
+        self.max_depth = min(whole.max_depth, budget)
+
+    def __call__(self, lattice: Lattice, history: History, kernels: Kernels) -> Tree:
+        tree = self.whole(lattice, history, kernels)
+        columns = tree.tokens, tree.parent, tree.depth, tree.score
+        return Tree(*(column[:, : self.budget + 1] for column in columns), self.max_depth)
 
 
 @torch.inference_mode()
@@ -85,9 +100,11 @@ def follow(tree: Tree, future: Tensor) -> Tensor:
     path = torch.full_like(future, ABSENT)
     node = torch.zeros_like(future[:, :1])
     for depth in range(future.shape[1]):
-        found, child = ((tree.parent == node) & (tree.tokens == future[:, depth, None])).max(1, keepdim=True)
-        if not found.any():
+        has_child, child = ((tree.parent == node) & (tree.tokens == future[:, depth, None])).max(
+            1, keepdim=True
+        )
+        if not has_child.any():
             break
-        node = torch.where(found, child, ABSENT)
+        node = torch.where(has_child, child, ABSENT)
         path[:, depth] = node[:, 0]
     return path

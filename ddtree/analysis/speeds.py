@@ -1,12 +1,14 @@
-"""A sweep's settings, what their rounds cost, and the speeds that follow."""
+"""A sweep's settings, their accept lengths, and what their rounds cost."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TypeVar
 
-import numpy as np
+from ddtree.builders import Builder, TreeSpec
+from ddtree.recordings import DrafterFacts
 
-from .statistics import Estimate, Number
+from .acceptance import Histograms, accept_length_draws, reach_counts
+from .statistics import Conversations, Estimate, Number
 
 Load = tuple[int, int]  # requests at once, and tokens of context
 Shape = tuple[str, int, int | None]  # tree, nodes and block size, which decide a round's cost
@@ -18,9 +20,19 @@ class Setting:
 
     tree: str
     budget: int | None
-    width: int | list[int] | None
+    width: int | list[int] | None = field(hash=False)
     block_size: int | None
     nodes: int  # the budget that the builder uses, which a chain caps at the block's depth
+
+    @staticmethod
+    def of(spec: TreeSpec, facts: DrafterFacts, builder: Builder) -> "Setting":
+        width = list(spec.width) if isinstance(spec.width, Sequence) else spec.width
+        return Setting(spec.name, spec.budget, width, facts.block_size, builder.budget)
+
+    @property
+    def setting(self) -> "Setting":
+        """Without what a subclass adds."""
+        return Setting(*(getattr(self, each.name) for each in fields(Setting)))
 
     @property
     def shape(self) -> Shape:
@@ -33,12 +45,29 @@ class Setting:
         width = f", width {self.width}" if self.width and self.tree != "chain" else ""
         return f"{self.tree}, budget {self.nodes}{width}, block {self.block_size}"
 
-    def setting_fields(self) -> dict[str, Any]:
-        """For making one subclass from another."""
-        return {field.name: getattr(self, field.name) for field in fields(Setting)}
-
 
 PLAIN = Setting("plain", budget=0, width=None, block_size=None, nodes=0)
+AnySetting = TypeVar("AnySetting", bound=Setting)
+Points = Mapping[Setting, Histograms]  # all on the same prompts
+
+
+def nearest(settings: Iterable[AnySetting], wanted: Setting) -> list[AnySetting]:
+    """Each tree's setting that is most like the wanted one. These are shown side by side."""
+
+    def distance(setting: Setting) -> tuple[int, ...]:
+        return (
+            abs((setting.block_size or 0) - (wanted.block_size or 0)),
+            abs(setting.nodes - wanted.nodes),
+            setting.width != wanted.width,
+            setting.width is not None,
+            -setting.width if isinstance(setting.width, int) else 0,
+        )
+
+    by_tree: dict[str, list[AnySetting]] = {}
+    for setting in settings:
+        if setting.nodes:
+            by_tree.setdefault(setting.tree, []).append(setting)
+    return [min(of_tree, key=distance) for of_tree in by_tree.values()]
 
 
 @dataclass(frozen=True)
@@ -51,14 +80,14 @@ class PointResult(Setting):
     survival: list[float]
 
     @classmethod
-    def of(cls, setting: Setting, reached: np.ndarray, draws: np.ndarray) -> "PointResult":
-        """From the sum of `reach_counts` over the prompts, and the accept lengths [1 + DRAWS]."""
-        interval = Estimate.of(draws)
+    def counted(cls, setting: Setting, histograms: Histograms, conversations: Conversations) -> "PointResult":
+        reached = reach_counts(histograms).sum(0)
+        interval = Estimate.of(accept_length_draws(histograms, conversations))
         return cls(
             **vars(setting),
             tokens=int(reached.sum()),
             rounds=int(reached[0]),
-            accept_length=float(draws[0]),
+            accept_length=float(reached.sum() / reached[0]),
             low=interval.low,
             high=interval.high,
             survival=(reached[1:] / reached[0]).round(4).tolist(),
@@ -87,36 +116,9 @@ class Cost:
         return self.tree, self.nodes, self.block_size
 
 
-@dataclass(frozen=True)
-class Prediction(Setting):
-    """Speeds leave out prefill."""
-
-    accept_length: float
-    ms_per_round: float
-    tokens_per_s: float
-    speed_up: float  # over plain decoding
-
-
-def loads(costs: Sequence[Cost]) -> list[Load]:
-    return list(dict.fromkeys(cost.load for cost in costs))
-
-
-def predict(points: Sequence[PointResult], costs: Sequence[Cost], load: Load) -> list[Prediction]:
-    """Plain decoding and every point that drafts and was timed, fastest first."""
-    ms = {cost.shape: cost.ms.value for cost in costs if cost.load == load}
-    concurrency, _ = load
-
-    def prediction(setting: Setting, accept_length: float) -> Prediction:
-        return Prediction(
-            **setting.setting_fields(),
-            accept_length=accept_length,
-            ms_per_round=ms[setting.shape],
-            tokens_per_s=1000 * concurrency * accept_length / ms[setting.shape],
-            speed_up=accept_length * ms[PLAIN.shape] / ms[setting.shape],
-        )
-
-    rows = [
-        prediction(PLAIN, 1.0),
-        *(prediction(point, point.accept_length) for point in points if point.nodes and point.shape in ms),
-    ]
-    return sorted(rows, key=lambda row: -row.tokens_per_s)
+def times_by_load(costs: Iterable[Cost]) -> dict[Load, dict[Shape, Estimate]]:
+    """The milliseconds of a round."""
+    times: dict[Load, dict[Shape, Estimate]] = {}
+    for cost in costs:
+        times.setdefault(cost.load, {})[cost.shape] = cost.ms
+    return times

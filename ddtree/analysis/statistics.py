@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, PlainSerializer
 
 DRAWS = 1000
 Z_95 = 1.96
+Conversations = Sequence[int] | np.ndarray  # a number for each prompt; empty if each stands alone
 
 Number = Annotated[
     float,
@@ -103,15 +104,24 @@ class Bootstrap:
     Two of the same size draw the same prompts, so statistics of the same prompts are paired.
     """
 
-    def __init__(self, prompts: int, conversations: Sequence[int] = ()) -> None:
-        """`conversations` numbers each prompt's, from 0. The turns of one are drawn together."""
-        units = max(conversations, default=prompts - 1) + 1
-        drawn = np.random.default_rng(0).multinomial(units, np.full(units, 1 / units), DRAWS)
-        self.weights = np.vstack([np.ones(units), drawn])[:, list(conversations) or slice(None)]
+    def __init__(self, prompts: int, conversations: Conversations = ()) -> None:
+        """`conversations` numbers each prompt's. The turns of one are drawn together."""
+        numbers, unit = np.unique(
+            conversations if len(conversations) else range(prompts), return_inverse=True
+        )
+        self.units = len(numbers)
+        self.weights = _resampling_weights(self.units)[:, unit]
 
     def totals(self, counts: np.ndarray) -> np.ndarray:
         """From [prompts, ...] to [1 + DRAWS, ...]: the true sum, then that of each resample."""
         return np.tensordot(self.weights, counts, 1)
+
+
+@lru_cache(maxsize=4)
+def _resampling_weights(units: int) -> np.ndarray:
+    """[1 + DRAWS, units]: how often each counts."""
+    drawn = np.random.default_rng(0).multinomial(units, np.full(units, 1 / units), DRAWS)
+    return np.vstack([np.ones(units), drawn])
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tabulate import tabulate
 
 from ddtree.errors import DDTreeError
+
+from .rows import Outcome
+from .summary import by_source
 
 PUBLISHED_FORMAT = 1
 
@@ -44,46 +48,34 @@ def find_published(name: str | None) -> Published | None:
 
 
 @dataclass(frozen=True)
-class ComparedRow:
-    set: str
-    tree: str
-    block: int
-    our_budget: int
-    measured_length: float | None
-    published_length: float | None
-    measured_rate: float | None
-    published_rate: float | None
+class BesidePublished:
+    """The content of published.json."""
 
-
-@dataclass(frozen=True)
-class Comparison:
     source: str
-    rows: list[ComparedRow]
+    rows: list[dict[str, Any]]
 
 
 def beside_published(
-    published: Published, measure: Callable[[str, int], tuple[int, Mapping[str, float]]]
-) -> Comparison:
-    """`measure(tree, block size)` gives the budget that it ran with, and its accept length by data set."""
+    published: Published, run: Callable[[list[str], int], dict[str, Outcome]]
+) -> BesidePublished:
+    """`run` takes trees and a block size."""
     rows = []
     for (tree, block), theirs in published.lengths.items():
-        budget, ours = measure(tree, block)
+        outcome = run([tree], block)[tree]
+        ours = {name: totals.accept_length for name, totals in by_source(outcome.rows, 0).items()}
         for name in dict.fromkeys([*theirs, *ours]):
-            lengths = ours.get(name), theirs.get(name)
-            rates = _rate(lengths[0], block), _rate(lengths[1], block)
-            rows.append(ComparedRow(name, tree, block, budget, *lengths, *rates))
-    return Comparison(published.source, rows)
+            lengths = {"measured": ours.get(name), "published": theirs.get(name)}
+            rows.append(
+                {"set": name, "tree": tree, "block": block, "our_budget": outcome.budget}
+                | {f"{side}_length": length for side, length in lengths.items()}
+                | {f"{side}_rate": length and (length - 1) / (block - 1) for side, length in lengths.items()}
+            )
+    return BesidePublished(published.source, rows)
 
 
-def _rate(length: float | None, block: int) -> float | None:
-    return None if length is None else (length - 1) / (block - 1)
-
-
-def published_table(comparison: Comparison) -> str:
-    rows = [vars(row) for row in comparison.rows]
-    headers = {key: key.replace("_", "\n") for key in rows[0]}
+def published_table(beside: BesidePublished) -> str:
+    headers = {key: key.replace("_", "\n") for key in beside.rows[0]}
     return (
-        f"{tabulate(rows, headers, floatfmt='.3f', missingval='-')}\n"
-        f"Measured: this run. Published: {comparison.source}.\n"
-        "The rate is (length - 1) / (block - 1)."
+        f"{tabulate(beside.rows, headers, floatfmt='.3f', missingval='-')}\n"
+        f"Measured: this run. Published: {beside.source}.\nThe rate is (length - 1) / (block - 1)."
     )

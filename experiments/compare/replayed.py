@@ -24,7 +24,7 @@ from ddtree.experiments.record.step_times import time_steps
 from ddtree.files import write_stored
 from ddtree.sampling import SamplingParams
 
-from .rows import ROW_FORMAT, Row, row_files
+from .rows import ROW_FORMAT, Generation, Outcome, arm_name, row_files
 from .summary import Predicted
 
 TIMING_REPEATS = 5
@@ -42,6 +42,10 @@ class Replayer:
     def recorder(self) -> Recorder:
         return make_recorder(self.settings, self.models)
 
+    @property
+    def block_end(self) -> int:
+        return self.recorder.facts(self.settings.drafter.block_size).depth
+
     def point(self, arm: str, block_size: int | None = None) -> Point:
         """A null budget is the tree's own, and is not chosen by cost."""
         facts = self.recorder.facts(block_size or self.settings.drafter.block_size)
@@ -49,11 +53,13 @@ class Replayer:
         head = load_head(self.settings) if spec.is_adaptive else None
         return Point(spec, facts, spec.builder(facts.depth, head))
 
-    def rows(self, points: Mapping[str, Point]) -> dict[str, list[Row]]:
-        """Of arms that share a block size, with no time or log-probabilities."""
+    def outcomes(self, trees: Sequence[str], block_size: int | None = None) -> dict[str, Outcome]:
+        """With no time or log-probabilities."""
         requests = self.requests
-        files = {arm: row_files(self.folder / "results", arm, len(requests)) for arm in points}
-        todo = [i for i in range(len(requests)) if not all(own[i].exists() for own in files.values())]
+        usual = self.recorder.facts(self.settings.drafter.block_size).block_size
+        points = {arm_name(t, block_size, usual): self.point(t, block_size) for t in trees}
+        files = {arm: row_files(self.folder, arm, len(requests)) for arm in points}
+        todo = [i for i in range(len(requests)) if not all(of_arm[i].exists() for of_arm in files.values())]
         builders = [point.builder for point in points.values()]
         (size,) = {point.facts.block_size for point in points.values()}
         width = max(1, *(builder.width for builder in builders))
@@ -67,14 +73,20 @@ class Replayer:
             reason = _finish_reason(request, params, len(tokens))
             for arm, rounds in zip(points, replay(trace, builders), strict=True):
                 output = Output(request.ids, tokens, text, [], rounds.emitted.tolist(), reason)
-                write_stored(files[arm][index], Row.of(arm, index, request, output, None), ROW_FORMAT)
-        return {arm: [Row.read(file) for file in own] for arm, own in files.items()}
+                write_stored(files[arm][index], Generation.of(arm, index, request, output, None), ROW_FORMAT)
+        return {
+            tree: Outcome(builder.budget, builder.max_depth, list(map(Generation.read, of_arm)))
+            for tree, builder, of_arm in zip(trees, builders, files.values(), strict=True)
+        }
 
-    def predict(self, points: Mapping[str, Point], rows: Mapping[str, Sequence[Row]]) -> dict[str, Predicted]:
+    def predict(self, outcomes: Mapping[str, Outcome]) -> dict[str, Predicted]:
         """From vLLM's steps with `batch_size` requests, each at the middle of a typical answer."""
         settings = self.settings
-        any_arm = next(iter(rows.values()))
-        context = int(median(len(row.prompt_token_ids) + len(row.token_ids) / 2 for row in any_arm))
+        points = {arm: self.point(arm) for arm in outcomes}
+        rows = {arm: outcome.rows for arm, outcome in outcomes.items()}
+        context = int(
+            median(len(row.prompt_token_ids) + len(row.token_ids) / 2 for row in rows[next(iter(rows))])
+        )
         params = self.requests[0].params(settings.sampling)
         load = settings.batch_size, context
         timings = time_steps(

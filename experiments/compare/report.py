@@ -1,13 +1,15 @@
 """The report of the main job."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ddtree.analysis.acceptance import AcceptCurve
 from ddtree.analysis.report import Chapter, Report, Table, from_stored
-from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
+from ddtree.analysis.report.conclusion import answer_first, gains_in_words, table_chapter, verdict_chapter
+from ddtree.analysis.report.depth import depth_table, plot_depth
 from ddtree.analysis.report.page import thinking_mode
 
-from .summary import SUMMARY_FILE, Arm, Part, Summary
+from .summary import SUMMARY_FILE, Arm, Summary
 
 SHOWN_DIFFERENCES = 3  # per arm, in the terminal
 ROUNDING = (
@@ -26,40 +28,48 @@ REPLAYED = "Every arm was replayed along the same texts, which vLLM decoded plai
 def compare_report(summary: Summary) -> Report:
     arms = summary.arms
     drafting = {name: arm for name, arm in arms.items() if arm.survival}
-    curves = [
-        Curve(name, name, arm.acceptance or AcceptCurve.pooled(arm.rounds, arm.survival))
-        for name, arm in drafting.items()
-    ]
-    shares = [
-        {"depth": place + 1}
-        | {name: arm.survival[place] for name, arm in drafting.items() if place < len(arm.survival)}
-        for place in range(max(len(arm.survival) for arm in arms.values()))
-    ]
+    has_one_budget = len({arm.budget for arm in drafting.values()}) == 1
+    curves = {
+        name if has_one_budget else f"{name}, {arm.budget} nodes": arm.acceptance
+        or AcceptCurve.pooled(arm.rounds, arm.survival)
+        for name, arm in (drafting or arms).items()
+    }
+    cliff = summary.verdict.depth if summary.verdict else None
+    figure = plot_depth(curves, block_end=summary.block_end, cliff=cliff, title=summary.title)
     about_speed = _about_replay(summary) or "Tokens per second include prefill."
-    sections = [
-        Chapter("arms", "Speed", [about_speed], table=arms_table(arms)),
-        Chapter(
-            "acceptance_vs_depth",
-            "Acceptance versus depth",
-            ["To learn why a curve falls, run the same command with +experiment=sweep."],
-            acceptance_vs_depth(curves, summary.title),
-            Table(shares) if shares else None,
-        ),
-    ]
+    speed = Chapter("arms", "Speed", [about_speed], table=arms_table(arms))
+    text = ["To learn why a curve falls, run the same command with +experiment=sweep."]
+    method = [Chapter("acceptance_vs_depth", "Acceptance versus depth", text, table=depth_table(curves))]
     if parts := [row for name, arm in drafting.items() for row in _split_rows(name, arm)]:
         parts.sort(key=lambda row: str(row["split"]))
         text = [f"Thinking: {thinking_mode(summary.enable_thinking)}."]
-        sections.append(Chapter("splits", "By kind of text", text, table=Table(parts)))
-    if differences := _differences_section(arms):
-        sections.append(differences)
-    return Report(summary.title, sections)
+        method.append(Chapter("splits", "By kind of text", text, table=Table(parts)))
+    method += filter(None, [_differences_chapter(arms)])
+    chapters = [chain_verdict(summary), speed, *table_chapter(summary.table)]
+    return answer_first(summary.title, chapters, gains_in_words(summary.table), figure, method)
+
+
+def chain_verdict(summary: Summary) -> Chapter:
+    """With the tree's gain at the depths where the chain fails."""
+    if summary.verdict is None:
+        return Chapter("verdict", "No verdict", ["It is given on the chain, when that is one of the arms."])
+    gains = [
+        f"Depth {row.depth} is accepted in {row.chain_share:.1%} of the chain's rounds, and in "
+        f"{row.tree_share:.1%} of {row.tree}'s"
+        + (f": {row.gain} times as often." if row.chain_share else ".")
+        for row in summary.deep_gains
+    ]
+    return replace(
+        verdict_chapter(summary.verdict, gains), title=f"Verdict on the chain: {summary.verdict.headline}"
+    )
 
 
 def terminal_text(summary: Summary) -> str:
-    """The table of arms, and the differences from plain decoding that rounding doesn't explain."""
+    """The tables, and the differences from plain decoding that rounding doesn't explain."""
     lines = [arms_table(summary.arms).text()]
+    lines += [Report("", table_chapter(summary.table)).text() + "\n"] if summary.table else []
     unexplained = {name: arm for name, arm in summary.arms.items() if not _has_only_near_ties(arm)}
-    if section := _differences_section(unexplained, SHOWN_DIFFERENCES):
+    if section := _differences_chapter(unexplained, SHOWN_DIFFERENCES):
         lines.append(Report("", [section]).text() + "\n")
     elif any(arm.differences for arm in summary.arms.values()):
         lines.append(NEAR_TIES)
@@ -120,34 +130,27 @@ def _equals_plain(arm: Arm) -> str:
 
 
 def _split_rows(name: str, arm: Arm) -> Iterator[dict[str, object]]:
-    sources = {label: Part(own.tokens, own.rounds, own.accept_length) for label, own in arm.sources.items()}
-    for kind, parts in {"data set": sources, "phase": arm.phases, **arm.splits}.items():
+    for kind, parts in {"phase": arm.phases, **arm.splits}.items():
         for label, part in parts.items():
-            accept_length = part.interval or part.accept_length
-            yield {
-                "split": kind,
-                "part": label,
-                "arm": name,
-                "rounds": part.rounds,
-                "accept length": accept_length,
-            }
+            length = part.interval or part.accept_length
+            yield {"split": kind, "part": label, "arm": name, "rounds": part.rounds, "accept length": length}
 
 
-def _differences_section(arms: Mapping[str, Arm], limit: int | None = None) -> Chapter | None:
+def _differences_chapter(arms: Mapping[str, Arm], limit: int | None = None) -> Chapter | None:
     """The `limit` largest gaps of each arm, or all of them."""
     rows = [
         {
             "arm": name,
-            "prompt": found.index,
-            "output token": found.position,
-            "plain has": found.plain_text,
-            "arm has": found.text,
-            "logit gap": found.gap,
-            "step": found.step,
-            "near tie": "yes" if found.is_near_tie else "no",
+            "prompt": each.index,
+            "output token": each.position,
+            "plain has": each.plain_text,
+            "arm has": each.text,
+            "logit gap": each.gap,
+            "step": each.step,
+            "near tie": "yes" if each.is_near_tie else "no",
         }
         for name, arm in arms.items()
-        for found in sorted(arm.differences, key=lambda found: (found.is_near_tie, -found.gap))[:limit]
+        for each in sorted(arm.differences, key=lambda each: (each.is_near_tie, -each.gap))[:limit]
     ]
     title = "Where outputs first leave plain decoding"
     return Chapter("differences", title, [ROUNDING], table=Table(rows)) if rows else None

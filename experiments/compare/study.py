@@ -1,40 +1,44 @@
 """The main job: the chosen tree beside its baselines, on the same prompts."""
 
 import json
+import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ddtree.analysis.acceptance import AcceptCurve, histogram
-from ddtree.analysis.diagnosis.lossless import Difference, first_difference
-from ddtree.analysis.report.decoded import Decoded, write_decoded
-from ddtree.analysis.sweep.example import decode
-from ddtree.builders import Builder
-from ddtree.engine import Engine
+from hydra.core.hydra_config import HydraConfig
+
+from ddtree.analysis.acceptance import AcceptCurve, histogram, scores
+from ddtree.analysis.decoded import decode, write_decoded
+from ddtree.analysis.diagnosis.counters import judge_chain
+from ddtree.analysis.report import Report
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
+from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.setup import start_run
-from ddtree.experiments.record.models import Models, lazy_models
+from ddtree.experiments.record.models import lazy_models
 from ddtree.experiments.record.turns import conversation_numbers
-from ddtree.files import read_stored, write_stored, write_text
+from ddtree.files import write_stored, write_text
 from ddtree.prompts import load_tokenizer
 from ddtree.recordings.splits import Markers, field_labels
 
+from .live import LiveArms
 from .published import PUBLISHED_FORMAT, beside_published, find_published, published_table
 from .replayed import Replayer
-from .report import compare_report, terminal_text
-from .rows import ROW_FORMAT, Row, generate
-from .summary import SUMMARY_FILE, SUMMARY_FORMAT, Arm, Summary, Totals, by_kind_of_text, by_source
-
-Labels = Sequence[Mapping[str, str]]  # for each request, by kind of split
-
-
-@dataclass(frozen=True)
-class _ChosenBudget:
-    budget: int
+from .report import chain_verdict, compare_report, terminal_text
+from .rows import ROW_FORMAT, Outcome
+from .summary import (
+    SUMMARY_FILE,
+    SUMMARY_FORMAT,
+    Arm,
+    Summary,
+    Totals,
+    by_kind_of_text,
+    by_source,
+    deep_gains,
+)
 
 
 def run(settings: Settings, folder: Path) -> None:
@@ -48,28 +52,29 @@ def run(settings: Settings, folder: Path) -> None:
     requests = start_run(settings, folder, models)
     labels = field_labels([request.fields for request in requests], settings.split_by)
     tokenizer = load_tokenizer(settings.target.checkpoint)
+    names = [name for name in arm_names(settings) if name != "plain" or not is_logged]
+    runner: Replayer | LiveArms
+    if not is_logged:
+        _announce(settings, requests, passes=1 if settings.target.backend == "vllm" else len(names))
     if is_logged or settings.target.backend == "vllm":
-        replayer = Replayer(settings, requests, models, tokenizer, folder)
-        rows, arms = _replayed_arms(replayer, labels, is_logged)
-        at_block_size = partial(_replayed_by_source, replayer)
+        runner = Replayer(settings, requests, models, tokenizer, folder)
     else:
-        rows, arms = _live_arms(models(), requests, labels, folder)
-        at_block_size = partial(_live_by_source, models(), requests, folder / "results")
+        runner = LiveArms(models(), requests, folder)
+    outcomes = runner.outcomes(names)
 
-    summary = Summary(
-        title=f"{Path(settings.target.path).name}, {len(requests)} prompts",
-        enable_thinking=settings.data.enable_thinking,
-        logged_answers=is_logged,
-        arms=arms,
-    )
+    summary = _summary(settings, requests, runner, outcomes, Markers.of(tokenizer), labels)
     write_stored(folder / SUMMARY_FILE, summary, SUMMARY_FORMAT)
-    _write_texts(folder, rows, requests, settings.tree.name, tokenizer)
+    _write_texts(folder, outcomes, requests, settings.tree.name, tokenizer)
     compare_report(summary).write(folder)
-    print(f"\n{terminal_text(summary)}\nResults are in {folder}")
+    print(f"\n{terminal_text(summary)}")
     if published and settings.drafter.path is not None and not is_logged:
-        comparison = beside_published(published, at_block_size)
-        write_stored(folder / "published.json", comparison, PUBLISHED_FORMAT)
-        print(f"\n{published_table(comparison)}")
+        beside = beside_published(published, runner.outcomes)
+        write_stored(folder / "published.json", beside, PUBLISHED_FORMAT)
+        print(f"{published_table(beside)}\n")
+    if settings.drafter.path is not None:
+        print(Report("", [chain_verdict(summary)]).text())
+        print(f"  To learn why rounds stop, and what to serve:\n{_sweep_command()}\n")
+    print(f"Results are in {folder}")
 
 
 def arm_names(settings: Settings) -> list[str]:
@@ -78,121 +83,82 @@ def arm_names(settings: Settings) -> list[str]:
     return list(dict.fromkeys([*settings.baselines, settings.tree.name]))
 
 
-def _live_arms(
-    models: Models, requests: Sequence[Request], labels: Labels, folder: Path
-) -> tuple[dict[str, list[Row]], dict[str, Arm]]:
-    engines = {name: _engine(models, name, requests, folder) for name in arm_names(models.settings)}
-    rows = generate(engines, requests, models.settings.sampling, folder / "results")
+def _announce(settings: Settings, requests: Sequence[Request], passes: int) -> None:
+    tokens = sum(request.params(settings.sampling).max_tokens for request in requests)
+    each = f", {tokens:,} for each of {passes} arms" if passes > 1 else ""
+    print(f"decode:  up to {passes * tokens:,} tokens{each}; data.limit and sampling.max_tokens lower that")
+
+
+def _sweep_command() -> str:
+    """This run's command, with the sweep as a further preset and a folder of its own."""
+    overrides = list(HydraConfig.get().overrides.task)
+    presets = [each.partition("=")[2].strip("[]") for each in overrides if each.startswith("+experiment=")]
+    others = [each for each in overrides if not each.startswith(("+experiment=", "study="))]
+    experiment = f"+experiment=[{','.join(presets)},sweep]" if presets else "+experiment=sweep"
+    return shlex.join(redact(["python", "-m", "ddtree.run", experiment, *others]))
+
+
+def _summary(
+    settings: Settings,
+    requests: Sequence[Request],
+    runner: Replayer | LiveArms,
+    outcomes: Mapping[str, Outcome],
+    markers: Markers,
+    labels: Sequence[Mapping[str, str]],
+) -> Summary:
+    is_logged = settings.data.answers == "logged"
+    conversations = conversation_numbers(requests) if is_logged else []
+    predicted = runner.predict(outcomes) if isinstance(runner, Replayer) and not is_logged else {}
+    # Replayed arms all follow one text, so none of them can differ from plain decoding.
+    plain = outcomes.get("plain") if isinstance(runner, LiveArms) else None
     arms = {}
-    for name, engine in engines.items():
-        builder = engine.speculation.builder if engine.speculation else None
-        arms[name] = _arm(rows[name], builder, labels, models.tokenizer)
-        if plain_rows := rows.get("plain"):
-            pairs = zip(rows[name], plain_rows, strict=True)
-            equal = sum(row.token_ids == plain.token_ids for row, plain in pairs)
-            differences = _differences(rows[name], plain_rows, requests, models)
+    trees = []
+    for name, outcome in outcomes.items():
+        rows = outcome.rows
+        splits = by_kind_of_text(rows, markers, labels)
+        histograms = [histogram(row.accept_lengths) for row in rows]
+        trees += [(name, outcome.budget, histograms)] if outcome.budget else []
+        arms[name] = Arm(
+            **vars(Totals.of(rows, outcome.depth)),
+            budget=outcome.budget,
+            sources=by_source(rows, outcome.depth),
+            phases=splits.pop("phase"),
+            splits=splits,
+            acceptance=AcceptCurve.of(histograms, outcome.depth, conversations),
+            predicted=predicted.get(name),
+        )
+        if plain and isinstance(runner, LiveArms):
+            equal = sum(row.token_ids == other.token_ids for row, other in zip(rows, plain.rows, strict=True))
+            differences = runner.differences(rows, plain.rows)
             arms[name] = replace(arms[name], prompts_equal_to_plain=equal, differences=differences)
-    return rows, arms
-
-
-def _replayed_arms(
-    replayer: Replayer, labels: Labels, is_logged: bool
-) -> tuple[dict[str, list[Row]], dict[str, Arm]]:
-    """All arms follow one text, so none can differ from plain decoding. Logged answers get no speed."""
-    names = [name for name in arm_names(replayer.settings) if name != "plain" or not is_logged]
-    points = {name: replayer.point(name) for name in names}
-    rows = replayer.rows(points)
-    predicted = {} if is_logged else replayer.predict(points, rows)
-    arms = {}
-    for name, point in points.items():
-        arm = _arm(
-            rows[name], point.builder, labels, replayer.tokenizer, conversation_numbers(replayer.requests)
-        )
-        arms[name] = replace(arm, predicted=predicted.get(name))
-    return rows, arms
-
-
-def _engine(models: Models, name: str, requests: Sequence[Request], folder: Path) -> Engine:
-    """A budget that is chosen by timing is saved, so that a resumed run keeps it."""
-    if name != "adaptive" or models.settings.tree.budget is not None:
-        return models.engine(name)
-    file = folder / "budget.json"
-    if not file.exists():
-        engine = models.engine(name)
-        params = [request.params(models.settings.sampling) for request in requests]
-        engine.warm_up([request.ids for request in requests], params)
-        write_stored(file, _ChosenBudget(engine.budget), ROW_FORMAT)
-    budget = read_stored(file, _ChosenBudget, ROW_FORMAT).budget
-    print(f"budget:  {budget} nodes, the fastest on this device; tree.budget sets another")
-    return models.engine(name, budget=budget)
-
-
-def _arm(
-    rows: Sequence[Row],
-    builder: Builder | None,
-    labels: Labels,
-    tokenizer: Any,
-    conversations: Sequence[int] = (),
-) -> Arm:
-    depth = builder.max_depth if builder else 0
-    splits = by_kind_of_text(rows, Markers.of(tokenizer), labels)
-    return Arm(
-        **vars(Totals.of(rows, depth)),
-        budget=builder.budget if builder else 0,
-        differences=[],
-        sources=by_source(rows, depth),
-        phases=splits.pop("phase"),
-        splits=splits,
-        acceptance=AcceptCurve.of([histogram(row.accept_lengths) for row in rows], depth, conversations),
+    summary = Summary(
+        title=f"{Path(settings.target.path).name}, {len(requests)} prompts",
+        enable_thinking=settings.data.enable_thinking,
+        logged_answers=is_logged,
+        arms=arms,
+        conversations=conversations,
+        block_end=runner.block_end,
+        table=scores(trees, [request.source for request in requests], conversations),
     )
-
-
-def _differences(
-    rows: Sequence[Row], plain_rows: Sequence[Row], requests: Sequence[Request], models: Models
-) -> list[Difference]:
-    found = (
-        first_difference(
-            models.target,
-            request.ids,
-            plain.token_ids,
-            row.token_ids,
-            request.params(models.settings.sampling),
-            models.tokenizer,
-            row.index,
-        )
-        for row, plain, request in zip(rows, plain_rows, requests, strict=True)
-    )
-    return [difference for difference in found if difference]
+    chain = outcomes.get("chain")
+    if not (chain and chain.budget):
+        return summary
+    lengths = [row.accept_lengths for row in chain.rows]
+    summary = replace(summary, verdict=judge_chain(lengths, chain.depth, conversations))
+    tree = settings.tree.name
+    return summary if tree == "chain" else replace(summary, deep_gains=deep_gains(summary, tree))
 
 
 def _write_texts(
-    folder: Path, rows: Mapping[str, Sequence[Row]], requests: Sequence[Request], tree: str, tokenizer: Any
+    folder: Path, outcomes: Mapping[str, Outcome], requests: Sequence[Request], tree: str, tokenizer: Any
 ) -> None:
     """All rows as JSON, and the chosen tree's as text to read."""
-    lines = (json.dumps({"format": ROW_FORMAT, **asdict(row)}) + "\n" for own in rows.values() for row in own)
+    rows = (row for outcome in outcomes.values() for row in outcome.rows)
+    lines = (json.dumps({"format": ROW_FORMAT, **asdict(row)}) + "\n" for row in rows)
     write_text(folder / "generations.jsonl", "".join(lines))
-    shown = rows.get(tree) or rows["plain"]
-    to_text = partial(decode, tokenizer)
-    pairs = zip(requests, shown, strict=True)
-    write_decoded(
-        folder, (Decoded(r.source, to_text(asked.new_ids), to_text(r.token_ids)) for asked, r in pairs)
+    pairs = zip(requests, (outcomes.get(tree) or outcomes["plain"]).rows, strict=True)
+    texts = (
+        (row.source, decode(tokenizer, asked.new_ids), decode(tokenizer, row.token_ids))
+        for asked, row in pairs
     )
-
-
-def _live_by_source(
-    models: Models, requests: Sequence[Request], folder: Path, tree: str, block_size: int
-) -> tuple[int, dict[str, float]]:
-    """A tree's budget and its accept length per data set at a block size. An arm isn't run a second time."""
-    engine = models.engine(tree, block_size=block_size)
-    assert engine.drafter is not None
-    is_arm = block_size == (models.settings.drafter.block_size or engine.drafter.block_size)
-    name = tree if is_arm else f"{tree}_block{block_size}"
-    rows = generate({name: engine}, requests, models.settings.sampling, folder)[name]
-    return engine.budget, {source: totals.accept_length for source, totals in by_source(rows, 0).items()}
-
-
-def _replayed_by_source(replayer: Replayer, tree: str, block_size: int) -> tuple[int, dict[str, float]]:
-    point = replayer.point(tree, block_size)
-    name = tree if point.facts == replayer.point(tree).facts else f"{tree}_block{block_size}"
-    totals = by_source(replayer.rows({name: point})[name], 0)
-    return point.builder.budget, {source: own.accept_length for source, own in totals.items()}
+    write_decoded(folder, texts)

@@ -3,50 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from matplotlib.figure import Figure
-
-from ddtree.analysis.acceptance import AcceptCurve
 from ddtree.analysis.report import Chapter, Report, Table, from_stored
-from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
-from ddtree.analysis.report.grid import node_axis, plot_accept_lengths
-from ddtree.analysis.report.style import DASHES, legend_below, literal, new_figure, styled
-from ddtree.analysis.speeds import PointResult
-from ddtree.analysis.statistics import Estimate
+from ddtree.analysis.report.depth import plot_depth
+from ddtree.analysis.report.grid import against_budget, along_budgets
+
+from .runs import ComparedRun, TreeResult
 
 COMPARISON_FILE = "compare_runs.json"
-
-
-@dataclass(frozen=True)
-class Gain:
-    """A tree's accept length over that of a tree in the first run."""
-
-    against: str  # the same tree, or that run's main one if it lacks this
-    ratio: Estimate
-    paired_prompts: int  # The ratio is of these alone. With 0, it is of all prompts, and unpaired.
-
-
-@dataclass(frozen=True)
-class TreeResult:
-    tree: str
-    nodes: int | None
-    acceptance: AcceptCurve
-    tokens_per_s: float | None
-    gain: Gain | None  # None in the first run
-
-
-@dataclass(frozen=True)
-class RunResult:
-    name: str
-    prompts: int | None
-    settings: dict[str, str]  # those that differ among the runs
-    verdict: str | None
-    trees: list[TreeResult]
-    points: list[PointResult]  # of a sweep
+LABEL_LENGTH = 32
 
 
 @dataclass(frozen=True)
 class Comparison:
-    runs: list[RunResult]
+    runs: list[ComparedRun]
 
 
 def comparison_report(result: Comparison) -> Report:
@@ -59,50 +28,62 @@ def comparison_report(result: Comparison) -> Report:
         f"Gains are over the run {runs[0].name}, with 95% intervals over prompts. Where two runs have "
         "prompts in common, the gain is of those, paired; elsewhere it is of all their prompts, unpaired."
     ]
-    drawn = runs[: len(DASHES)]
-    note = [f"The figures show the first {len(drawn)} runs."] if len(drawn) < len(runs) else []
-    curves = [
-        Curve(f"{run.name}, {series.tree}", series.tree, series.acceptance, index)
-        for index, run in enumerate(drawn)
-        for series in run.trees
-        if series.nodes != 0
+    labelled = list(zip(_labels(runs), runs, strict=True))
+    trees = [(label, tree) for label, run in labelled for tree in run.trees if tree.nodes != 0]
+    # A baseline that is the same in every run is drawn once.
+    repeated = [
+        first for first in runs[0].trees if sum(_is_same(first, tree) for _, tree in trees) == len(runs)
     ]
-    sections = [
+    curves = {
+        tree.tree
+        if any(_is_same(first, tree) for first in repeated)
+        else f"{tree.tree}, {label}": tree.acceptance
+        for label, tree in trees
+    }
+    lines = {
+        f"{tree}, {label}": points
+        for label, run in labelled
+        for tree, points in (along_budgets(run.points, run.points[-1]) if run.points else {}).items()
+    }
+    chapters = (
+        [Chapter("acceptance_vs_depth", "Acceptance versus depth", figure=plot_depth(curves))]
+        if curves
+        else []
+    )
+    chapters += [
         Chapter("runs", "The runs, and the settings in which they differ", table=Table(about)),
         Chapter(
             "gains",
             "Accept length",
             text,
-            table=Table([_row(run, series) for run in runs for series in run.trees]),
+            table=Table([_row(run, each) for run in runs for each in run.trees]),
         ),
-        Chapter("acceptance_vs_depth", "Acceptance versus depth", note, acceptance_vs_depth(curves)),
     ]
-    if any(run.points for run in drawn):
-        text = ["Each budget at its best width and block size."]
-        sections.append(Chapter("budget", "Budget", text, _against_budget(drawn)))
-    return Report(f"Runs compared with {runs[0].name}", sections)
+    chapters += [Chapter("budget", "Budget", figure=against_budget(lines))] if lines else []
+    return Report(f"Runs compared with {runs[0].name}", chapters)
 
 
-def _row(run: RunResult, series: TreeResult) -> dict[str, object]:
-    row = {"run": run.name, "tree": series.tree, "nodes": series.nodes}
-    row["accept length"] = series.acceptance.accept_length_interval
-    if series.tokens_per_s is not None:
-        row["tokens/s"] = series.tokens_per_s
-    if gain := series.gain:
+def _is_same(one: TreeResult, other: TreeResult) -> bool:
+    return (one.tree, one.acceptance.survival) == (other.tree, other.acceptance.survival)
+
+
+def _labels(runs: Sequence[ComparedRun]) -> list[str]:
+    """The settings in which they differ, if those tell them apart and are short, or else their folders."""
+    labels = [
+        " ".join(f"{key.rpartition('.')[2]}={value}" for key, value in run.settings.items()) for run in runs
+    ]
+    fit = len(set(labels)) == len(runs) and max(map(len, labels)) <= LABEL_LENGTH
+    return labels if fit else [run.name for run in runs]
+
+
+def _row(run: ComparedRun, tree: TreeResult) -> dict[str, object]:
+    row = {"run": run.name, "tree": tree.tree, "nodes": tree.nodes}
+    row["accept length"] = tree.acceptance.accept_length_interval
+    if tree.tokens_per_s is not None:
+        row["tokens/s"] = tree.tokens_per_s
+    if gain := tree.gain:
         row |= {"gain": gain.ratio, "over": gain.against, "paired prompts": gain.paired_prompts}
     return row
-
-
-@styled
-def _against_budget(runs: Sequence[RunResult]) -> Figure:
-    figure, (panel,) = new_figure()
-    for index, run in enumerate(runs):
-        for tree in dict.fromkeys(point.tree for point in run.points):
-            label = literal(f"{run.name}, {tree}")
-            plot_accept_lengths(panel, run.points, tree, label=label, linestyle=DASHES[index])
-    node_axis(panel, [point.nodes for run in runs for point in run.points], ylabel="tokens per round")
-    legend_below(figure)
-    return figure
 
 
 REPORTS = {COMPARISON_FILE: from_stored(Comparison, comparison_report)}

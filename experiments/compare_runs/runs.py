@@ -2,56 +2,63 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from ddtree.analysis.acceptance import AcceptCurve, histogram
 from ddtree.analysis.diagnosis import Verdict
 from ddtree.analysis.report import RESULT_FORMAT
+from ddtree.analysis.report.grid import along_budgets
 from ddtree.analysis.speeds import PointResult
-from ddtree.analysis.sweep.prompt import PromptResult, prompt_files
-from ddtree.analysis.sweep.result import SWEEP_FILE, SweepResult, compared
+from ddtree.analysis.statistics import Estimate
+from ddtree.analysis.sweep.folder import read_sweep
+from ddtree.analysis.sweep.result import DIAGNOSIS_FILE, SWEEP_FILE, SweepResult
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import read_record
 from ddtree.files import damaged, read_stored
 
-SUMMARY_FILE, DIAGNOSIS_FILE, SERVER_FILE = "summary.json", "diagnosis.json", "server.json"
+
+@dataclass(frozen=True)
+class Gain:
+    """A tree's accept length over that of a tree in the first run."""
+
+    against: str  # the same tree, or that run's main one if it lacks this
+    ratio: Estimate
+    paired_prompts: int  # The ratio is of these alone. With 0, it is of all prompts, and unpaired.
 
 
 @dataclass(frozen=True)
-class Series:
-    """One tree of one run."""
-
+class TreeResult:
+    tree: str
     nodes: int | None  # A server's counters don't say.
     acceptance: AcceptCurve
-    histograms: list[list[int]] = field(default_factory=list)  # of each prompt's rounds, if they were stored
     tokens_per_s: float | None = None  # Only the main job measures this.
+    gain: Gain | None = None  # None in the first run
 
 
-@dataclass(frozen=True)
-class Run:
-    settings: dict[str, Any]  # by dotted key
-    trees: dict[str, Series]
+@dataclass(frozen=True, kw_only=True)
+class ComparedRun:
+    name: str = ""
     prompts: int | None  # A server's counters don't say.
-    keys: list[str | None] = field(default_factory=list)  # of each prompt's row; version 0.1.0 stored none
-    verdict: str | None = None
-    points: list[PointResult] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; only those that differ are stored
+    verdict: str | None
+    trees: list[TreeResult]
+    points: list[PointResult] = field(default_factory=list)  # of a sweep, along its budgets
+    # For pairing prompts. Version 0.1.0 stored no key of their rows.
+    keys: Annotated[list[str | None], Field(exclude=True)] = field(default_factory=list)
+    conversations: Annotated[list[int], Field(exclude=True)] = field(default_factory=list)
 
-    @property
-    def main_tree(self) -> str:
-        chosen = self.settings.get("tree.name")
-        return chosen if chosen in self.trees else list(self.trees)[-1]
-
-    def shared_prompts(self, other: "Run") -> list[tuple[int, int]]:
+    def shared_prompts(self, other: "ComparedRun") -> tuple[list[int], list[int]]:
         """The indices, here and there, of the prompts that both runs have."""
         digest = self.settings.get("prompts")
         if digest and digest == other.settings.get("prompts") and len(self.keys) == len(other.keys):
-            return [(index, index) for index in range(len(self.keys))]
-        theirs = other._indices()
-        return [(index, theirs[key]) for key, index in self._indices().items() if key in theirs]
+            return list(range(len(self.keys))), list(range(len(self.keys)))
+        ours, theirs = self._indices(), other._indices()
+        shared = [key for key in ours if key in theirs]
+        return [ours[key] for key in shared], [theirs[key] for key in shared]
 
     def _indices(self) -> dict[tuple[str, int], int]:
         """By key, and by how often that key has come, since a file may repeat a prompt."""
@@ -65,117 +72,119 @@ class Run:
 
 
 @dataclass(frozen=True)
-class _Arm:
-    budget: int
-    prompts: int
-    tokens_per_s: float | None
+class _StoredArm:
+    """What is needed of an arm of summary.json or server.json. The latter has only the first two."""
+
+    rounds: int
+    survival: list[float]
+    budget: int | None = None
+    prompts: int | None = None
+    tokens_per_s: float | None = None
 
 
 @dataclass(frozen=True)
-class _Summary:
-    arms: dict[str, _Arm]
+class _StoredArms:
+    arms: dict[str, _StoredArm]
+    conversations: list[int] = field(default_factory=list)
+    verdict: Verdict | None = None
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by a server's model
+    trees: list[str] = field(default_factory=list)  # those of its models that draft trees
 
 
 @dataclass(frozen=True)
-class _Row:
+class _StoredRow:
     arm: str
     accept_lengths: list[int]
     key: str | None = None
-
-
-@dataclass(frozen=True)
-class _Curve:
-    rounds: int
-    survival: list[float]
-
-
-@dataclass(frozen=True)
-class _Counters:
-    arms: dict[str, _Curve]
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
-    trees: list[str] = field(default_factory=list)
 
 
 def is_comparable(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _READERS)
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> ComparedRun:
     for name, read in _READERS.items():
         if (folder / name).is_file():
             record = read_record(folder)
-            return read(folder, dict(_dotted(record.settings)) if record else {})
+            return replace(read(folder / name), settings=dict(_dotted(record.settings)) if record else {})
     raise DDTreeError(f"{folder} has no {' or '.join(_READERS)}; give the folder of a finished run")
 
 
-def _read_sweep(folder: Path, settings: dict[str, Any]) -> Run:
+def _read_sweep(file: Path) -> ComparedRun:
     """Each tree at the setting that the sweep's own depth plot shows."""
-    result = SweepResult.read(folder)
-    keys = []
-    shown: dict[int, list[list[int]]] = {
-        index: [] for index in compared(list(result.points), result.diagnosed) or [0]
-    }
-    for file in prompt_files(folder, result.prompts):
-        prompt = PromptResult.read(file)
-        if len(prompt.histograms) != len(result.points):
-            raise damaged(file, f"its histograms are not those of the points in {SWEEP_FILE}")
-        keys.append(prompt.key)
-        for index, histograms in shown.items():
-            histograms.append(prompt.histograms[index])
-    trees = {
-        result.points[index].tree: Series(result.points[index].nodes, AcceptCurve.of(histograms), histograms)
-        for index, histograms in shown.items()
-    }
-    return Run(
-        settings, trees, result.prompts, keys, result.verdict and result.verdict.headline, result.points
+    result, prompts, points = read_sweep(file.parent)
+    curves = result.shown(points, [prompt.tally.histogram for prompt in prompts if prompt.tally] or None)
+    if not curves:
+        raise DDTreeError(f"{file.parent} swept no tree that drafts")
+    return ComparedRun(
+        prompts=result.prompts,
+        verdict=result.verdict.headline if result.verdict else None,
+        trees=[TreeResult(curve.tree, curve.nodes, curve.acceptance) for curve in curves],
+        points=[point for line in along_budgets(result.points, result.diagnosed).values() for point in line],
+        keys=[prompt.key for prompt in prompts],
+        conversations=result.conversations,
     )
 
 
-def _read_diagnosis(folder: Path, settings: dict[str, Any]) -> Run:
-    """The tree that was diagnosed. The others are only estimates."""
-    result = read_stored(folder / DIAGNOSIS_FILE, SweepResult, RESULT_FORMAT)
-    if result.diagnosis is None or result.verdict is None:
-        raise DDTreeError(f"{folder} has no diagnosis to compare")
-    trees = {result.diagnosed.tree: Series(result.diagnosed.nodes, result.diagnosis.acceptance)}
-    return Run(settings, trees, result.prompts, verdict=result.verdict.headline)
+def _read_diagnosis(file: Path) -> ComparedRun:
+    """The tree that was diagnosed. A server's others are only estimates."""
+    result = SweepResult.read(file)
+    diagnosis = result.diagnosis
+    if diagnosis is None or result.verdict is None:
+        raise DDTreeError(f"{file.parent} has no diagnosis to compare")
+    reach = [row.reach for row in diagnosis.depths]
+    totals = diagnosis.rounds, diagnosis.tokens, diagnosis.tokens / diagnosis.rounds
+    curve = AcceptCurve(
+        *totals, [share.value for share in reach], diagnosis.accept_length, reach, diagnosis.by_depth
+    )
+    tree = TreeResult(result.diagnosed.tree, result.diagnosed.nodes, curve)
+    return ComparedRun(prompts=result.prompts, verdict=result.verdict.headline, trees=[tree])
 
 
-def _read_counters(folder: Path, settings: dict[str, Any]) -> Run:
+def _read_counters(file: Path) -> ComparedRun:
     advice = "give the folder of a server_depth run, or diagnose a recording first"
-    result = read_stored(folder / SERVER_FILE, _Counters, RESULT_FORMAT, advice)
-    trees = {}
+    result = read_stored(file, _StoredArms, RESULT_FORMAT, advice)
+    trees = []
     for model, arm in result.arms.items():
         tree = "ddtree" if model in result.trees else "chain"
         name = tree if len(result.arms) == 1 else f"{tree} of {model}"
-        trees[name] = Series(None, AcceptCurve.pooled(arm.rounds, arm.survival))
-    return Run(settings, trees, None, verdict="; ".join(each.headline for each in result.verdicts.values()))
+        trees.append(TreeResult(name, None, AcceptCurve.pooled(arm.rounds, arm.survival)))
+    return ComparedRun(
+        prompts=None, verdict="; ".join(each.headline for each in result.verdicts.values()), trees=trees
+    )
 
 
-def _read_job(folder: Path, settings: dict[str, Any]) -> Run:
-    arms = read_stored(folder / SUMMARY_FILE, _Summary, RESULT_FORMAT).arms
-    file = folder / "generations.jsonl"
+def _read_job(file: Path) -> ComparedRun:
+    summary = read_stored(file, _StoredArms, RESULT_FORMAT)
+    file = file.with_name("generations.jsonl")
     advice = "run its job again, which writes it from results/"
-    reader = TypeAdapter(_Row)
     try:
         with file.open("rb") as lines:
-            rows = [reader.validate_json(line) for line in lines]
+            rows = list(map(TypeAdapter(_StoredRow).validate_json, lines))
     except ValidationError as error:
         raise damaged(file, error.errors()[0]["msg"], advice) from None
-    trees = {}
-    for name, arm in arms.items():
+    trees = []
+    for name, arm in summary.arms.items():
         of_arm = [row for row in rows if row.arm == name]
         if len(of_arm) != arm.prompts:
             raise damaged(file, f"it has {len(of_arm)} rows of {name}, not {arm.prompts}", advice)
         histograms = [histogram(row.accept_lengths) for row in of_arm]
-        trees[name] = Series(arm.budget, AcceptCurve.of(histograms), histograms, arm.tokens_per_s)
-    return Run(settings, trees, len(of_arm), [row.key for row in of_arm])
+        curve = AcceptCurve.of(histograms, len(arm.survival), summary.conversations)
+        trees.append(TreeResult(name, arm.budget, curve, arm.tokens_per_s))
+    return ComparedRun(
+        prompts=len(of_arm),
+        verdict=summary.verdict.headline if summary.verdict else None,
+        trees=trees,
+        keys=[row.key for row in of_arm],
+        conversations=summary.conversations,
+    )
 
 
 _READERS = {
-    SUMMARY_FILE: _read_job,
+    "summary.json": _read_job,
     SWEEP_FILE: _read_sweep,
     DIAGNOSIS_FILE: _read_diagnosis,
-    SERVER_FILE: _read_counters,
+    "server.json": _read_counters,
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ddtree.analysis.acceptance import paired_gain
@@ -13,8 +14,8 @@ from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.store import refuse_other_results
 from ddtree.files import write_stored
 
-from .report import COMPARISON_FILE, Comparison, Gain, RunResult, TreeResult, comparison_report
-from .runs import Run, is_comparable, read_run
+from .report import COMPARISON_FILE, Comparison, comparison_report
+from .runs import ComparedRun, Gain, TreeResult, is_comparable, read_run
 
 MIN_PAIRS = 2
 # These follow from other settings, or change no result.
@@ -43,19 +44,19 @@ def compare(folders: Sequence[Path], out: Path) -> None:
     refuse_other_results(out, COMPARISON_FILE)
     runs = [read_run(folder) for folder in folders]
     differing = _differing_keys(runs)
-    results = [
-        RunResult(
-            name=name,
-            prompts=each.prompts,
-            settings={key: _shown(each.settings.get(key)) for key in differing},
-            verdict=each.verdict,
-            trees=[_tree_result(each, tree, runs[0]) for tree in each.trees],
-            points=each.points,
-        )
-        for name, each in zip(_names(folders), runs, strict=True)
-    ]
-    write_stored(out / COMPARISON_FILE, Comparison(results), RESULT_FORMAT)
-    report = comparison_report(Comparison(results))
+    comparison = Comparison(
+        [
+            replace(
+                each,
+                name=name,
+                settings={key: _shown(each.settings.get(key)) for key in differing},
+                trees=[replace(tree, gain=_gain(each, tree, runs[0])) for tree in each.trees],
+            )
+            for name, each in zip(_names(folders), runs, strict=True)
+        ]
+    )
+    write_stored(out / COMPARISON_FILE, comparison, RESULT_FORMAT)
+    report = comparison_report(comparison)
     report.write(out)
     tables = [section for section in report.sections if section.table]
     print(f"\n{Report(report.title, tables).text()}\n\nThe comparison is in {out}")
@@ -72,7 +73,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return ["/".join(parts[-length:]) for parts in paths]
 
 
-def _differing_keys(runs: Sequence[Run]) -> list[str]:
+def _differing_keys(runs: Sequence[ComparedRun]) -> list[str]:
     """A key that only some runs have is another study's or version's, unless its group takes any key."""
     keys = dict.fromkeys(key for each in runs for key in each.settings if not key.startswith(UNTELLING))
     shared = [
@@ -87,21 +88,15 @@ def _shown(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _tree_result(compared: Run, tree: str, first: Run) -> TreeResult:
-    series = compared.trees[tree]
-    gain = None if compared is first or series.nodes == 0 else _gain(compared, tree, first)
-    return TreeResult(tree, series.nodes, series.acceptance, series.tokens_per_s, gain)
-
-
-def _gain(compared: Run, tree: str, first: Run) -> Gain:
-    against = tree if tree in first.trees else first.main_tree
-    ours = compared.trees[tree].histograms
-    theirs = first.trees[against].histograms
-    pairs = compared.shared_prompts(first)
-    if len(pairs) >= MIN_PAIRS:
-        ratio = paired_gain([ours[here] for here, _ in pairs], [theirs[there] for _, there in pairs])
-        return Gain(against, ratio, len(pairs))
-    lengths = (
-        series.acceptance.accept_length_interval for series in (compared.trees[tree], first.trees[against])
-    )
-    return Gain(against, Estimate.over(*lengths), 0)
+def _gain(compared: ComparedRun, ours: TreeResult, first: ComparedRun) -> Gain | None:
+    if compared is first or ours.nodes == 0:
+        return None
+    trees = {tree.tree: tree for tree in first.trees}
+    theirs = trees.get(ours.tree) or trees.get(first.settings.get("tree.name", "")) or first.trees[-1]
+    here, there = compared.shared_prompts(first)
+    if len(here) < MIN_PAIRS:
+        lengths = ours.acceptance.accept_length_interval, theirs.acceptance.accept_length_interval
+        return Gain(theirs.tree, Estimate.over(*lengths), 0)
+    conversations = [compared.conversations[index] for index in here] if compared.conversations else []
+    ratio = paired_gain(ours.acceptance.histograms[here], theirs.acceptance.histograms[there], conversations)
+    return Gain(theirs.tree, ratio, len(here))

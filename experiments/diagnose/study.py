@@ -6,22 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ddtree.analysis.acceptance import AcceptCurve, accept_length_draws, reach_counts
-from ddtree.analysis.api import Findings, diagnose, load_recording
-from ddtree.analysis.plan import own_chain, plan
-from ddtree.analysis.points import estimate_points, sample
-from ddtree.analysis.report import RESULT_FORMAT
-from ddtree.analysis.speeds import PointResult, Setting
-from ddtree.analysis.sweep.result import ESTIMATE, SweepResult, TreeCurve, compared
+from ddtree.analysis.api import diagnose, head_for, load_recording
+from ddtree.analysis.diagnosis import Findings
+from ddtree.analysis.estimate import estimate_points, sample
+from ddtree.analysis.plan import Planner
+from ddtree.analysis.report.sweep import sweep_report, sweep_summary
+from ddtree.analysis.speeds import Setting
+from ddtree.analysis.sweep.folder import SweepRecording, read_sweep
+from ddtree.analysis.sweep.result import DIAGNOSIS_FILE, ESTIMATE, SweepResult, Traffic
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.store import open_run
-from ddtree.files import write_stored
-from ddtree.recordings import Recording
 from ddtree.recordings.served import AS_SERVED, LoggedRequest, ServedRecording
 from ddtree.recordings.served.format import Server
 
-from .report import DIAGNOSIS_FILE, DiagnosisResult, Traffic, diagnosis_report
 from .settings import DiagnoseSettings
 
 
@@ -34,55 +32,47 @@ def run(settings: DiagnoseSettings, folder: Path) -> None:
     if isinstance(recording, ServedRecording):
         result = _diagnose_server(settings, recording)
     else:
-        result = _diagnose_sweep(settings, recording, SweepResult.read(source))
-    write_stored(folder / DIAGNOSIS_FILE, result, RESULT_FORMAT)
+        result = _diagnose_sweep(settings, recording, source)
+    result.write(folder / DIAGNOSIS_FILE)
     if settings.diagnose.report:
-        diagnosis_report(result).write(folder)
-    print(f"\n{diagnosis_report(result, whole=False).text()}\n\nResults are in {folder}")
+        sweep_report(result).write(folder)
+    print(f"\n{sweep_summary(result).text()}\n\nResults are in {folder}")
 
 
-def _diagnose_sweep(settings: DiagnoseSettings, recording: Recording, swept: SweepResult) -> DiagnosisResult:
+def _diagnose_sweep(settings: DiagnoseSettings, recording: SweepRecording, source: Path) -> SweepResult:
     """A sweep has its points and costs already. Another tree is judged by exact replay."""
     if settings.sweep.served_chain:
         raise DDTreeError(
             "a sweep is priced as it runs; give sweep.served_chain to it, which reuses its recording"
         )
-    result = DiagnosisResult(**vars(swept))
+    result, _, points = read_sweep(source)
     if settings.tree.name == AS_SERVED:
-        if recording.facts != swept.drafter:
+        if recording.facts != result.drafter:
             raise DDTreeError("to judge a sweep at another block size, name a tree too, as in tree=ddtree")
         return result
-    if settings.tree_spec.is_adaptive and settings.drafter.head is None:
-        raise DDTreeError("a sweep keeps no copy of its head; set drafter.head to that file, or to unfitted")
-    setting, findings = _judge_named_tree(settings, recording, _head(settings.drafter.head))
+    setting, findings = _judge_named_tree(settings, recording)
     result = replace(result, drafter=recording.facts, diagnosed=setting, example=None)
-    return replace(result, diagnosis=findings.diagnosis, verdict=findings.verdict)
+    return result.counted(points, findings, [files.source for files in recording.requests])
 
 
-def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> DiagnosisResult:
+def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> SweepResult:
     server = recording.server
-    head = _head(settings.drafter.head or recording.head, server.vocab_size)
-    is_head_judged = "adaptive" in (settings.tree.name, *settings.diagnose.trees)
-    unseen = _unseen(recording, head) if is_head_judged else recording
+    wanted = settings.diagnose
+    planner = Planner(recording, list(map(settings.spec_of, wanted.trees)), settings.sweep.served_chain)
+    head = head_for(recording, settings.drafter.head)
+    unseen = _unseen(recording, head) if "adaptive" in (settings.tree.name, *wanted.trees) else recording
     judged = unseen if settings.tree.name == "adaptive" else recording
     kinds = {"request": [_kind(request) for request in judged.requests]}
     if settings.tree.name == AS_SERVED:
         diagnosed = Setting(
-            server.tree, server.budget, server.width, server.drafter.block_size, server.budget
+            server.tree, server.budget, server.width, recording.facts.block_size, server.budget
         )
         findings = diagnose(recording, AS_SERVED, split_by=kinds)
     else:
-        diagnosed, findings = _judge_named_tree(settings, judged, head, split_by=kinds)
+        diagnosed, findings = _judge_named_tree(settings, judged, split_by=kinds)
 
-    served_chain = own_chain(server, settings.sweep.served_chain)
-    sampled = sample(unseen, settings.diagnose.estimate_tokens)
-    points = estimate_points(sampled, settings.diagnose.trees, head, served_chain, settings.diagnose.budgets)
-    results = [
-        PointResult.of(setting, reach_counts(histograms).sum(0), accept_length_draws(histograms))
-        for setting, histograms in points.items()
-    ]
-    estimated = list(points)
-    drawn = [estimated[index] for index in compared(estimated, diagnosed)]
+    sampled = sample(unseen, wanted.estimate_tokens)
+    points = estimate_points(sampled, planner.specs(wanted.budgets), head)
     rounds = recording.rounds()
     traffic = Traffic(
         trees=list(dict.fromkeys(map(_served_tree, recording.servers))),
@@ -92,10 +82,10 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
         median_load=int(np.median(rounds["load"])),
         peak_load=int(rounds["load"].max()),
         estimated_requests=len(sampled),
-        estimated_tokens=results[0].tokens,
+        estimated_tokens=int(sampled.rounds()["emitted"].sum()),
         head="no fitted head" if head is None else settings.drafter.head or "the server's head",
     )
-    return DiagnosisResult(
+    return SweepResult(
         title=f"{Path(server.target).name} with {Path(server.drafter.path).name}",
         prompts=len(recording),
         median_length=int(np.median([request.length for request in recording.requests])),
@@ -103,27 +93,11 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
         drafter=recording.facts,
         markers=recording.markers,
         diagnosed=diagnosed,
-        points=results,
-        curves=[TreeCurve(**vars(setting), acceptance=AcceptCurve.of(points[setting])) for setting in drawn],
-        diagnosis=findings.diagnosis,
-        verdict=findings.verdict,
         device=server.device,
-        costs=[],
-        recommendations=[],
-        plan=plan(
-            recording,
-            points,
-            settings.drafter.head or server.head,
-            served_chain,
-            settings.diagnose.concurrency,
-        ),
         as_served=not findings.is_estimate,
         traffic=traffic,
-    )
-
-
-def _head(file: str | Path | None, vocab_size: int | None = None) -> AdaptiveHead | None:
-    return None if file in (None, "unfitted") else AdaptiveHead.load(Path(str(file)).expanduser(), vocab_size)
+        plan=planner.plan(sampled, points, settings.drafter.head or server.head, wanted.concurrency),
+    ).counted(points, findings)
 
 
 def _unseen(recording: ServedRecording, head: AdaptiveHead | None) -> ServedRecording:
@@ -142,17 +116,13 @@ def _unseen(recording: ServedRecording, head: AdaptiveHead | None) -> ServedReco
 
 
 def _judge_named_tree(
-    settings: DiagnoseSettings,
-    recording: Recording | ServedRecording,
-    head: AdaptiveHead | None,
-    **options: Any,
+    settings: DiagnoseSettings, recording: SweepRecording | ServedRecording, **options: Any
 ) -> tuple[Setting, Findings]:
     spec = settings.tree_spec
-    facts = recording.facts
-    nodes = spec.builder(facts.depth).budget
-    setting = Setting(spec.name, spec.budget, settings.tree.width, facts.block_size, nodes)
-    head = head if spec.is_adaptive else None
-    return setting, diagnose(recording, spec, head=head, **options)
+    setting = Setting.of(spec, recording.facts, spec.builder(recording.facts.depth))
+    return setting, diagnose(
+        recording, spec, head=settings.drafter.head if spec.is_adaptive else None, **options
+    )
 
 
 def _kind(request: LoggedRequest) -> str:

@@ -10,11 +10,12 @@ import torch
 from tqdm import tqdm
 
 from ddtree.analysis.api import load_recording, replay
-from ddtree.analysis.plan import Plan, own_chain, plan
-from ddtree.analysis.points import estimate_points
+from ddtree.analysis.estimate import estimate_points
+from ddtree.analysis.plan import Plan, Planner
 from ddtree.analysis.report import RESULT_FORMAT, Chapter, Report
-from ddtree.analysis.report.conclusion import plan_section
+from ddtree.analysis.report.conclusion import plan_chapter
 from ddtree.analysis.statistics import Estimate
+from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import ENGINE_NOISE, AdaptiveHead
 from ddtree.builders.adaptive.adapter import Adapter
 from ddtree.builders.adaptive.proposals import Sources
@@ -77,7 +78,7 @@ def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
         raise DDTreeError(
             f"{source} is a sweep's; fit.recording takes a server's, and fit.sources takes prompts"
         )
-    served_chain = own_chain(recording.server, settings.sweep.served_chain)
+    planner = Planner(recording, [TreeSpec("ddtree"), TreeSpec("adaptive")], settings.sweep.served_chain)
     earlier = read_earlier_head(fit.earlier_head, recording.server.vocab_size)
     served = AdaptiveHead.load(recording.head) if recording.head else None
     parts = _split(recording, fit.seed, [head for head in (earlier, served) if head])
@@ -88,15 +89,10 @@ def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
     file = save_head(_fit(parts, fit, earlier), folder)
     print(f"\nSaved {file}. It holds runs of people's text, so only its owner can read it.")
     head = AdaptiveHead.load(file)
-    points = estimate_points(parts.held_out, ["ddtree", "adaptive"], head, served_chain)
-    result = _figures(
-        parts.held_out,
-        head,
-        settings.tree.budget or DEFAULT_BUDGET,
-        plan(recording, points, file, served_chain),
-    )
+    plan = planner.plan(parts.held_out, estimate_points(parts.held_out, planner.specs(), head), file)
+    result = _figures(parts.held_out, head, settings.tree.budget or DEFAULT_BUDGET, plan)
     write_stored(folder / FIT_FILE, result, RESULT_FORMAT)
-    print(f"\n{Report('', [_gains_section(result), plan_section(result.plan)]).text()}")
+    print(f"\n{Report('', [_gains_chapter(result), plan_chapter(result.plan)]).text()}")
 
 
 def _tokens(requests: Sequence[LoggedRequest]) -> int:
@@ -194,7 +190,7 @@ def _figures(held_out: ServedRecording, head: AdaptiveHead, budget: int, advice:
     new = replay(held_out, "adaptive", budget, head=head)
     others = {
         "ddtree": replay(held_out, "ddtree", budget),
-        "adaptive, unfitted": replay(held_out, "adaptive", budget),
+        "adaptive, unfitted": replay(held_out, "adaptive", budget, head="unfitted"),
     }
     if held_out.head:
         others["adaptive with the server's head"] = replay(held_out, "adaptive", budget, head=held_out.head)
@@ -202,7 +198,7 @@ def _figures(held_out: ServedRecording, head: AdaptiveHead, budget: int, advice:
     return FitResult(budget, new.accept_length_interval, gains, advice)
 
 
-def _gains_section(result: FitResult) -> Chapter:
+def _gains_chapter(result: FitResult) -> Chapter:
     text = [
         f"Estimated at budget {result.budget}, with 95% intervals over requests.",
         f"adaptive with the new head: accept length {result.accept_length}",

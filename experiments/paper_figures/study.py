@@ -1,12 +1,13 @@
 """Redrawing a folder of results, after copying new ones into it."""
 
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from ddtree.analysis.report import RESULT_FORMAT, Report
-from ddtree.analysis.report.style import Look, Width, drawn_as
+from ddtree.analysis.report.style import LOOK, Look, Width
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.schema import OneOrMore, Section
 from ddtree.experiments.harness.settings import Settings
@@ -38,10 +39,14 @@ def run(settings: PaperSettings, folder: Path) -> None:
         if result.get("example"):  # An output can restate its prompt, and no figure shows this text.
             result["example"]["context"] = ""
         write_json(file, result)
-    with drawn_as(Look(settings.paper.width, settings.paper.titles)):
-        for file in _results(home, "*/"):
-            _report(file).write(file.parent, page=False)
-            print(f"drew {file}")
+    copy_context().run(_redraw, home, Look(settings.paper.width, settings.paper.titles))
+
+
+def _redraw(home: Path, look: Look) -> None:
+    LOOK.set(look)
+    for file in _results(home, "*/"):
+        _report(file).write(file.parent, page=False)
+        print(f"drew {file}")
 
 
 def _report(file: Path) -> Report:
@@ -56,8 +61,8 @@ def _report(file: Path) -> Report:
 
 
 def _results(folder: Path, pattern: str) -> list[Path]:
-    if found := [file for name in reports() for file in sorted(folder.glob(pattern + name))]:
-        return found
+    if files := [file for name in reports() for file in sorted(folder.glob(pattern + name))]:
+        return files
     raise DDTreeError(f"{folder / pattern} holds none of {', '.join(reports())}")
 
 

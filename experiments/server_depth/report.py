@@ -7,8 +7,8 @@ from ddtree.analysis.acceptance import AcceptCurve
 from ddtree.analysis.diagnosis import Verdict
 from ddtree.analysis.forecast import Forecast
 from ddtree.analysis.report import Chapter, Report, Table, from_stored
-from ddtree.analysis.report.conclusion import verdict_section
-from ddtree.analysis.report.depth import Curve, acceptance_vs_depth
+from ddtree.analysis.report.conclusion import answer_first, verdict_chapter
+from ddtree.analysis.report.depth import depth_table, plot_depth
 
 from .metrics import Counters
 
@@ -73,24 +73,42 @@ def swap_advice(forecast: Forecast) -> str:
     )
 
 
-def server_report(result: ServerResult, whole: bool = True) -> Report:
-    """Without `whole`, only what a terminal shows."""
-    sections: list[Chapter] = []
+def server_summary(result: ServerResult) -> Report:
+    """What a terminal shows."""
+    chapters: list[Chapter] = []
     for index, (model, verdict) in enumerate(result.verdicts.items()):
         suffix = f"_{index + 1}" if index else ""
         about = f"For {model}, from {result.arms[model].rounds} rounds."
-        if proof := result.proofs.get(model):
-            sections.append(_proof_section(result.arms[model], proof, suffix))
+        if model in result.proofs:
             about += " It judges the drafter's chain in those rounds."
         elif model not in result.trees:
             about += " They are taken for a chain's; if the server drafts trees, set server.tree=true."
-        sections.append(verdict_section(verdict, [about]))
+        chapters.append(verdict_chapter(verdict, [about]))
+        if model in result.proofs:
+            chapters.append(_proof_chapter(result.arms[model], result.proofs[model], suffix))
         if model in result.forecasts:
-            sections += _forecast_sections(result.forecasts[model], suffix)
-    return Report(TITLE, [*sections, _depths(result)] if whole else sections)
+            chapters += _forecast_chapters(result.forecasts[model], suffix)
+    return Report(TITLE, chapters)
 
 
-def _forecast_sections(forecast: Forecast, suffix: str) -> Iterator[Chapter]:
+def server_report(result: ServerResult) -> Report:
+    curves = {}
+    for model, arm in result.arms.items():
+        of_model = f", {model}" if len(result.arms) > 1 else ""
+        if proof := result.proofs.get(model):
+            curves[f"chain{of_model}"] = proof.chain.acceptance
+        curves[("ddtree" if model in result.trees else "chain") + of_model] = arm.acceptance
+    cliff = next((verdict.depth for verdict in result.verdicts.values() if verdict.depth), None)
+    figure = plot_depth(curves, cliff=cliff, title=", ".join(result.arms))
+    gains = [swap_advice(forecast) for forecast in result.forecasts.values()]
+    gains += [_measured(result.arms[model], proof) for model, proof in result.proofs.items()]
+    text = ["Counters don't say why a round stopped; +experiment=sweep on the same pair does."]
+    depths = Chapter("acceptance_vs_depth", "Acceptance versus depth", text, table=depth_table(curves))
+    summary = server_summary(result).sections or [Chapter("verdict", "No verdict", text)]
+    return answer_first(TITLE, summary, gains, figure, [depths])
+
+
+def _forecast_chapters(forecast: Forecast, suffix: str) -> Iterator[Chapter]:
     text = [
         f"This is no measurement: it replays stand-in drafters that are fitted to the curve. Trees are the "
         f"DDTree paper's, no deeper than the chain's {forecast.depth} tokens. A range's low end is for "
@@ -113,15 +131,12 @@ def _forecast_sections(forecast: Forecast, suffix: str) -> Iterator[Chapter]:
     yield Chapter(f"speed{suffix}", "Forecast: its speed", text, table=Table(list(speeds.values())))
 
 
-def _proof_section(arm: ServedModel, proof: Proof, suffix: str) -> Chapter:
+def _proof_chapter(arm: ServedModel, proof: Proof, suffix: str) -> Chapter:
     text = [
         "Served: " + ", ".join(f"{name} {value}" for name, value in each.items()) + "."
         for each in proof.served
     ]
-    text.append(
-        f"Measured: the trees' accept length is {arm.accept_length:.2f}. In the same rounds the drafter's "
-        f"whole chain would have had {proof.chain.accept_length:.2f}, so the gain is {proof.accept_gain:.2f}."
-    )
+    text.append(_measured(arm, proof))
     if proof.speed:
         text.append(
             f"Estimated: at the mean load of {proof.requests} that is {proof.speed:.2f} times as fast as the "
@@ -133,24 +148,11 @@ def _proof_section(arm: ServedModel, proof: Proof, suffix: str) -> Chapter:
     return Chapter(f"steps{suffix}", "Is it helping?", text, table=Table(steps) if steps else None)
 
 
-def _depths(result: ServerResult) -> Chapter:
-    curves = []
-    for index, (model, arm) in enumerate(result.arms.items()):
-        curves.append(Curve(model, "ddtree" if model in result.trees else "chain", arm.acceptance, index))
-        if proof := result.proofs.get(model):
-            curves.append(Curve(f"{model}, its chain", "chain", proof.chain.acceptance, index))
-    rows = [
-        {"model": curve.label, "depth": depth, "rounds": round(share * curve.acceptance.rounds)}
-        | {"share of all rounds": share, "given the depth before": given}
-        for curve in curves
-        for depth, (share, given) in enumerate(
-            zip(curve.acceptance.survival, curve.acceptance.given, strict=True), 1
-        )
-    ]
-    cliff = next((verdict.depth for verdict in result.verdicts.values() if verdict.depth), None)
-    text = ["Counters don't say why a round stopped; +experiment=sweep on the same pair does."]
-    figure = acceptance_vs_depth(curves, TITLE, cliff=cliff)
-    return Chapter("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))
+def _measured(arm: ServedModel, proof: Proof) -> str:
+    return (
+        f"Measured: the trees' accept length is {arm.accept_length:.2f}. In the same rounds the drafter's "
+        f"whole chain would have had {proof.chain.accept_length:.2f}, so the gain is {proof.accept_gain:.2f}."
+    )
 
 
 REPORTS = {SERVER_FILE: from_stored(ServerResult, server_report)}

@@ -24,7 +24,7 @@ from ddtree.experiments.harness.store import refuse_other_results
 from ddtree.files import write_stored
 
 from .metrics import UNNAMED, Counters, by_model, read_samples
-from .report import SERVER_FILE, Proof, ServedModel, ServerResult, server_report, swap_advice
+from .report import SERVER_FILE, Proof, ServedModel, ServerResult, server_report, server_summary, swap_advice
 
 LONGEST_CHAIN = 16  # that servers usually draft
 MOST_DEPTHS = 64  # A forecast's time and memory grow with the depth.
@@ -85,7 +85,7 @@ def run(settings: ServerDepthSettings, folder: Path) -> None:
         result.verdicts[name] = verdict
     write_stored(folder / SERVER_FILE, result, RESULT_FORMAT)
     server_report(result).write(folder)
-    print(f"{server_report(result, whole=False).text()}\n\nResults are in {folder}")
+    print(f"{server_summary(result).text()}\n\nResults are in {folder}")
 
 
 def _read_counters(server: ServerSection) -> dict[str, Counters]:

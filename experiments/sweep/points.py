@@ -30,7 +30,7 @@ def make_points(settings: SweepSettings, recorder: Recorder) -> tuple[list[Point
         block_size = tokens + diagnosed.facts.block_size - diagnosed.facts.depth
         specs.append(TreeSpec("chain", tokens, None, block_size))
     # A block size of null and the drafter's own are the same point.
-    distinct = {repr(each.setting): each for each in map(point, specs)}
+    distinct = {each.setting: each for each in map(point, specs)}
     return list(distinct.values()), diagnosed
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ddtree.analysis.acceptance import histogram
-from ddtree.analysis.sweep.example import decode
+from ddtree.analysis.decoded import decode
 from ddtree.analysis.sweep.prompt import Point, PromptResult, replay_prompt
 from ddtree.engine import Output
 from ddtree.errors import DDTreeError
@@ -64,9 +64,9 @@ def _decode(
     params = [request.params(recorder.params) for request in requests]
     shapes = [(point.builder, point.facts) for point in points]
     outputs: list[list[Output]] = []
-    for place, point in enumerate(points):
-        same = shapes.index(shapes[place])
-        if same < place:
+    for index, point in enumerate(points):
+        same = shapes.index(shapes[index])
+        if same < index:
             outputs.append(outputs[same])
         else:
             outputs.append(live_engine(models, point.setting, recorder.batch_size).generate(prompts, params))

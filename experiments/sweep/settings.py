@@ -13,7 +13,7 @@ MAX_POINTS = 10_000
 
 
 def _without_repeats(values: list[Any]) -> list[Any]:
-    return [value for place, value in enumerate(values) if value not in values[:place]]
+    return [value for index, value in enumerate(values) if value not in values[:index]]
 
 
 Distinct = Annotated[OneOrMore[Item], AfterValidator(_without_repeats)]

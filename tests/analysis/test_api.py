@@ -1,11 +1,12 @@
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
 import torch
 
-from ddtree import DDTreeError, Tree, diagnose, replay
+from ddtree import DDTreeError, Tree, compare, diagnose, replay
+from ddtree.builders import BestFirst
 from ddtree.recordings import DrafterFacts, Recording, TraceFiles
 from ddtree.recordings.stored import Text
 from tests.analysis.constructed import constructed
@@ -91,6 +92,39 @@ def test_a_tree_wider_than_its_recording_is_warned_of(tmp_path, recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="takes 15 candidates a position, and 4 were recorded"):
         assert replay(recording, "ddtree", 15).rounds == narrow.rounds
+
+
+def test_a_comparison_has_the_numbers_of_replay_for_each_data_set_and_for_all():
+    trees = ["chain", "ddtree", FirstChoices]
+    table = compare(iter(TRACES), trees, [3, 31]).set_index(["tree", "budget", "source"])
+    assert len(table) == 3 * 2 * 3
+    for source, traces in (("b", TRACES[1::2]), ("all", TRACES)):
+        tree, chain = replay(traces, "ddtree", 31), replay(traces, "chain", 31)
+        row = table.loc["ddtree", 31, source]
+        assert (row.accept_length, row.accept_length_low) == (
+            tree.accept_length,
+            tree.accept_length_interval.low,
+        )
+        assert (row.gain, row.gain_low, row.gain_high) == astuple(tree.gain_over(chain))
+        assert row.gain > 1 == table.loc["FirstChoices", 3, source].gain
+
+
+def test_a_builder_object_is_cut_to_each_budget_of_a_comparison():
+    table = compare(TRACES[::2], {"cut": BestFirst(31, 4, 15), "made": "ddtree"}, [3, 7, 31])
+    assert set(table.gain) == {1} and table.accept_length.nunique() == 3
+
+
+@pytest.mark.parametrize(
+    ("trees", "budgets", "cause"),
+    [
+        ("chain", [3], "a list of trees"),
+        (["chain"] * 2, [3], "different names"),
+        (["chain"], [], "one budget"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(trees, budgets, cause):
+    with pytest.raises(DDTreeError, match=cause):
+        compare(TRACES, trees, budgets)
 
 
 def test_a_diagnosis_is_split_by_the_callers_labels():

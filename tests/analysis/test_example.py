@@ -1,11 +1,12 @@
 import csv
+import json
 import runpy
 import sys
 from pathlib import Path
 
 import ddtree
 from ddtree.builders import TreeSpec
-from tests.cli import run, write_jsonl
+from tests.cli import read_jsonl, run, write_jsonl
 from tests.experiments.data.common import load
 from tests.tiny import drafter_config, save_drafter, save_target
 
@@ -42,9 +43,28 @@ def test_the_example_gives_the_same_rounds_live_in_a_sweep_and_in_replay(tmp_pat
     trusting = ddtree.replay(recording, TreeSpec(TREE, 30, options={"distrust": 0}))
     assert trusting.accept_lengths != replayed.accept_lengths
 
-    monkeypatch.setattr(sys, "argv", ["compare_trees.py", "out", "--budget", "30"])
+    monkeypatch.setattr(sys, "argv", ["compare_trees.py", "out"])
     runpy.run_path(str(EXAMPLES / "compare_trees.py"))
-    assert f"{TREE}  {replayed.rounds} " in capsys.readouterr().out
+    assert "Entropy 1.0" in capsys.readouterr().out
+    pdf = Path("out/my_figure.pdf").read_bytes()
+    assert b"/MediaBox [ 0 0 234 " in pdf and b"/Type3" not in pdf
+    assert (
+        f"Entropy 0.2 & 15 & {ddtree.replay(recording, TREE, 15).accept_length:.2f} &"
+        in Path("out/my_table.tex").read_text()
+    )
+
+    # A multirun sweeps the parameter, and the legend names it.
+    job = [each for each in job if not each.startswith("sweep.trees")] + [f"sweep.trees=[{TREE}]"]
+    assert run("+experiment=sweep", *job, "tree.options.distrust=0.2,0", "hydra.sweep.dir=both", "-m") == 0
+    runs = json.loads(Path("both/compare_runs.json").read_text())["runs"]
+    assert [each["trees"][0]["acceptance"]["rounds"] for each in runs] == [replayed.rounds, trusting.rounds]
+    assert runs[1]["settings"] == {"tree.options.distrust": "0"}
+    assert run(*job[:7], *job[10:12], "tree.options.distrust=0", "baselines=[]", "hydra.run.dir=live") == 0
+    assert [
+        row["accept_lengths"] for row in read_jsonl(Path("live/generations.jsonl"))
+    ] == trusting.accept_lengths
+    assert "unexpected keyword argument 'doubt'" in run("+experiment=sweep", *job, "tree.options.doubt=1")
+    assert "ddtree takes none" in run("tree=ddtree", "tree.options.doubt=1")
 
 
 def test_a_model_writes_prompts_that_a_run_reads(tmp_path):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ddtree.analysis.recommendation import Deployment, recommend
-from ddtree.analysis.report.conclusion import recommendation_section
-from ddtree.analysis.speeds import Cost, PointResult
+from ddtree.analysis.report.conclusion import recommendation_chapter
+from ddtree.analysis.speeds import Cost, Setting
 from ddtree.analysis.statistics import DRAWS, Estimate
 
 DEPLOYMENT = Deployment("/it's/a drafter", head="/my.head")
@@ -14,7 +14,7 @@ DEPLOYMENT = Deployment("/it's/a drafter", head="/my.head")
 
 def choose(lengths, times, deployment=DEPLOYMENT, own_error=0.0, timing_error=0.0):
     """`lengths` are by (tree, nodes, width). `times` has, by load, plain decoding's and then each point's."""
-    points = [PointResult(t, n, w, 8, n, 0, 0, length, 0, 0, []) for (t, n, w), length in lengths.items()]
+    points = [Setting(tree, nodes, width, 8, nodes) for tree, nodes, width in lengths]
     rng = np.random.default_rng(0)
     # Hard prompts lower every point alike, which pairing must take out.
     errors = rng.normal(0, 0.1, (1 + DRAWS, 1)) + rng.normal(0, own_error, (1 + DRAWS, len(points)))
@@ -25,7 +25,8 @@ def choose(lengths, times, deployment=DEPLOYMENT, own_error=0.0, timing_error=0.
         for load, row in times.items()
         for shape, ms in zip(shapes, row, strict=True)
     ]
-    return recommend(points, np.array(list(lengths.values())) * np.exp(errors), costs, deployment, points[0])
+    draws = np.array(list(lengths.values())) * np.exp(errors)
+    return recommend(dict(zip(points, draws.T, strict=True)), costs, deployment, points[0])
 
 
 def test_the_answer_moves_from_a_tree_to_the_chain_to_plain_decoding_as_load_grows():
@@ -51,7 +52,7 @@ def test_the_answer_moves_from_a_tree_to_the_chain_to_plain_decoding_as_load_gro
     assert tree.served_chain.gain.value == pytest.approx(350 / (3000 / 11), abs=1e-4)
     assert (chain.tree, chain.tokens_per_s) == ("chain", pytest.approx(1600))
     assert plain.speculative_config is None and plain.flag.startswith("no speculation")
-    text = " ".join(recommendation_section([tree], "a CPU").text)
+    text = " ".join(recommendation_chapter([tree], "a CPU").text)
     assert "1.28 times as fast as a chain of 7 tokens" in text and "the runner-up, chain" in text
 
 
@@ -68,7 +69,7 @@ def test_the_answer_moves_from_a_tree_to_the_chain_to_plain_decoding_as_load_gro
 def test_the_simpler_setting_wins_where_the_difference_is_noise(gain, noise, tree):
     (chosen,) = choose({("chain", 7, None): 3.0, ("adaptive", 15, None): 3.0 * gain}, {1: [10] * 3}, **noise)
     assert chosen.tree == tree != chosen.runner_up.tree
-    assert ("is noise" in recommendation_section([chosen], "").text[2]) == (tree == "chain")
+    assert ("is noise" in recommendation_chapter([chosen], "").text[1]) == (tree == "chain")
     assert ('"head": "/my.head"' in chosen.flag) == (tree == "adaptive")
 
 
@@ -79,4 +80,4 @@ def test_no_flag_is_printed_that_the_plugin_would_not_honour():
     assert blocked.flag.startswith("no min_confidence; in ddtree, use tree.name=my.Tree tree.budget=9")
     (pinned,) = choose(lengths, times, Deployment("org/d", "v2", python_paths={"my.Tree": "/code"}))
     assert pinned.speculative_config["revision"] == "v2"
-    assert "PYTHONPATH=/code" in recommendation_section([pinned], "").code[0]
+    assert "PYTHONPATH=/code" in recommendation_chapter([pinned], "").code[0]

@@ -29,6 +29,7 @@ def test_text_stays_text_in_tables():
     latex = TABLE.latex()
     for escaped in (r"\$a\_\$", r"\textbackslash{}frac", r"\$\{x\}", r"a\textbar{}b\&\%\#", "{}[1]", "{}*a"):
         assert escaped in latex
+    assert r"0.50 & {\scriptsize [0.25, 1.00]}" in latex and r"{tabular}{lr@{\,}l}" in latex
 
 
 def test_text_stays_text_in_the_page_and_its_figures(tmp_path):

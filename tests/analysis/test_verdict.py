@@ -7,7 +7,7 @@ import torch
 import ddtree
 from ddtree import diagnose
 from ddtree.analysis.diagnosis import judge, summarise, tally
-from ddtree.analysis.diagnosis.counters import judge_counters
+from ddtree.analysis.diagnosis.counters import judge_chain, judge_counters
 from ddtree.analysis.diagnosis.simulation import SimulatedDrafter, false_alarms, outcomes, steps_found
 from ddtree.analysis.replay import replay
 from ddtree.analysis.stand_in import StandIn
@@ -144,7 +144,7 @@ def test_each_cause_of_a_stop_is_counted_along_the_states_of_the_true_path():
     counts = count(Trace("", text, 1, 0, 0.0, lattice), TreeSpec("ddtree", 3, 2).builder(2))
     # Rounds at anchors 0 (whole block), 3 (a second choice twice), 5 (then a miss) and 7 (to the end).
     assert counts.stops == [[0, 1, 0], [0, 1, 0], [0, 0, 1], [0, 1, 0]]
-    assert (counts.tried, counts.accepted) == ([4, 3], [4, 1])
+    assert (counts.rounds, counts.accepted) == (4, [4, 1])
     assert counts.ceiling_rounds.pop(0) == 4
 
 
@@ -229,6 +229,15 @@ def test_real_drafters_have_no_cliff_and_the_broken_one_is_called_broken(rounds)
 def test_a_real_cliff_is_found_after_the_usual_first_step(depth, rounds):
     rates = np.array([0.91] + [0.82] * 14) - 0.15 * (np.arange(1, 16) >= depth)
     assert counted(rates.cumprod(), rounds).headline == f"drafter cliff at depth {depth}"
+
+
+def test_a_chains_rounds_show_its_cliff_and_the_end_of_short_texts_is_none():
+    traces = [constructed(fails_at(7), 0.9, seed) for seed in range(8)]
+    assert (
+        judge_chain(ddtree.replay(traces, "chain").accept_lengths, 15).headline == "drafter cliff at depth 7"
+    )
+    short = [constructed(lambda *_: 0.9, 0.9, seed, length=7) for seed in range(300)]
+    assert judge_chain(ddtree.replay(short, "chain").accept_lengths, 15).name == "no cliff"
 
 
 def test_two_judged_depths_are_too_little_data():

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from ddtree.experiments.compare import study
-from ddtree.experiments.compare.rows import Row
+from ddtree.experiments.compare.rows import Generation
 from ddtree.experiments.compare.summary import by_kind_of_text
 from ddtree.recordings.splits import Markers
 from tests.cli import read_jsonl, run, write_jsonl
@@ -99,7 +99,7 @@ def test_rounds_are_split_where_the_reasoning_and_a_tool_call_end():
     think, end, call, end_call = 8, 9, 10, 11
     tokens = {"prompt_token_ids": [think, end, 3, think], "token_ids": [1, 1, end, call, 2, end_call, 2, 2]}
     rest = dict(arm="a", index=0, text="", logprobs=[], finish_reason="stop", source="s", turn=1, seconds=1.0)
-    row = Row(**tokens, accept_lengths=[1, 2, 1, 2, 2], **rest)
+    row = Generation(**tokens, accept_lengths=[1, 2, 1, 2, 2], **rest)
     parts = by_kind_of_text([row], Markers((think, end), (call, end_call)), [{}])
     found = {label: (part.tokens, part.rounds) for own in parts.values() for label, part in own.items()}
     assert found == {"reasoning": (3, 2), "answer": (5, 3), "tool call": (2, 1), "prose": (6, 4)}

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import ddtree
-from ddtree.analysis.plan import plan
-from ddtree.analysis.points import estimate_points
+from ddtree.analysis.estimate import estimate_points, sample
+from ddtree.analysis.plan import Planner
 from ddtree.analysis.replay import replay
-from ddtree.analysis.report.conclusion import plan_section
+from ddtree.analysis.report.conclusion import plan_chapter
+from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.experiments.harness.studies import reports
 from tests.analysis.constructed import PROMPT, constructed
@@ -95,28 +96,30 @@ def test_few_rounds_get_no_speed_but_how_many_more_it_takes(traffic, tmp_path, c
     assert diagnose(traffic, tmp_path, *options) == 0
     result = json.loads((tmp_path / "diagnosis.json").read_text())
     shown = " ".join(capsys.readouterr().out.split())
-    assert f"{100 - result['points'][0]['rounds']} more rounds and 3 more requests" in shown
+    served = ddtree.replay(sample(ddtree.load_recording(traffic), 1), "served").rounds
+    assert f"{100 - served} more rounds and 3 more requests" in shown
     assert "times as fast" not in shown and result["plan"]["over_best_chain"] is None
 
 
 def test_the_plan_follows_the_traffics_loads_and_contexts_and_prints_no_flag_that_loses(traffic):
     recording = ddtree.load_recording(traffic)[:6]
-    points = estimate_points(recording, ["ddtree"], None, 15)
+    points = estimate_points(recording, Planner(recording, [TreeSpec("ddtree")]).specs(), None)
 
     def planned(load=1, prompt=0, seconds=STEP_SECONDS):
         rounds = recording.rounds()
         traffic = SimpleNamespace(
             server=replace(recording.server, step_seconds=seconds),
+            facts=recording.facts,
             requests=[SimpleNamespace(length=prompt + 90, output_length=90)],
             rounds=lambda: rounds | {"load": np.resize(load, len(rounds["load"]))},
         )
-        return plan(traffic, points, None, 15)
+        return Planner(traffic, [TreeSpec("ddtree")]).plan(recording, points, None)
 
     alone, mixed, crowded = (planned(load).over_served_chain.value for load in (1, [1, 8], 8))
     assert alone < mixed < crowded  # A chain of 15 is dear under load.
     assert planned(prompt=500_000).over_best_chain.value < planned().over_best_chain.value
     dear = planned(seconds={0: {1: 0.01}, 3: {1: 0.011}, 7: {1: 0.1}})
-    assert dear.over_best_chain.value < 1 and not plan_section(dear).code
+    assert dear.over_best_chain.value < 1 and not plan_chapter(dear).code
 
 
 @pytest.mark.parametrize(

@@ -227,7 +227,16 @@ def test_a_sweep_is_reported_and_can_be_redrawn(sweep, single, tmp_path):
     assert [row["concurrency"] for row in found["recommendations"]] == [1, 2] and found["enable_thinking"]
     page = (out / "report.html").read_text()
     assert "Verdict: too few rounds" in page and "<td>=$a_$&lt;b&gt;</td>" in page
-    assert page.count("<img") == len(list(out.glob("*.pdf"))) == 8
+    first_screen = page.partition("<img")[0]
+    assert all(
+        words in first_screen
+        for words in (
+            "Verdict",
+            "times that",
+            "<pre>",
+        )
+    )
+    assert page.count("<img") == len(list(out.glob("*.pdf"))) == 9
 
     redraw = "+experiment=paper_figures", f"paper.folder={paper}", f"hydra.run.dir={tmp_path / 'log'}"
     assert "holds none of" in run(*redraw)

@@ -12,7 +12,7 @@ import torch
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
-from ddtree import Engine, SamplingParams, load_recording, replay
+from ddtree import DDTreeError, Engine, SamplingParams, load_recording, replay
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.experiments.harness.resume import resumed
 from ddtree.experiments.harness.store import RUN_FILE, open_run
@@ -166,8 +166,10 @@ def test_fitting_resumes_from_its_answers(stored):
 def test_a_sweeps_recording_replays_to_the_rounds_that_it_gave(stored):
     recording = load_recording("sweep")
     for tree, nodes, _, rounds in points("sweep"):
-        head = "train/drafter/adaptive.head" if tree == "adaptive" else None
-        assert replay(recording, tree, nodes, head=head).rounds == rounds
+        assert replay(recording, tree, nodes).rounds == rounds
+    Path("train/drafter/adaptive.head").write_text("another")
+    with pytest.raises(DDTreeError, match="kept no copy of its head"):
+        replay(load_recording("sweep"), "adaptive")
 
 
 @only(SECOND)

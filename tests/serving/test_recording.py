@@ -104,9 +104,7 @@ def test_a_killed_servers_recording_has_its_answers_and_every_sizes_cost(loop):
     result = json.loads((loop.folder / "diagnosis" / "diagnosis.json").read_text())
     assert result["diagnosis"]["tokens"] == len(recording) * (OUTPUT - 1)  # The prefill gives the first.
     assert set(recording.server.step_seconds) == {0, recording.facts.depth}
-    assert [each["concurrency"] for each in result["recommendations"]] == [1, 2]
-    plain_ms = result["costs"][0]["ms"]["value"]
-    assert plain_ms == pytest.approx(1000 * recording.server.step_seconds[0][1], rel=1e-3)
+    assert result["plan"]["costs"].startswith("the steps that the server timed")
 
 
 def test_the_new_head_is_served_and_a_copy_is_recorded(served, loop):

@@ -1,16 +1,20 @@
 """From a diagnosis to its verdict. docs/cliff.md explains the rules."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from ddtree.recordings import DrafterFacts
 
+from ..acceptance import AcceptCurve
 from ..prices import H200, Prices
 from ..statistics import Estimate
 from .advice import priced_steps
-from .summary import Depth, Diagnosis
+from .summary import Diagnosis, summarise
+from .tally import Tally
 from .trend import MIN_TRIED, Trend
 from .verdict import (
     BUDGET_CLIFF,
+    MIN_PROMPTS,
     MIN_ROUNDS,
     MISCONFIGURED,
     NO_CLIFF,
@@ -23,12 +27,33 @@ from .verdict import (
     poor_start,
 )
 
-MIN_PROMPTS = 4
 COLLAPSE, SURE_COLLAPSE = 0.6, 0.8  # A collapse keeps less than the first, its interval less than the second.
 MIN_BUDGET_LOSS = 0.1  # A budget's cliff matters if it costs this share of the tokens per round.
 UNDER_CONFIDENT = 0.1  # between the stated probability and the share that is right
 OFTEN = 0.2  # of rounds that accept the whole block
 MORE_DATA = "Raise data.limit or sampling.max_tokens, or let a server record more."
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What is known of one tree on one recording."""
+
+    verdict: Verdict
+    diagnosis: Diagnosis = field(repr=False)
+    acceptance: AcceptCurve = field(repr=False)
+    is_estimate: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        tallies: Sequence[Tally],
+        facts: DrafterFacts,
+        conversations: Sequence[int],
+        prices: Prices = H200,
+    ) -> "Findings":
+        diagnosis = summarise(tallies, facts.window, conversations)
+        curve = AcceptCurve.of([each.histogram for each in tallies], 0, conversations)
+        return cls(judge(diagnosis, facts, prices), diagnosis, curve)
 
 
 def judge(diagnosis: Diagnosis, facts: DrafterFacts, prices: Prices = H200) -> Verdict:
@@ -116,12 +141,8 @@ def _drafter_fall(trend: Trend, facts: DrafterFacts) -> Verdict | None:
     return replace(verdict, evidence=evidence)
 
 
-def _loss(row: Depth) -> str:
-    return f"Keeping the chain of first choices from there on would add {row.lost:.0%} to each round."
-
-
 def _budget_cliff(diagnosis: Diagnosis) -> Verdict | None:
-    """The tree falls where the drafter still offers the right token first."""
+    """The tree falls where the drafter still offers the right token as its top candidate."""
     rows = diagnosis.drafted
     cuts = [
         row
@@ -139,8 +160,8 @@ def _budget_cliff(diagnosis: Diagnosis) -> Verdict | None:
     chain_length = diagnosis.ceilings["1"].value
     tokens_lost = row.lost.times(accept_length)
     evidence = [
-        f"At depth {row.depth} the tree accepts in {row.given:.0%} of {row.tried} rounds, though the first "
-        f"choice is right in {row.offered:.0%} of them: the budget ran out. That costs {tokens_lost:.2f} "
+        f"At depth {row.depth} the tree accepts in {row.given:.0%} of {row.tried} rounds, though the top "
+        f"candidate is right in {row.offered:.0%} of them: the budget ran out. That costs {tokens_lost:.2f} "
         "tokens a round.",
         f"Accept length is {accept_length:.2f}; a chain through the whole block has {chain_length:.2f}.",
     ]
@@ -163,7 +184,10 @@ def _nothing_found(diagnosis: Diagnosis, trend: Trend, facts: DrafterFacts) -> V
         return verdict
     evidence, step = list(verdict.evidence), verdict.next_step
     if thin := next((row for row in rows if _collapses(row.fall, row.tried)), None):
-        evidence.append(f"The tree thins out at depth {thin.depth}. {_loss(thin)}")
+        evidence.append(
+            f"The tree thins out at depth {thin.depth}. Keeping the chain of first choices from there on "
+            f"would add {thin.lost:.0%} to each round."
+        )
     whole_blocks = sum(diagnosis.stops["end of block"]) / diagnosis.rounds
     if whole_blocks >= OFTEN:
         evidence.append(f"{whole_blocks:.0%} of rounds accept the whole block.")

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from ..acceptance import AcceptCurve
+from ..acceptance import given_shares
 from ..prices import Size
 from ..statistics import Bootstrap, CountedShare, Estimate, ratio
 from .tally import CAUSES, Counts, Tally, context_names, recall_widths
@@ -72,43 +72,33 @@ class Diagnosis(Overview):
     in_reasoning: Contrast | None
     trend: Trend | None = None  # Results of version 0.1.0 have none.
     priced_as: Size | None = None
-    gains: list[tuple[Size, Estimate]] = field(
-        default_factory=list
-    )  # the usual sizes' accept length over this
+    gains: list[tuple[Size, Estimate]] = field(default_factory=list)  # of the usual sizes over this tree
 
     @property
     def drafted(self) -> list[Depth]:
         """The depths inside the drafter's block."""
         return [row for row in self.depths if row.recall]
 
-    @property
-    def acceptance(self) -> AcceptCurve:
-        """The tree's, in the form that is drawn beside other trees'."""
-        return AcceptCurve(
-            rounds=self.rounds,
-            tokens=self.tokens,
-            accept_length=self.tokens / self.rounds,
-            survival=[row.reach.value for row in self.depths],
-            accept_length_interval=self.accept_length,
-            survival_intervals=[row.reach for row in self.depths],
-            given=self.by_depth,
-        )
-
 
 class _Part:
     """Some part of each prompt, or None where a prompt has no such part."""
 
     def __init__(self, bootstrap: Bootstrap, counts: Sequence[Counts | None]) -> None:
-        self.prompts = sum(own is not None for own in counts)
+        self.prompts = sum(each is not None for each in counts)
         self._bootstrap = bootstrap
         self._counts = counts
         self.total: Callable[[str], np.ndarray] = cache(self._total)
 
     def _total(self, name: str) -> np.ndarray:
         """A field of the counts, summed over the prompts as [1 + DRAWS, ...]."""
-        nothing = np.zeros_like(next(getattr(own, name) for own in self._counts if own))
-        values = [getattr(own, name) if own else nothing for own in self._counts]
+        nothing = np.zeros_like(next(getattr(each, name) for each in self._counts if each))
+        values = [getattr(each, name) if each else nothing for each in self._counts]
         return self._bootstrap.totals(np.array(values))
+
+    @property
+    def reached(self) -> np.ndarray:
+        """[1 + DRAWS, 1 + depths]: the rounds, and then those that accepted each depth."""
+        return np.column_stack([self.total("rounds"), self.total("accepted")])
 
 
 def summarise(tallies: Sequence[Tally], window: int, conversations: Sequence[int] = ()) -> Diagnosis:
@@ -122,14 +112,16 @@ def summarise(tallies: Sequence[Tally], window: int, conversations: Sequence[int
     past_window = context_names(window)[2:] if window else []
     return Diagnosis(
         **vars(_overview(whole)),
-        depths=[_depth(whole, place, widths) for place in range(len(tallies[0].tried))],
+        depths=[_depth(whole, column, widths) for column in range(len(tallies[0].accepted))],
         stops=dict(zip(CAUSES, total("stops")[0].astype(int).tolist(), strict=True)),
         calibration=_calibration(total("bins")),
-        ceilings={str(name): Estimate.of(ceilings[:, place]) for place, name in enumerate(["tree", *widths])},
+        ceilings={
+            str(name): Estimate.of(ceilings[:, column]) for column, name in enumerate(["tree", *widths])
+        },
         splits={kind: {x: _overview(part) for x, part in parts.items()} for kind, parts in splits.items()},
         past_window=_contrast(splits["context"], past_window),
         in_reasoning=_contrast(splits["phase"], ["reasoning"]),
-        trend=FirstChoices(total("first_right"), total("first_tried"), len(tallies)).trend(),
+        trend=FirstChoices(total("first_right"), total("first_tried"), bootstrap.units).trend(),
         priced_as=tallies[0].priced_as,
         gains=_gains(bootstrap, tallies),
     )
@@ -138,9 +130,8 @@ def summarise(tallies: Sequence[Tally], window: int, conversations: Sequence[int
 def _gains(bootstrap: Bootstrap, tallies: Sequence[Tally]) -> list[tuple[Size, Estimate]]:
     if not all(each.other_rounds for each in tallies):
         return []
-    rounds = bootstrap.totals(
-        np.array([[each.rounds, *dict(each.other_rounds).values()] for each in tallies])
-    )
+    counts = np.array([[each.rounds, *dict(each.other_rounds).values()] for each in tallies])
+    rounds = bootstrap.totals(counts)
     sizes = dict(tallies[0].other_rounds)
     return [(size, Estimate.of(rounds[:, 0] / rounds[:, column])) for column, size in enumerate(sizes, 1)]
 
@@ -149,27 +140,24 @@ def _splits(bootstrap: Bootstrap, tallies: Sequence[Tally], window: int) -> dict
     """The kinds that every prompt has. One that an earlier version counted has fewer."""
     splits = {}
     for kind in tallies[0].splits:
-        if all(kind in own.splits for own in tallies):
-            labels = list(dict.fromkeys(label for own in tallies for label in own.splits[kind]))
+        if all(kind in each.splits for each in tallies):
+            labels = list(dict.fromkeys(label for each in tallies for label in each.splits[kind]))
             if kind == "context":
                 labels.sort(key=context_names(window).index)
-            splits[kind] = {x: _Part(bootstrap, [own.splits[kind].get(x) for own in tallies]) for x in labels}
+            splits[kind] = {
+                x: _Part(bootstrap, [each.splits[kind].get(x) for each in tallies]) for x in labels
+            }
     return splits
 
 
 def _overview(part: _Part) -> Overview:
-    accepted = part.total("accepted").T
-    tried = part.total("tried").T
     return Overview(
         prompts=part.prompts,
         rounds=int(part.total("rounds")[0]),
         tokens=int(part.total("tokens")[0]),
         accept_length=Estimate.of(ratio(part.total("tokens"), part.total("rounds"))),
         first_choice=Estimate.share(*_first_choices([part])),
-        by_depth=[
-            CountedShare.from_share(Estimate.share(hits, tries), tries[0])
-            for hits, tries in zip(accepted, tried, strict=True)
-        ],
+        by_depth=given_shares(part.reached),
     )
 
 
@@ -205,29 +193,31 @@ def _calibration(bins: np.ndarray) -> list[CalibrationBin]:
     ]
 
 
-def _depth(whole: _Part, place: int, widths: Sequence[int]) -> Depth:
+def _depth(whole: _Part, column: int, widths: Sequence[int]) -> Depth:
     total = whole.total
+    tried = whole.reached[:, :-1]
+    accepted = total("accepted")
 
     def here(name: str) -> np.ndarray:
-        return total(name)[..., place]
+        return total(name)[..., column]
 
-    def fall(right: str, tried: str) -> Estimate:
+    def fall(right: np.ndarray, tries: np.ndarray) -> Estimate:
         """The share right here, over the share at all depths before."""
-        before = ratio(total(right)[:, :place].sum(1), total(tried)[:, :place].sum(1))
-        return Estimate.of(ratio(ratio(here(right), here(tried)), before))
+        before = ratio(right[:, :column].sum(1), tries[:, :column].sum(1))
+        return Estimate.of(ratio(ratio(right[:, column], tries[:, column]), before))
 
     # The rate is over all depths, since a tree is widest at the first and that rate would flatter the guide.
-    overall_rate = total("accepted")[0].sum() / max(total("tried")[0].sum(), 1)
+    overall_rate = accepted[0].sum() / tried[0].sum()
     row = Depth(
-        depth=place + 1,
-        tried=int(here("tried")[0]),
-        accepted=int(here("accepted")[0]),
-        given=Estimate.share(here("accepted"), here("tried")),
-        fall=fall("accepted", "tried"),
-        reach=Estimate.share(here("accepted"), total("rounds")),
-        constant=round(float(overall_rate ** (place + 1)), 4),
+        depth=column + 1,
+        tried=int(tried[0, column]),
+        accepted=int(accepted[0, column]),
+        given=Estimate.share(accepted[:, column], tried[:, column]),
+        fall=fall(accepted, tried),
+        reach=Estimate.share(accepted[:, column], total("rounds")),
+        constant=round(float(overall_rate ** (column + 1)), 4),
     )
-    if place >= total("seen").shape[1]:
+    if column >= total("seen").shape[1]:
         return row
     recalled = here("recalled").T
     return replace(
@@ -235,10 +225,10 @@ def _depth(whole: _Part, place: int, widths: Sequence[int]) -> Depth:
         first_tried=int(here("first_tried")[0]),
         seen=int(here("seen")[0]),
         ceiling=Estimate.share(here("ceiling_accepted"), total("ceiling_rounds")[:, 0]),
-        offered=Estimate.share(here("offered"), here("tried")),
-        lost=Estimate.of(ratio(total("lost")[:, place:].sum(1), total("tokens"))),
+        offered=Estimate.share(here("offered"), tried[:, column]),
+        lost=Estimate.of(ratio(total("lost")[:, column:].sum(1), total("tokens"))),
         first_choice=Estimate.share(here("first_right"), here("first_tried")),
-        first_choice_fall=fall("first_right", "first_tried"),
+        first_choice_fall=fall(total("first_right"), total("first_tried")),
         stated=Estimate.of(ratio(here("stated"), here("seen"))),
         recall={str(k): Estimate.share(hits, here("seen")) for k, hits in zip(widths, recalled, strict=True)},
     )

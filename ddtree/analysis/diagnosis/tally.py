@@ -29,8 +29,7 @@ class Counts:
 
     rounds: int
     tokens: int
-    tried: list[int]  # rounds that got to try a depth
-    accepted: list[int]
+    accepted: list[int]  # rounds that accepted a depth
     first_tried: list[int]  # drafts, from all A anchors, whose first choices were right until a depth
     first_right: list[int]
 
@@ -38,11 +37,11 @@ class Counts:
 @dataclass(frozen=True)
 class Tally(Counts):
     stops: list[list[int]]  # [cause, depth]: the rounds that stopped there
-    offered: list[int]  # tries in which the first choice was right
+    offered: list[int]  # rounds that got to a depth whose top candidate was right
     lost: list[int]  # tokens that the chain of first choices would add to the rounds that stop here
     seen: list[int]  # drafts whose earlier true tokens were all candidates
     recalled: list[list[int]]  # [recall width, depth]: of those, how many hold the true token
-    stated: list[float]  # and the sum of their first choices' probabilities
+    stated: list[float]  # and the sum of their top candidates' probabilities
     bins: list[list[float]]  # [3, BINS]: drafts, their stated probability, and how many were right
     ceiling_rounds: list[int]  # of a perfect selector, at the tree's width and at each recall width
     ceiling_accepted: list[int]  # at the tree's width
@@ -50,6 +49,10 @@ class Tally(Counts):
     priced_as: Size | None = None
     # The rounds that the usual sizes would take. A server's trace can't be replayed exactly, and has none.
     other_rounds: list[tuple[Size, int]] = field(default_factory=list)
+
+    @property
+    def histogram(self) -> list[int]:
+        return (-np.diff([self.rounds, *self.accepted], append=0)).tolist()
 
     def labelled(self, labels: Mapping[str, str]) -> "Tally":
         """With further splits, in each of which the whole prompt has one label."""
@@ -98,7 +101,6 @@ def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: 
     conditions = [is_last, emitted > block, ahead[stopped] < builder.width]
     cause = np.select(conditions, [TEXT, BLOCK, BUDGET], MISS)
     accepted = np.arange(depth + 1) < emitted[:, None] - 1
-    tried = accepted | stopped & (cause != TEXT)[:, None]
     # Side branches end early in any tree, so only what the first choices would have added counts as lost.
     lost = (_run(ahead == 0) - (emitted - 1)).clip(0)
 
@@ -108,7 +110,6 @@ def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: 
         return Counts(
             rounds=int(started.sum()),
             tokens=int(emitted[started].sum()),
-            tried=tried[started, :depth].sum(0).tolist(),
             accepted=accepted[started, :depth].sum(0).tolist(),
             first_tried=first_tried[chosen].sum(0).tolist(),
             first_right=first_right[chosen].sum(0).tolist(),
@@ -125,7 +126,7 @@ def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: 
     return Tally(
         **vars(count(np.ones(len(anchors), bool))),
         stops=[stopped[cause == each].sum(0).tolist() for each in range(len(CAUSES))],
-        offered=(tried & (ahead == 0)).sum(0)[:block].tolist(),
+        offered=((accepted | stopped) & (ahead == 0)).sum(0)[:block].tolist(),
         lost=(stopped * lost[:, None]).sum(0)[:block].tolist(),
         seen=seen.sum(0).tolist(),
         recalled=[(seen & (rank < k)).sum(0).tolist() for k in widths],
@@ -167,7 +168,7 @@ def first_choices(right: np.ndarray, inside: np.ndarray | None = None) -> tuple[
 
 
 def true_ranks(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
-    """Along the true text, each [A, block]: its rank, and the probability stated for the first choice."""
+    """Along the true text, each [A, block]: its rank, and the probability stated for the top candidate."""
     lattice = trace.lattice
     rows = torch.arange(len(lattice.tokens))
     state = torch.zeros_like(rows)
@@ -176,8 +177,8 @@ def true_ranks(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
     stated = []
     for level, token in enumerate(trace.future(trace.anchors, lattice.tokens.shape[1]).unbind(1)):
         logq = lattice.logq[rows, level, state]
-        found, rank = ((lattice.tokens[rows, level, state] == token[:, None]) & logq.isfinite()).max(1)
-        known = known & found
+        is_candidate, rank = ((lattice.tokens[rows, level, state] == token[:, None]) & logq.isfinite()).max(1)
+        known = known & is_candidate
         ranks.append(torch.where(known, rank, NO_RANK))
         stated.append(logq[:, 0].exp())
         state = lattice.next[rows, level, state, rank]

@@ -19,6 +19,7 @@ DECLINE = "drafter decline"
 NO_CLIFF = "no cliff"
 
 MIN_ROUNDS = 100
+MIN_PROMPTS = 4
 MIN_JUDGED = 3  # "No cliff" is said only of this many depths, or of the whole block.
 BROKEN = 0.05  # No working drafter's first token is right less often.
 WEAK_BELOW = 0.25

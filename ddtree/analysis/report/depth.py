@@ -1,73 +1,138 @@
-"""Acceptance versus depth, for trees side by side."""
+"""Acceptance versus depth: the one function that draws it, its small multiples and its table."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ddtree.errors import DDTreeError
+
 from ..acceptance import AcceptCurve
-from ..diagnosis.summary import Depth
-from ..statistics import CountedShare, Estimate
-from .style import DASHES, GUIDE, depth_axis, legend_below, literal, new_figure, plot_band, styled, tree_style
+from ..statistics import CountedShare
+from .style import (
+    GUIDE,
+    Width,
+    curve_styles,
+    depth_axis,
+    legend_below,
+    literal,
+    new_figure,
+    plot_band,
+    styled,
+)
+from .tables import Table
+
+Curves = Mapping[str, AcceptCurve]  # by label
 
 MIN_TRIES = 10  # A share of fewer is mostly noise, and is not drawn.
-GIVEN_LABEL = "acceptance, given\nthe depth before"
+MOST_BANDS = 3  # More would hide each other.
 SHARE_LIMITS = (-0.02, 1.02)
-
-
-@dataclass(frozen=True)
-class Curve:
-    label: str
-    tree: str
-    acceptance: AcceptCurve
-    run: int = 0  # Curves of one tree from several runs differ in their dashes.
-
-
-def plot_shares(panel: Axes, shares: Sequence[CountedShare], **style: object) -> int:
-    """Shares at depths 1, 2, ..., as far as enough was counted. Returns how far that is."""
-    # Version 0.1.0 stored intervals of no width where all resamples agreed.
-    shown = [
-        share if share.low < share.high else Estimate.binomial(share.value * share.tried, share.tried)
-        for share in shares
-        if share.tried >= MIN_TRIES
-    ]
-    plot_band(panel, range(1, len(shown) + 1), shown, **style)
-    return len(shown)
-
-
-def _plot_reach(panel: Axes, reach: Sequence[Estimate], rounds: int, **style: object) -> int:
-    """The line ends at the first depth that next to no round reaches."""
-    common = sum(share.value * rounds >= min(MIN_TRIES, 0.01 * rounds) for share in reach)
-    shown = reach[: common + 1]
-    plot_band(panel, range(1, len(shown) + 1), shown, **style)
-    return len(shown)
+PANELS = {"reach": "share of rounds\nthis deep", "given": "acceptance, given\nthe depth before"}
 
 
 @styled
-def acceptance_vs_depth(
-    curves: Sequence[Curve], title: str = "", drafter: Sequence[Depth] = (), cliff: int | None = None
+def plot_depth(
+    curves: Curves,
+    *,
+    axes: Axes | Sequence[Axes] | None = None,
+    panels: str | Sequence[str] | None = None,
+    depths: Iterable[int] | None = None,
+    bands: bool | None = None,
+    block_end: int | None = None,
+    cliff: int | None = None,
+    first_choices: Sequence[CountedShare] = (),
+    title: str = "",
+    width: Width | None = None,
 ) -> Figure:
-    """`drafter` adds the first choice, which is measured with no tree, and `cliff` marks a depth."""
-    figure, (reach, given) = new_figure(2, title)
-    reach_depths = [1]
-    given_depths = [cliff or 1]
-    for curve in curves:
-        acceptance = curve.acceptance
-        style = tree_style(curve.tree) | {"linestyle": DASHES[curve.run % len(DASHES)]}
-        label = f"{literal(curve.label)}: {acceptance.accept_length:.2f} tokens a round"
-        shares = acceptance.survival_intervals
-        reach_depths.append(_plot_reach(reach, shares, acceptance.rounds, label=label, **style))
-        given_depths.append(plot_shares(given, acceptance.given, **style))
-    if drafter:
-        first = [CountedShare.from_share(row.first_choice, row.first_tried) for row in drafter]
-        look = {"color": "black", "linewidth": 1, "label": "the drafter's first choice"}
-        given_depths.append(plot_shares(given, first, **look))
-    if cliff:
-        given.axvline(cliff - 0.5, label="the cliff", **GUIDE)
-    depth_axis(reach, max(reach_depths), ylim=SHARE_LIMITS, ylabel="share of rounds this deep")
-    depth_axis(given, max(given_depths), ylim=SHARE_LIMITS, ylabel=GIVEN_LABEL)
-    reach.set_title("Rounds that get this deep")
-    given.set_title("Acceptance at each depth")
-    legend_below(figure)
+    """Results of `replay` by their labels, against depth. docs/research.md describes the options."""
+    if not (
+        isinstance(curves, Mapping) and curves and all(isinstance(c, AcceptCurve) for c in curves.values())
+    ):
+        raise DDTreeError("plot_depth takes a dict from labels to results of replay")
+    given_axes = [] if axes is None else list(np.ravel(np.array(axes, object)))
+    names = [panels] if isinstance(panels, str) else list(panels or list(PANELS)[: len(given_axes) or None])
+    if not PANELS.keys() >= set(names) or len(given_axes) not in (0, len(names)):
+        raise DDTreeError('panels are "reach", "given" or both, and axes must have one for each')
+    figure, drawn_on = (
+        (given_axes[0].figure, given_axes) if given_axes else new_figure(len(names), title, width)
+    )
+
+    block_ends = {getattr(curve, "block_end", None) for curve in curves.values()}
+    block_end = block_end or (block_ends.pop() if len(block_ends) == 1 else None)
+    wanted = list(depths or [1, max(_deepest(curves), block_end or 1, cliff or 1)])
+    first, last = min(wanted), max(wanted)
+    has_bands = len(curves) <= MOST_BANDS if bands is None else bands
+    for name, panel in zip(names, drawn_on, strict=True):
+        for (label, curve), style in zip(curves.items(), curve_styles(curves), strict=True):
+            style |= {"label": f"{literal(str(label))}: {curve.accept_length:.2f}", "band": has_bands}
+            if name == "reach":
+                shares = curve.survival_intervals[: min(last, _deepest({label: curve}))]
+                plot_band(panel, range(1, len(shares) + 1), shares, **style)
+            else:
+                plot_shares(panel, curve.given[:last], **style)
+        if name == "given" and first_choices:
+            label = "first choices, with no tree"
+            plot_shares(panel, first_choices[:last], color="black", linewidth=0.8, label=label, band=False)
+        for depth, text in ((cliff, "cliff"), (block_end and block_end + 1, "block's end")):
+            if depth and first < depth <= last + 1:
+                _mark_before(panel, depth, text)
+        depth_axis(panel, last, xlim=(first - 0.4, last + 0.7), ylim=SHARE_LIMITS, ylabel=PANELS[name])
+    if given_axes:
+        given_axes[0].legend(handlelength=1.8)
+    else:
+        legend_below(figure, "tokens a round")
     return figure
+
+
+@styled
+def depth_multiples(groups: Mapping[str, Curves], block_ends: Mapping[str, int]) -> Figure:
+    """A column of both panels for each group of curves, all on the same axes."""
+    figure, panels = new_figure(2 * len(groups), small=True)
+    depths = 1, max(*map(_deepest, groups.values()), *block_ends.values())
+    for (name, curves), reach, given in zip(groups.items(), panels[::2], panels[1::2], strict=True):
+        plot_depth(curves, axes=(reach, given), depths=depths, bands=False, block_end=block_ends[name])
+        reach.set_xlabel("")
+        reach.annotate(
+            literal(name), (0.5, 1.04), xycoords="axes fraction", ha="center"
+        )  # stays without titles
+        for panel in (reach, given):
+            if not panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+                panel.set(ylabel="", yticklabels=[])
+    return figure
+
+
+def depth_table(curves: Curves) -> Table:
+    return Table(
+        [
+            {"tree": label, "depth": depth, "tried": given.tried, "accepted": round(reach * curve.rounds)}
+            | {"share of all rounds": interval, "given the depth before": given}
+            for label, curve in curves.items()
+            for depth, (reach, interval, given) in enumerate(
+                zip(curve.survival, curve.survival_intervals, curve.given, strict=True), 1
+            )
+            if given.tried
+        ]
+    )
+
+
+def plot_shares(panel: Axes, shares: Sequence[CountedShare], **style: Any) -> int:
+    """Shares at depths 1, 2, ..., as far as enough was counted. Returns how far that is."""
+    shown = [share for share in shares if share.tried >= MIN_TRIES]
+    plot_band(panel, range(1, len(shown) + 1), shown, **style)
+    return len(shown)
+
+
+def _deepest(curves: Curves) -> int:
+    """The last depth that more than a few of any curve's rounds try."""
+    return max(
+        sum(share.tried >= min(MIN_TRIES, 0.01 * curve.rounds) for share in curve.given)
+        for curve in curves.values()
+    )
+
+
+def _mark_before(panel: Axes, depth: int, text: str) -> None:
+    panel.axvline(depth - 0.5, **GUIDE)
+    position: dict[str, Any] = {"xytext": (-1, 0), "textcoords": "offset points", "ha": "right", "va": "top"}
+    panel.annotate(text, (depth - 0.5, 1), rotation=90, fontsize=6, color=GUIDE["color"], **position)

@@ -31,12 +31,12 @@ PAGE = """<!doctype html>
 <title>{{ report.title }}</title>
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 64rem;
-       margin: 2rem auto; padding: 0 1rem; }
-h1 { font-size: 1.6rem; overflow-wrap: anywhere; }
-h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ccc; }
+       margin: 1.2rem auto; padding: 0 1rem; }
+h1 { font-size: 1.4rem; margin: 0; overflow-wrap: anywhere; }
+h2 { font-size: 1.2rem; margin: 1.6rem 0 .6rem; border-bottom: 1px solid #ccc; }
 p { margin: .5rem 0; overflow-wrap: anywhere; }
 img { max-width: 100%; display: block; margin: 1rem 0; }
-pre { background: #f3f3f3; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere; }
+pre { font-size: .8rem; background: #f3f3f3; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere; }
 .table { overflow-x: auto; }
 table { border-collapse: collapse; font-size: .8rem; font-variant-numeric: tabular-nums; }
 th, td { padding: .15rem .6rem; text-align: left; border-bottom: 1px solid #ddd; }
@@ -50,6 +50,9 @@ summary { cursor: pointer; color: #555; font-size: .9rem; }
 <h2>{{ section.title }}</h2>
 {% for line in section.text %}
 <p>{{ line }}</p>
+{% endfor %}
+{% for line in section.code %}
+<pre>{{ line }}</pre>
 {% endfor %}
 {% if section.figure %}
 <img alt="{{ section.title }}" width="{{ (section.figure.get_figwidth() * 140) | int }}"
@@ -66,9 +69,6 @@ summary { cursor: pointer; color: #555; font-size: .9rem; }
 </table></div>
 </details>
 {% endif %}
-{% for line in section.code %}
-<pre>{{ line }}</pre>
-{% endfor %}
 {% endfor %}
 </body>
 </html>

@@ -1,10 +1,11 @@
 """What all figures share: their sizes on paper, their fonts, and each tree's colour and marker."""
 
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+import re
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,24 +16,17 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 
+from ddtree.errors import DDTreeError
 from ddtree.files import atomic
 
 from ..statistics import Estimate
 
 Width = Literal["column", "page"]
 INCHES = {"column": 3.25, "page": 6.75}  # of a two-column paper
-PANEL_HEIGHT = 1.9
+PANEL_HEIGHT, SMALL_HEIGHT = 2.0, 1.4
+MOST_MARKERS = 24  # on one line
 LEGEND_ROW_HEIGHT = 0.17
-DASHES: tuple[Any, ...] = (
-    "-",
-    "--",
-    ":",
-    "-.",
-    (0, (8, 2)),
-    (0, (1, 4)),
-    (0, (4, 1, 1, 1, 1, 1)),
-    (0, (2, 1)),
-)
+DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (7, 2)), (0, (4, 1, 1, 1, 1, 1)))
 GUIDE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 0.9}
 
 # Trees take Okabe and Ito's palette, and other series Tol's. Both suit colour-blind readers, and markers tell
@@ -43,8 +37,8 @@ TREE_LOOKS = {
     "ddtree": ("#0072B2", "o"),
     "adaptive": ("#009E73", "D"),
 }
-USER_TREE_COLOURS = ("#E69F00", "#56B4E9", "#661100", "#6A3D9A")
-USER_TREE_MARKERS = "vPX"
+OTHER_COLOURS = ("#E69F00", "#661100", "#56B4E9", "#6A3D9A", "#999933", "#555555")
+OTHER_MARKERS = "vPX<*>pdh"
 SERIES_COLOURS = ("#332288", "#AA4499", "#999933", "#88CCEE", "#882255", "#DDCC77", "#777777")
 SERIES_MARKERS = "pd*h8<>"
 
@@ -54,6 +48,7 @@ _SETTINGS: dict[Any, Any] = {
     "axes.titlesize": 8,
     "figure.titlesize": 9,
     "legend.fontsize": 7,
+    "legend.title_fontsize": 7,
     "legend.frameon": False,
     "legend.columnspacing": 1.2,
     "legend.handlelength": 2.8,
@@ -76,38 +71,45 @@ class Look:
     titles: bool = True
 
 
-_look: ContextVar[Look | None] = ContextVar("look", default=None)
+LOOK = ContextVar("look", default=Look())  # noqa: B039 (it is frozen)
 
 
-def current_look() -> Look:
-    return _look.get() or Look()
+class PaperFigure(Figure):
+    """Fonts are chosen when a figure is saved, so ours hold for a user's `savefig` too."""
+
+    @styled
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        super().savefig(*args, **kwargs)
 
 
-@contextmanager
-def drawn_as(look: Look) -> Iterator[None]:
-    """For the figures that are made and saved inside."""
-    token = _look.set(look)
-    try:
-        yield
-    finally:
-        _look.reset(token)
+def curve_styles(labels: Iterable[str]) -> list[dict[str, Any]]:
+    """A look for each curve, with a marker of its own. A label that starts with a tree gets its look."""
+    unused = dict(TREE_LOOKS)
+    others = count()
+    styles = []
+    for label in labels:
+        tree = re.split("[ ,]", str(label))[0]
+        if tree in unused:
+            colour, marker = unused.pop(tree)
+            styles.append({"color": colour, "marker": marker})
+            continue
+        index = next(others)
+        colour = OTHER_COLOURS[index % len(OTHER_COLOURS)]
+        marker = OTHER_MARKERS[index] if index < len(OTHER_MARKERS) else f"${index}$"
+        styles.append({"color": colour, "marker": marker, "linestyle": DASHES[index % len(DASHES)]})
+    return styles
 
 
 def tree_style(tree: str) -> dict[str, Any]:
-    """A user's tree gets its look from its name, and so has the same one in every figure too."""
-    code = zlib.crc32(tree.encode())
-    by_name = (
-        USER_TREE_COLOURS[code % len(USER_TREE_COLOURS)],
-        USER_TREE_MARKERS[code % len(USER_TREE_MARKERS)],
-    )
-    colour, marker = TREE_LOOKS.get(tree, by_name)
-    return {"color": colour, "marker": marker}
+    return curve_styles([tree])[0]
 
 
 def series_style(index: int) -> dict[str, Any]:
     """For lines that are not trees."""
-    place = index % len(SERIES_COLOURS)
-    return {"color": SERIES_COLOURS[place], "marker": SERIES_MARKERS[place]}
+    return {
+        "color": SERIES_COLOURS[index % len(SERIES_COLOURS)],
+        "marker": SERIES_MARKERS[index % len(SERIES_MARKERS)],
+    }
 
 
 def literal(text: str) -> str:
@@ -118,18 +120,23 @@ def literal(text: str) -> str:
 
 
 def new_figure(
-    panels: int = 1, title: str = "", panel_height: float = PANEL_HEIGHT
+    panels: int = 1, title: str = "", width: Width | None = None, small: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """Panels stand two abreast on a page, and one above another in a column."""
-    look = current_look()
-    width = look.width or ("page" if panels > 1 else "column")
-    columns = min(panels, 2) if width == "page" else 1
-    rows = -(-panels // columns)
-    has_title = bool(title) and look.titles
-    figure = Figure(
-        figsize=(INCHES[width], rows * (panel_height + 0.3) + 0.25 * has_title), layout="constrained"
-    )
-    axes = [figure.add_subplot(rows, columns, place + 1) for place in range(panels)]
+    """Panels stand two abreast on a page, and in one column otherwise.
+
+    Small ones stand twice as many abreast, and come in pairs, one above the other.
+    """
+    width = width or LOOK.get().width or ("page" if panels > 1 else "column")
+    if width not in INCHES:
+        raise DDTreeError(f'a figure\'s width is "column" or "page", not {width!r}')
+    stack = 2 if small else 1
+    columns = min(panels // stack, stack * (2 if width == "page" else 1))
+    rows = stack * math.ceil(panels / stack / columns)
+    has_title = bool(title) and LOOK.get().titles
+    height = rows * (SMALL_HEIGHT if small else PANEL_HEIGHT) + 0.25 * has_title
+    figure = PaperFigure(figsize=(INCHES[width], height), layout="constrained")
+    cells = np.arange(rows * columns).reshape(-1, stack, columns).transpose(0, 2, 1).ravel()
+    axes = [figure.add_subplot(rows, columns, cell + 1) for cell in cells[:panels].tolist()]
     for panel in axes:
         panel.grid(True)
     if has_title:
@@ -137,7 +144,7 @@ def new_figure(
     return figure, axes
 
 
-def legend_below(figure: Figure) -> None:
+def legend_below(figure: Figure, title: str | None = None) -> None:
     """One legend for all panels, where it can cover no data. The figure grows to hold it."""
     entries: dict[str, Any] = {}
     for panel in figure.axes:
@@ -147,28 +154,30 @@ def legend_below(figure: Figure) -> None:
         return
     entry_inches = 0.48 + 0.052 * max(map(len, entries))
     rows = -(-len(entries) // max(int(figure.get_figwidth() / entry_inches), 1))
-    figure.legend(
-        entries.values(), entries.keys(), loc="outside lower center", ncols=-(-len(entries) // rows)
-    )
-    figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * rows)
+    columns = math.ceil(len(entries) / rows)
+    figure.legend(entries.values(), entries.keys(), title=title, loc="outside lower center", ncols=columns)
+    figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * (rows + bool(title)))
 
 
-def plot_band(panel: Axes, x: Sequence[float], estimates: Sequence[Estimate], **style: Any) -> None:
+def plot_band(
+    panel: Axes, x: Sequence[float], estimates: Sequence[Estimate], band: bool = True, **style: Any
+) -> None:
     """A line with its interval. It has gaps where there is no estimate."""
     value, low, high = np.array([(each.value, each.low, each.high) for each in estimates]).reshape(-1, 3).T
-    panel.plot(x, value, **style)
-    panel.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+    panel.plot(x, value, markevery=1 + len(value) // MOST_MARKERS, **style)
+    if band:
+        panel.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
 
 
 def depth_axis(panel: Axes, deepest: int, **labels: Any) -> None:
     panel.set(**{"xlabel": "depth", "xlim": (0.6, max(deepest, 1) + 0.4), **labels})
-    panel.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True, min_n_ticks=1))
+    panel.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, min_n_ticks=1))
 
 
 @styled
 def save(figure: Figure, stem: Path) -> None:
     """As PNG and PDF. The PDF has no date, so the same numbers give the same file."""
-    if not current_look().titles:
+    if not LOOK.get().titles:
         for panel in figure.axes:
             panel.set_title("")
     with atomic(Path(f"{stem}.png")) as partial:

@@ -1,18 +1,25 @@
-"""The report of a sweep."""
+"""The report of a sweep, and of a diagnosis of a server's recording."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from ..acceptance import AcceptCurve
-from ..diagnosis import Diagnosis
-from ..speeds import Setting, loads, predict
-from ..sweep.result import SweepResult, compared
-from .conclusion import recommendation_section, verdict_section
-from .depth import Curve, acceptance_vs_depth
-from .diagnosis import calibration, recall, splits, stop_causes
-from .grid import against_budget, round_cost, width_by_block
+from ..speeds import PointResult, Setting, nearest
+from ..statistics import CountedShare
+from ..sweep.result import SweepResult, Traffic
+from .conclusion import (
+    answer_first,
+    gains_in_words,
+    plan_chapter,
+    recommendation_chapter,
+    table_chapter,
+    verdict_chapter,
+)
+from .depth import Curves, depth_multiples, depth_table, plot_depth
+from .diagnosis import diagnosis_chapters
+from .grid import against_budget, along_budgets, round_cost
 from .page import Chapter, Report, thinking_mode
 from .tables import Table
-from .tree import round_tree
+from .tree import round_chapter
 
 LIVE = "This drafter can't be replayed exactly, so every point ran live, and there is no diagnosis."
 LOGGED = (
@@ -20,21 +27,19 @@ LOGGED = (
     "that drew them, and would accept more in a server than it does here."
 )
 OLD_RULES = (
-    "This verdict is that of version 0.1.0, whose rules miss mild steps and declines. Run the sweep again in "
-    "its folder to judge its stored counts anew."
+    "This verdict is that of version 0.1.0, whose rules miss mild steps and declines, and these bands take "
+    "rounds as independent. Run the sweep again in its folder to judge its stored counts anew."
 )
-POOLED = "This result has no counts by prompt for the other trees, so their bands take rounds as independent."
+READING = (
+    "The share of rounds falls with depth even when nothing is wrong. A cliff shows in acceptance given the "
+    "depth before: where only a tree falls, its budget ran out; where the first choices fall too, the "
+    "drafter fails. The other trees are at the swept setting that is nearest to the diagnosed one."
+)
 
 
-def sweep_report(result: SweepResult) -> Report:
-    sections = [*conclusion(result).sections, _depths(result)]
-    if result.diagnosis:
-        sections += _diagnosis(result, result.diagnosis)
-    return Report(result.title, [*sections, *_grid(result), _settings(result)])
-
-
-def conclusion(result: SweepResult) -> Report:
-    """The verdict and the recommendation."""
+def sweep_summary(result: SweepResult) -> Report:
+    """What a terminal shows: the verdict, the main table and what to serve."""
+    verdict = Chapter("verdict", "No verdict", [LIVE])
     if result.verdict and result.diagnosis:
         about = [
             f"For {result.diagnosed_label}, from {result.diagnosis.rounds} rounds of {result.prompts} "
@@ -42,21 +47,45 @@ def conclusion(result: SweepResult) -> Report:
         ]
         about += [LOGGED] if result.logged_answers else []
         about += [OLD_RULES] if result.diagnosis.trend is None else []
-        sections = [verdict_section(result.verdict, about)]
-    else:
-        sections = [Chapter("verdict", "No verdict", [LIVE])]
+        verdict = verdict_chapter(result.verdict, about)
+    chapters = [verdict, *table_chapter(result.table)]
+    if result.traffic:
+        chapters.append(Chapter("recording", "The recording", list(_about(result.traffic, result.prompts))))
+    if result.plan:
+        chapters.append(plan_chapter(result.plan))
     if result.recommendations:
-        sections.append(
-            recommendation_section(result.recommendations, str(result.device), result.is_estimate)
-        )
-    return Report(result.title, sections)
+        chapters.append(recommendation_chapter(result.recommendations, str(result.device)))
+    return Report(result.title, chapters)
+
+
+def sweep_report(result: SweepResult) -> Report:
+    curves = _curves(result)
+    drafted = result.diagnosis.drafted if result.diagnosis else []
+    figure = plot_depth(
+        curves,
+        block_end=result.drafter.depth,
+        cliff=result.verdict.depth if result.verdict else None,
+        first_choices=[CountedShare.from_share(row.first_choice, row.first_tried) for row in drafted],
+        title=result.title,
+    )
+    method = [
+        Chapter("acceptance_vs_depth", "Acceptance versus depth", [READING], table=depth_table(curves)),
+        *_multiples(result, "width", lambda point: point.width or "default"),
+        *_multiples(result, "block size", lambda point: point.block_size),
+        *_budgets(result),
+        *(diagnosis_chapters(result, result.diagnosis) if result.diagnosis else []),
+        *([round_chapter(result.example)] if result.example else []),
+        _settings(result),
+    ]
+    gains = plan_chapter(result.plan).text[:1] if result.plan else gains_in_words(result.table)
+    return answer_first(result.title, sweep_summary(result).sections, gains, figure, method)
 
 
 def points_csv(result: SweepResult) -> str:
     """The content of sweep.csv."""
+    columns = "tree", "budget", "width", "block_size", "tokens", "rounds", "accept_length"
     rows = [
-        _asked(point)
-        | {"tokens": point.tokens, "rounds": point.rounds, "accept_length": point.accept_length}
+        {name: getattr(point, name) for name in columns}
         | {"accept_length_low": point.low, "accept_length_high": point.high}
         | {"nodes": point.nodes, "method": result.method}
         for point in result.points
@@ -64,140 +93,91 @@ def points_csv(result: SweepResult) -> str:
     return Table(rows).csv()
 
 
-def _asked(setting: Setting) -> dict[str, object]:
-    return {
-        "tree": setting.tree,
-        "budget": setting.budget,
-        "width": setting.width,
-        "block_size": setting.block_size,
-    }
-
-
-def _curves(result: SweepResult) -> list[Curve]:
-    """The diagnosed setting, and each other tree at its nearest to that."""
-    shown: list[tuple[Setting, AcceptCurve]] = [(curve, curve.acceptance) for curve in result.curves]
-    if not shown:
-        points = [result.points[place] for place in compared(list(result.points), result.diagnosed)]
-        shown = [(point, AcceptCurve.pooled(point.rounds, point.survival)) for point in points]
-    mark = " (estimate)" if result.is_estimate else ""
-    curves = {
-        own.tree: Curve(f"{own.tree}, {own.nodes} nodes{mark}", own.tree, found) for own, found in shown
-    }
-    if result.diagnosis:
-        own = result.diagnosed
-        label = result.diagnosed_label if result.is_estimate else f"{own.tree}, {own.nodes} nodes"
-        curves[own.tree] = Curve(label, own.tree, result.diagnosis.acceptance)
-    return list(curves.values())
-
-
-def _depths(result: SweepResult) -> Chapter:
-    text = [
-        "The left curves fall even when nothing is wrong. A cliff shows on the right: where only a tree "
-        "falls, its budget ran out; where the first choice falls too, the drafter fails. The other trees are "
-        "drawn at the swept setting that is nearest to the diagnosed one."
-    ]
-    text += [] if result.curves else [POOLED]
-    if result.diagnosis is None or result.verdict is None:
-        figure = acceptance_vs_depth(_curves(result), result.title)
-        return Chapter("acceptance_vs_depth", "Acceptance versus depth", text, figure)
-    figure = acceptance_vs_depth(
-        _curves(result), result.title, result.diagnosis.drafted, result.verdict.depth
+def _labels(settings: Sequence[Setting]) -> list[str]:
+    """Each one's tree, and the sizes in which they differ. A chain has no width."""
+    widths = [None if each.tree == "chain" else f"width {each.width or 'default'}" for each in settings]
+    sizes = (
+        [f"{each.nodes} nodes" for each in settings],
+        widths,
+        [f"block {each.block_size}" for each in settings],
     )
-    rows = [
-        {
-            "depth": row.depth,
-            "rounds": row.tried,
-            "accepted": row.accepted,
-            "given the depth before": row.given,
-            "share of all rounds": row.reach,
-            "if constant": row.constant,
-            "perfect selector": row.ceiling,
-            "drafts": row.first_tried,
-            "first choice right": row.first_choice,
-        }
-        for row in result.diagnosis.depths
-        if row.tried or row.first_tried
+    differing = [column for column in sizes if len(set(column) - {None}) > 1]
+    return [
+        ", ".join(filter(None, row)) for row in zip([each.tree for each in settings], *differing, strict=True)
     ]
-    text.append(f"The table is of {result.diagnosed_label}.")
-    return Chapter("acceptance_vs_depth", "Acceptance versus depth", text, figure, Table(rows))
 
 
-def _diagnosis(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Chapter]:
-    stops = [
-        {"depth": depth, **dict(zip(diagnosis.stops, counts, strict=True))}
-        for depth, counts in enumerate(zip(*diagnosis.stops.values(), strict=True), 1)
-        if any(counts)
-    ]
-    text = ["A round stops at the first depth that it doesn't accept."]
-    figure = stop_causes(diagnosis.stops, result.diagnosed_label)
-    yield Chapter("stop_causes", "Why rounds stopped", text, figure, Table(stops))
-
-    ceilings = ", ".join(f"{v.value:.2f} at width {k}" for k, v in diagnosis.ceilings.items() if k != "tree")
-    text = [
-        f"The tree's accept length is {diagnosis.accept_length.value:.2f}. A perfect selector, which accepts "
-        f"every token that is among the candidates, would reach {ceilings}."
-    ]
-    text += ["Those ceilings are estimates."] if result.is_estimate else []
-    recalls = [
-        {"depth": row.depth, "drafts": row.seen, **{f"top {k}": share for k, share in row.recall.items()}}
-        for row in diagnosis.drafted
-        if row.seen
-    ]
-    yield Chapter("recall", "Top-k recall and the ceiling", text, recall(diagnosis.drafted), Table(recalls))
-
-    text = ["Above the diagonal, the drafter is under-confident, and best-first trees stay too shallow."]
-    bins = [
-        {"stated": each.stated, "drafts": each.count, "right": each.right} for each in diagnosis.calibration
-    ]
-    figure = calibration(diagnosis.calibration, diagnosis.drafted)
-    yield Chapter("calibration", "Calibration", text, figure, Table(bins))
-
-    parts = [
-        {"split": kind, "part": label, "prompts": part.prompts, "rounds": part.rounds}
-        | {"accept length": part.accept_length, "first choice right": part.first_choice}
-        for kind, labels in diagnosis.splits.items()
-        for label, part in labels.items()
-    ]
-    window = result.drafter.window
-    text = [f"The drafter's window is {window} tokens." if window else "The drafter has no attention window."]
-    yield Chapter("splits", "By kind of text", text, splits(diagnosis.splits), Table(parts))
-
-    if example := result.example:
-        kind = "that left the first choices" if example.branches else "of the run"
-        text = [f"One of the longest rounds {kind}, so not a typical one."]
-        if len(example.nodes) - 1 < example.size:
-            text.append(f"It shows {len(example.nodes) - 1} of {example.size} drafted nodes.")
-        context = [f"The output before it: {example.context}"] if example.context else []
-        yield Chapter("tree", "One round", text, round_tree(example), code=context)
+def _pooled(points: Sequence[PointResult]) -> Curves:
+    curves = (AcceptCurve.pooled(point.rounds, point.survival) for point in points)
+    return dict(zip(_labels(points), curves, strict=True))
 
 
-def _grid(result: SweepResult) -> Iterator[Chapter]:
-    points = result.points
-    costs = result.costs
-    first_context = [load for load in loads(costs) if load[1] == costs[0].context]
-    speeds = {load[0]: predict(points, costs, load) for load in first_context}
-    rows = [
-        _asked(point)
-        | {
-            "tokens": point.tokens,
-            "rounds": point.rounds,
-            "nodes": point.nodes,
-            "estimated accept length" if result.is_estimate else "accept length": point.interval,
-        }
-        for point in points
-    ]
-    title = "Budget (estimates)" if result.is_estimate else "Budget"
-    text = ["Each budget at its best width and block size."]
-    by_budget = against_budget(points, speeds)
+def _curves(result: SweepResult) -> Curves:
+    if not result.curves:
+        return _pooled(nearest(result.points, result.diagnosed))
+    labels = _labels(result.curves)
     if result.is_estimate:
-        by_budget.axes[0].set_ylabel("estimated tokens per round")
-    yield Chapter("budget", title, text, by_budget, Table(rows))
-    if not result.is_estimate and (figure := width_by_block(points, result.diagnosed)):
-        yield Chapter("width_by_block", "Width and block size", figure=figure)
-    if costs:
-        how = "" if result.is_estimate else ": medians of interleaved rounds, with the lowest and highest"
-        text = [f"Measured on {result.device}{how}."]
-        yield Chapter("cost", "The cost of a round", text, round_cost(costs), Table([vars(c) for c in costs]))
+        labels = [
+            result.diagnosed_label if curve.setting == result.diagnosed else f"{label} (estimate)"
+            for label, curve in zip(labels, result.curves, strict=True)
+        ]
+    return {label: curve.acceptance for label, curve in zip(labels, result.curves, strict=True)}
+
+
+def _multiples(result: SweepResult, axis: str, value_of: Callable[[Setting], object]) -> Iterator[Chapter]:
+    """The depth plot at each value of one axis of the sweep, if that has several."""
+    by_value: dict[str, list[PointResult]] = {}
+    for point in result.points:
+        by_value.setdefault(f"{axis} {value_of(point)}", []).append(point)
+    groups = {name: nearest(points, result.diagnosed) for name, points in by_value.items()}
+    most = max(map(len, groups.values()))  # The block of sweep.served_chain may have only that chain.
+    groups = {name: points for name, points in groups.items() if points and len(points) == most}
+    if len(groups) > 1:
+        ends = {name: result.drafter.at(points[0].block_size).depth for name, points in groups.items()}
+        figure = depth_multiples({name: _pooled(points) for name, points in groups.items()}, ends)
+        table = _points_table([point for points in groups.values() for point in points], "accept length")
+        text = ["The other sizes are those of the first plot. Legends give the tokens a round."]
+        yield Chapter(f"depth_by_{axis.replace(' ', '_')}", f"By {axis}", text, figure, table)
+
+
+def _points_table(points: Sequence[PointResult], measure: str) -> Table:
+    columns = "tree", "budget", "width", "block_size", "nodes", "rounds"
+    return Table(
+        [{name: getattr(each, name) for name in columns} | {measure: each.interval} for each in points]
+    )
+
+
+def _budgets(result: SweepResult) -> Iterator[Chapter]:
+    lines = along_budgets(result.points, result.diagnosed)
+    costs = [] if result.is_estimate else result.costs
+    measure = "estimated accept length" if result.is_estimate else "accept length"
+    if lines:
+        title = "Budget (estimates)" if result.is_estimate else "Budget"
+        text = ["The figure has the width and block size of the first plot."]
+        figure = against_budget(lines, costs, measure)
+        yield Chapter("budget", title, text, figure, _points_table(result.points, measure))
+    if lines and costs:
+        text = [f"Measured on {result.device}: medians of interleaved rounds, with the lowest and highest."]
+        yield Chapter(
+            "cost", "The cost of a round", text, round_cost(lines, costs), Table(list(map(vars, costs)))
+        )
+
+
+def _about(traffic: Traffic, requests: int) -> Iterator[str]:
+    yield (
+        f"Measured: {requests:,} requests got {traffic.tokens:,} tokens in {traffic.rounds:,} rounds, "
+        f"{traffic.tokens / traffic.rounds:.2f} a round, from {' and from '.join(traffic.trees)}. A round "
+        f"verified {traffic.mean_nodes:.1f} nodes on average. The median step had {traffic.median_load} "
+        f"requests, and the fullest {traffic.peak_load}."
+    )
+    if len(traffic.trees) > 1:
+        yield "Those are pooled here. To see one, give its folder inside the recording."
+    yield (
+        "Estimated: every other tree and budget, since a server has candidates only where its rounds began. "
+        f"The estimates rest on {traffic.estimated_requests:,} requests with {traffic.estimated_tokens:,} "
+        f"tokens, and the adaptive tree's use {traffic.head}. Their intervals leave out the estimator's own "
+        "error, which is a few percent."
+    )
 
 
 def _settings(result: SweepResult) -> Chapter:

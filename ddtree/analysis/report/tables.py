@@ -4,13 +4,31 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
 from ..statistics import Estimate
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+INTERVAL = r"r@{\,}l"  # LaTeX's columns for a number and its interval
+LATEX_NAMES = {
+    "\\": "backslash",
+    "^": "asciicircum",
+    "~": "asciitilde",
+    "|": "bar",
+    "<": "less",
+    ">": "greater",
+}
+LATEX_ESCAPES = str.maketrans(
+    {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    | {sign: f"\\text{name}{{}}" for sign, name in LATEX_NAMES.items()}
+)
 
 
 def _typed(cell: Any) -> Any:
@@ -30,6 +48,7 @@ def show(cell: Any) -> str:
 @dataclass(frozen=True)
 class Table:
     rows: Sequence[Mapping[str, Any]]
+    grouped: bool = False  # whether the first column heads groups of rows, and is shown once for each
 
     @property
     def columns(self) -> list[str]:
@@ -37,7 +56,11 @@ class Table:
 
     def cells(self) -> list[list[str]]:
         columns = self.columns
-        return [[show(row.get(name)) for name in columns] for row in self.rows]
+        cells = [[show(row.get(name)) for name in columns] for row in self.rows]
+        for below, above in zip(cells[::-1], cells[-2::-1], strict=False):
+            if self.grouped and below[0] == above[0]:
+                below[0] = ""
+        return cells
 
     def csv(self) -> str:
         """Numbers in full, with an interval in two more columns."""
@@ -52,9 +75,24 @@ class Table:
         return self._layout("pipe", lambda text: re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", text))
 
     def latex(self) -> str:
-        """Needs booktabs."""
-        table = self._layout("latex_booktabs").replace("|", r"\textbar{}")
-        return re.sub(r"\n (?=[\[*])", "\n {}", table)  # or the row before would take these as its options
+        """Needs booktabs. Numbers line up on the right, and their intervals take a column beside them."""
+        columns = {
+            name: [_typed(row.get(name)) for row in self.rows] for name in self.columns[self.grouped :]
+        }
+        kinds = [_alignment(cells) for cells in columns.values()]
+        heads = [
+            rf"\multicolumn{{2}}{{c}}{{{_in_latex(name)}}}" if kind == INTERVAL else _in_latex(name)
+            for name, kind in zip(columns, kinds, strict=True)
+        ]
+        lines = [rf"\begin{{tabular}}{{{''.join(kinds)}}}", r"\toprule", " & ".join(heads) + r" \\"]
+        span = len(kinds) + kinds.count(INTERVAL)
+        for index, (shown, *cells) in enumerate(zip(self.cells(), *columns.values(), strict=True)):
+            if self.grouped and shown[0]:
+                lines += [r"\midrule", rf"\multicolumn{{{span}}}{{l}}{{\emph{{{_in_latex(shown[0])}}}}} \\"]
+            elif index == 0:
+                lines.append(r"\midrule")
+            lines.append(" & ".join(map(_latex_cell, cells, kinds)) + r" \\")
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
     def text(self) -> str:
         return self._layout("simple")
@@ -64,6 +102,44 @@ class Table:
             [escape(" ".join(c.splitlines())) for c in row] for row in (self.columns, *self.cells())
         )
         return tabulate(body, header, style, disable_numparse=True) + "\n"
+
+
+def main_table(scores: Iterable[Mapping[Any, Any]]) -> Table:
+    """Trees by data sets, from rows with the fields of `Score`: their accept lengths, then their gains."""
+    rows: dict[tuple[str, str, int], dict[str, Any]] = {}
+    for measure, score in product(("accept_length", "gain"), scores):
+        if measure == "gain" and score["tree"] == score["baseline"]:
+            continue
+        group = f"gain over {score['baseline']}" if measure == "gain" else "accept length"
+        group += ", estimated" if score.get("is_estimate") else ""
+        about = {"measure": group, "tree": score["tree"], "budget": score["budget"]}
+        source = f"{score['source']} (data set)" if score["source"] in about else score["source"]
+        row = rows.setdefault((group, score["tree"], score["budget"]), about)
+        row[source] = Estimate(score[measure], score[f"{measure}_low"], score[f"{measure}_high"])
+    return Table(list(rows.values()), grouped=True)
+
+
+def to_latex(table: "DataFrame") -> str:
+    """A paper's main table, from the result of `compare` or some of its rows. It needs booktabs."""
+    return main_table(table.to_dict("records")).latex()
+
+
+def _alignment(cells: Sequence[Any]) -> str:
+    if any(isinstance(cell, Estimate) for cell in cells):
+        return INTERVAL
+    return "r" if all(isinstance(cell, int | float | None) for cell in cells) else "l"
+
+
+def _latex_cell(cell: Any, alignment: str) -> str:
+    if not isinstance(cell, Estimate):
+        return _in_latex(show(cell)) + " &" * (alignment == INTERVAL)
+    interval = rf" {{\scriptsize [{cell.low:.2f}, {cell.high:.2f}]}}" if cell.low < cell.high else ""
+    return f"{Estimate(cell.value)} &{interval}"
+
+
+def _in_latex(text: str) -> str:
+    escaped = " ".join(text.splitlines()).translate(LATEX_ESCAPES)
+    return "{}" * text.startswith(("[", "*")) + escaped  # or the row before would take these as its options
 
 
 def _spread_out(name: str, cell: Any) -> list[tuple[str, Any]]:

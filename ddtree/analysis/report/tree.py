@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, Patch
 
 from ..sweep.example import ExampleRound
-from .style import INCHES, TREE_LOOKS, current_look, literal, styled
+from .page import Chapter
+from .style import INCHES, LOOK, TREE_LOOKS, literal, styled
 
 LABEL_LENGTH = 12
 NEXT = -1  # stands for the target's own token among the nodes
@@ -35,6 +36,15 @@ KINDS = {  # fill, outline and ink
 ANCHOR_KIND, DRAFTED_KIND, ACCEPTED_KIND, NEXT_KIND = KINDS
 
 
+def round_chapter(example: ExampleRound) -> Chapter:
+    kind = "that left the first choices" if example.branches else "of the run"
+    text = [f"One of the longest rounds {kind}, so not a typical one."]
+    if len(example.nodes) - 1 < example.size:
+        text.append(f"It shows {len(example.nodes) - 1} of {example.size} drafted nodes.")
+    context = [f"The output before it: {example.context}"] if example.context else []
+    return Chapter("tree", "One round", text, round_tree(example), code=context)
+
+
 def _label(text: str, siblings: Collection[str] = ()) -> str:
     """A word's leading space is left out, unless that is all that tells it from a sibling."""
     word = text.removeprefix(" ")
@@ -49,7 +59,7 @@ def _cells(children: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
     cells = {}
     free_row: Counter[int] = Counter()  # by depth
 
-    def place(node: int, depth: int, least_row: int) -> None:
+    def put(node: int, depth: int, least_row: int) -> None:
         line = [node]
         while children[line[-1]]:
             line.append(children[line[-1]][0])
@@ -59,15 +69,15 @@ def _cells(children: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
             free_row[depth + step] = row + 1
         for step, member in reversed(list(enumerate(line))):
             for child in children[member][1:]:
-                place(child, depth + step + 1, row + 1)
+                put(child, depth + step + 1, row + 1)
 
-    place(0, 0, 0)
+    put(0, 0, 0)
     return cells
 
 
 @dataclass(frozen=True)
 class _Box:
-    """A node. Its place and width are in inches, and y grows downwards."""
+    """A node. Its position and width are in inches, and y grows downwards."""
 
     label: str
     chance: str
@@ -136,7 +146,7 @@ def round_tree(example: ExampleRound) -> Figure:
     boxes = _boxes(example, children)
     width = max(LEGEND_WIDTH, *(box.left + box.width + GAP / 2 for box in boxes.values()))
     height = max(box.y for box in boxes.values()) + ROW + LEGEND_HEIGHT
-    wanted = current_look().width
+    wanted = LOOK.get().width
     scale = INCHES[wanted] / width if wanted else 1
 
     figure = Figure(figsize=(width * scale, height * scale))

@@ -7,6 +7,7 @@ from typing import Any
 from ddtree.builders import Builder
 from ddtree.recordings import Rounds, Trace
 
+from ..decoded import decode
 from ..replay import tree_at
 
 DRAWN_NODES = 32
@@ -36,10 +37,6 @@ class ExampleRound:
     @property
     def interest(self) -> tuple[bool, bool, int]:
         return not self.quotes, self.branches, len(self.path)
-
-
-def decode(tokenizer: Any, ids: list[int]) -> str:
-    return str(tokenizer.decode(ids)) if tokenizer else " ".join(map(str, ids))
 
 
 def example_round(trace: Trace, builder: Builder, rounds: Rounds, tokenizer: Any) -> ExampleRound:

@@ -1,20 +1,21 @@
 """What a sweep keeps of one prompt, in prompts/INDEX.json."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ddtree.builders import Builder, TreeSpec
-from ddtree.files import read_stored, write_stored
+from ddtree.files import damaged, read_stored, write_stored
 from ddtree.recordings import DrafterFacts, RecordedAt, Rounds, Trace
 from ddtree.recordings.splits import Markers
 
 from ..acceptance import histogram
+from ..decoded import decode
 from ..diagnosis import Tally, tally
 from ..replay import replay
 from ..speeds import Setting
-from .example import ExampleRound, decode, example_round
+from .example import ExampleRound, example_round
 
 PROMPT_FORMAT = 1
 
@@ -29,8 +30,7 @@ class Point:
 
     @property
     def setting(self) -> Setting:
-        width = list(self.spec.width) if isinstance(self.spec.width, Sequence) else self.spec.width
-        return Setting(self.spec.name, self.spec.budget, width, self.facts.block_size, self.builder.budget)
+        return Setting.of(self.spec, self.facts, self.builder)
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,23 @@ def prompt_files(sweep_folder: Path, prompts: int) -> list[Path]:
     return [sweep_folder / "prompts" / f"{index:06d}.json" for index in range(prompts)]
 
 
+def read_prompts(
+    folder: Path, count: int, settings: Sequence[Setting], has_tallies: bool
+) -> list[PromptResult]:
+    """Of a sweep of these settings, without their outputs' text."""
+    prompts = []
+    for file in prompt_files(folder, count):
+        prompt = PromptResult.read(file)
+        pairs = zip(prompt.histograms, settings, strict=False)
+        fit = all(0 < len(counts) <= setting.nodes + 1 for counts, setting in pairs)
+        if not fit or len(prompt.histograms) != len(settings):
+            raise damaged(file, "its histograms are not those of this sweep's points")
+        if has_tallies and not (prompt.tally and prompt.example):
+            raise damaged(file, "it has no tally or no example")
+        prompts.append(replace(prompt, output=None))
+    return prompts
+
+
 def replay_prompt(
     traces: Mapping[int, Trace], points: Sequence[Point], diagnosed: Point, markers: Markers, tokenizer: Any
 ) -> PromptResult:
@@ -69,7 +86,7 @@ def replay_prompt(
     diagnosed_rounds = rounds[len(points)]
     return PromptResult(
         length=len(trace.tokens),
-        histograms=[histogram(rounds[place].emitted) for place in range(len(points))],
+        histograms=[histogram(rounds[index].emitted) for index in range(len(points))],
         tally=tally(trace, diagnosed.builder, diagnosed_rounds, diagnosed.facts.window, markers),
         example=example_round(trace, diagnosed.builder, diagnosed_rounds, tokenizer),
         output=decode(tokenizer, trace.output.tolist()),

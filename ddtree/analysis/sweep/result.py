@@ -1,6 +1,7 @@
-"""The content of sweep.json, from which the report is drawn."""
+"""The content of sweep.json and of diagnosis.json, from which the report is drawn."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ from ddtree.files import read_stored, write_stored
 from ddtree.recordings import DrafterFacts
 from ddtree.recordings.splits import Markers
 
-from ..acceptance import AcceptCurve
-from ..diagnosis import Diagnosis, Verdict
+from ..acceptance import AcceptCurve, Histograms, Score, scores
+from ..diagnosis import Diagnosis, Findings, Verdict
+from ..plan import Plan
 from ..recommendation import Recommendation
-from ..speeds import Cost, PointResult, Setting
+from ..speeds import Cost, PointResult, Points, Setting, nearest
 from .example import ExampleRound
 
-SWEEP_FILE = "sweep.json"
+SWEEP_FILE, DIAGNOSIS_FILE = "sweep.json", "diagnosis.json"
 SWEEP_FORMAT = 1
 ESTIMATE = "estimate"
 
@@ -26,6 +28,21 @@ class TreeCurve(Setting):
     acceptance: AcceptCurve
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """What a recorded server did."""
+
+    trees: list[str]  # one for each different way in which it was started
+    tokens: int
+    rounds: int
+    mean_nodes: float
+    median_load: int
+    peak_load: int
+    estimated_requests: int  # the sample that the points rest on
+    estimated_tokens: int
+    head: str  # which one the adaptive tree's estimates use
+
+
 @dataclass(frozen=True, kw_only=True)
 class SweepResult:
     title: str = ""
@@ -33,19 +50,25 @@ class SweepResult:
     enable_thinking: bool | None = None
     logged_answers: bool = False
     prompts: int
+    conversations: list[int] = field(default_factory=list)  # of each prompt, if some are turns of one
     median_length: int
     method: str  # "replay", "live", or ESTIMATE for a server's recording
     drafter: DrafterFacts
     markers: Markers = field(default_factory=Markers)
     diagnosed: Setting
-    points: list[PointResult]
-    curves: list[TreeCurve] = field(default_factory=list)  # of `compared`; version 0.1.0 stored none
+    points: list[PointResult] = field(default_factory=list)
+    curves: list[TreeCurve] = field(default_factory=list)  # Version 0.1.0 stored none.
+    table: list[Score] = field(default_factory=list)  # of `curves`; a server's recording has none
     diagnosis: Diagnosis | None = None
     verdict: Verdict | None = None
     example: ExampleRound | None = None
     device: str | None = None
-    costs: list[Cost]
-    recommendations: list[Recommendation]
+    costs: list[Cost] = field(default_factory=list)
+    recommendations: list[Recommendation] = field(default_factory=list)
+    # Only a server's recording has the rest. Its plan takes the place of recommendations.
+    as_served: bool = False  # whether the diagnosed rounds are those that it ran
+    traffic: Traffic | None = None
+    plan: Plan | None = None
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -53,35 +76,46 @@ class SweepResult:
         absent = () if self.diagnosis else ("diagnosis", "verdict", "example")
         return {name: value for name, value in dump(self).items() if name not in absent}
 
+    def shown(self, points: Points, diagnosed: Histograms | None) -> list[TreeCurve]:
+        """For the depth plot and the main table: the diagnosed tree, and each other at its nearest point."""
+        trees = {each.tree: (each, points[each]) for each in nearest(points, self.diagnosed)}
+        if diagnosed is not None:
+            trees[self.diagnosed.tree] = self.diagnosed, diagnosed
+        return [
+            TreeCurve(**vars(setting), acceptance=AcceptCurve.of(histograms, 0, self.conversations))
+            for setting, histograms in trees.values()
+        ]
+
+    def counted(
+        self, points: Points, findings: Findings | None, sources: Sequence[str] = ()
+    ) -> "SweepResult":
+        """With its figures. `sources` has each prompt's data set, if `findings` are of the same prompts."""
+        curves = self.shown(points, findings.acceptance.histograms if findings else None)
+        trees = [(curve.tree, curve.nodes, curve.acceptance.histograms) for curve in curves]
+        return replace(
+            self,
+            points=[PointResult.counted(*point, self.conversations) for point in points.items()],
+            curves=curves,
+            table=scores(trees, sources, self.conversations) if sources else [],
+            diagnosis=findings.diagnosis if findings else None,
+            verdict=findings.verdict if findings else None,
+        )
+
     @property
     def is_estimate(self) -> bool:
-        """Whether the points are estimates from a server's recording, which also gave the costs."""
         return self.method == ESTIMATE
 
     @property
     def diagnosed_label(self) -> str:
-        return self.diagnosed.label
+        if self.traffic and self.as_served:
+            return (
+                f"{self.diagnosed.tree} as served" if len(self.traffic.trees) == 1 else "the trees as served"
+            )
+        return self.diagnosed.label + " (estimate)" * self.is_estimate
 
-    def write(self, folder: Path) -> None:
-        write_stored(folder / SWEEP_FILE, self, SWEEP_FORMAT)
+    def write(self, file: Path) -> None:
+        write_stored(file, self, SWEEP_FORMAT)
 
     @classmethod
-    def read(cls, folder: Path) -> "SweepResult":
-        return read_stored(folder / SWEEP_FILE, cls, SWEEP_FORMAT)
-
-
-def compared(settings: list[Setting], diagnosed: Setting) -> list[int]:
-    """The places of the settings that are shown side by side: each tree's nearest to the diagnosed one."""
-
-    def distance(place: int) -> tuple[int, int, bool, bool, int]:
-        own = settings[place]
-        blocks = abs((own.block_size or 0) - (diagnosed.block_size or 0))
-        widest_first = -own.width if isinstance(own.width, int) else 0
-        has_other_width = own.width != diagnosed.width
-        return blocks, abs(own.nodes - diagnosed.nodes), has_other_width, own.width is not None, widest_first
-
-    by_tree: dict[str, list[int]] = {}
-    for place, setting in enumerate(settings):
-        if setting.nodes:
-            by_tree.setdefault(setting.tree, []).append(place)
-    return [min(places, key=distance) for places in by_tree.values()]
+    def read(cls, file: Path) -> "SweepResult":
+        return read_stored(file, cls, SWEEP_FORMAT)
