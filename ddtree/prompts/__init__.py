@@ -1,17 +1,7 @@
 """From what a user passes as a prompt to the token ids that vLLM's endpoints would give it."""
 
-from .messages import BILLING_HEADER, Message, content_parts, joined_text
+from .messages import content_parts, joined_text
 from .template import render
 from .tokens import Prompt, check_ids, encode, load_tokenizer
 
-__all__ = [
-    "BILLING_HEADER",
-    "Message",
-    "Prompt",
-    "check_ids",
-    "content_parts",
-    "encode",
-    "joined_text",
-    "load_tokenizer",
-    "render",
-]
+__all__ = ["Prompt", "check_ids", "content_parts", "encode", "joined_text", "load_tokenizer", "render"]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ..errors import DDTreeError
@@ -9,14 +10,8 @@ from ..errors import DDTreeError
 Message = Mapping[str, Any]
 
 # The kinds of part that hold text, and the key that holds it.
-TEXT_KEYS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-    "thinking": "thinking",
-    "tool_reference": "name",
-}
+TEXT_KEYS = dict.fromkeys(("text", "input_text", "output_text"), "text")
+TEXT_KEYS |= {"refusal": "refusal", "thinking": "thinking", "tool_reference": "name"}
 # Some clients begin a system message with this header, whose value differs in every request.
 BILLING_HEADER = "x-anthropic-billing-header"
 
@@ -33,20 +28,14 @@ def normalise_message(message: Message, as_parts: bool) -> dict[str, Any]:
     # Templates take a tool's result as one string, unless it refers to other tools.
     is_plain_result = role == "tool" and all(part["type"] == "text" for part in parts)
 
-    normal: dict[str, Any] = {"role": role}
-    if not as_parts:
-        normal["content"] = joined_text(parts)
-    elif is_plain_result:
+    normal: dict[str, Any] = {"role": role, "content": parts if as_parts else joined_text(parts)}
+    if as_parts and is_plain_result:
         normal["content"] = "\n".join(part["text"] for part in parts)
-    else:
-        normal["content"] = parts
     if role == "assistant":
         normal |= _assistant_fields(message)
     if role == "tool" and "tool_call_id" in message:
         normal["tool_call_id"] = message["tool_call_id"]
-    for key in ("name", "task"):
-        if isinstance(message.get(key), str):
-            normal[key] = message[key]
+    normal |= {key: message[key] for key in ("name", "task") if isinstance(message.get(key), str)}
     if role == "developer":
         normal["tools"] = message.get("tools")
     return normal
@@ -68,10 +57,8 @@ def content_parts(content: Any) -> list[dict[str, str]]:
         text = part.get(TEXT_KEYS[kind])
         if not isinstance(text, str):
             raise DDTreeError(f"its {kind} part has no text in `{TEXT_KEYS[kind]}`")
-        if kind == "tool_reference":
-            parts.append({"type": kind, "name": text})
-        else:
-            parts.append({"type": "text", "text": text})
+        kind = "tool_reference" if kind == "tool_reference" else "text"
+        parts.append({"type": kind, TEXT_KEYS[kind]: text})
     return parts
 
 
@@ -89,10 +76,8 @@ def without_developer_role(messages: Sequence[dict[str, Any]]) -> list[dict[str,
         system = messages[0] | {"role": "system"}
         system.pop("tools", None)
         return [system, *others]
-    texts = []
-    for message in instructions:
-        parts = content_parts(message["content"])
-        texts.append("\n".join(part["text"] for part in parts if "text" in part))
+    contents = (content_parts(message["content"]) for message in instructions)
+    texts = ("\n".join(part["text"] for part in parts if "text" in part) for parts in contents)
     return [{"role": "system", "content": "\n\n".join(text for text in texts if text)}, *others]
 
 
@@ -143,17 +128,12 @@ def _normalise_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
         return call
     arguments = function.get("arguments")
     if isinstance(arguments, str):
-        try:
+        with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
     # A model may once have written broken arguments. The server went on with none, so this does too.
-    if not isinstance(arguments, Mapping):
-        arguments = {}
+    arguments = arguments if isinstance(arguments, Mapping) else {}
     # Some templates print a call as JSON, so its keys take the endpoint's order.
     normal = {"id": call["id"]} if "id" in call else {}
-    normal["function"] = {"arguments": arguments} | {
-        key: function[key] for key in function if key != "arguments"
-    }
+    normal["function"] = {"arguments": None, **function} | {"arguments": arguments}
     normal["type"] = call.get("type", "function")
     return normal | {key: value for key, value in call.items() if key not in normal}

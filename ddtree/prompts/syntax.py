@@ -66,13 +66,13 @@ def _names_of_the_conversation(root: nodes.Template) -> set[str]:
 
 def _parameters_given(root: nodes.Template, macro: nodes.Macro, paths: set[str]) -> set[str]:
     """The parameters of `macro` to which some call passes one of `paths`."""
-    found = set()
+    parameters = set()
     for call in root.find_all(nodes.Call):
         if _path(call.node) == macro.name:
             given = {parameter.name: value for parameter, value in zip(macro.args, call.args, strict=False)}
             given |= {keyword.key: keyword.value for keyword in call.kwargs}
-            found |= {name for name, value in given.items() if _path(value) in paths}
-    return found
+            parameters |= {name for name, value in given.items() if _path(value) in paths}
+    return parameters
 
 
 def _path(node: nodes.Node | None) -> str:

@@ -14,8 +14,6 @@ from .syntax import TemplateSyntax, read_syntax
 # transformers acts on these arguments itself, whatever the template reads.
 APPLIED_BY_TRANSFORMERS = {"add_generation_prompt", "continue_final_message", "chat_template"}
 THINKING_SWITCHES = {"enable_thinking", "reasoning_effort"}
-# These keys reach the template under another name.
-RENAMED_KEYS = {"refusal"}
 
 
 def render(
@@ -86,7 +84,7 @@ def _conversation(messages: Sequence[Message], syntax: TemplateSyntax) -> list[d
             normal = normalise_message(message, syntax.loops_over_content)
         except DDTreeError as error:
             raise DDTreeError(f"message {number}: {error}") from None
-        for key in sorted(message.keys() - normal.keys() - RENAMED_KEYS):
+        for key in sorted(message.keys() - normal.keys() - {"refusal"}):  # That became the content.
             if message[key] and (key in syntax.message_keys or key == "function_call"):
                 cause = f"`{key}` in a message from the {message['role']} is left out, as vLLM leaves it out"
                 warnings.warn(cause, stacklevel=1)

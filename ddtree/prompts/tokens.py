@@ -69,9 +69,7 @@ def _check_text(text: str, tokenizer: Any, max_length: int) -> None:
     characters = 8 * max_length
     while 0 < characters < len(text):
         if len(tokenizer.encode(text[:characters])) > max_length + CUT_TOKENS:
-            raise DDTreeError(
-                f"{len(text):,} characters leave no room in the target's context of {max_length}"
-            )
+            raise DDTreeError(f"{len(text):,} characters leave no room in a context of {max_length} tokens")
         characters *= 4
 
 

@@ -79,10 +79,8 @@ class Transcriber:
         """What the model wrote, which is what the template adds to the prompt when it is given the answer."""
         prompt = self._render(messages)
         whole = self._render([*messages, answer], add_generation_prompt=False)
-        probed = self._render(
-            [*messages, {"role": "assistant", "content": PROBE}], add_generation_prompt=False
-        )
-        ending = probed.partition(PROBE)[2]
+        probe = {"role": "assistant", "content": PROBE}
+        ending = self._render([*messages, probe], add_generation_prompt=False).partition(PROBE)[2]
         content = joined_text(answer["content"] or answer.get("refusal"))
         if whole.startswith(prompt) and _holds_answer(whole[len(prompt) :], answer):
             written = whole[len(prompt) :]
@@ -96,9 +94,7 @@ class Transcriber:
 
         thought = _reasoning(answer).strip()
         if thought and thought in written and not content and not answer.get("tool_calls"):
-            return self.tokenize(
-                written[: written.index(thought) + len(thought)]
-            )  # It was cut in mid-thought.
+            return self.tokenize(written[: written.index(thought) + len(thought)])  # cut in mid-thought
         if not written.endswith(ending):
             return self.tokenize(written)  # A tool call may have an end of its own.
         # The model stops at the ending's first token, and the rest is the template's.
@@ -121,9 +117,7 @@ def shared_length(first: Any, second: Any) -> int:
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:
-    return {
-        number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special
-    }
+    return {n: token.content for n, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
 def is_plain(answer: Message) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 from .dialects import anthropic, responses
 from .dialects.conversation import read_message
-from .envelopes import Entry, objects_in
-from .fault import LeftOut
-from .row import Row, is_blank, is_token_ids, read_cell, read_list
+from .envelopes import Entry
+from .faults import LeftOut
+from .row import Row, is_blank, is_token_ids, objects_in, read_cell, read_list
 
 ANSWER_TOKENS = ("output_token_ids", "completion_token_ids", "response_token_ids")
 REPLIES = ("response", "response_body", "completion")  # These are a model's, and the others may be a set's.
@@ -36,16 +36,15 @@ def answer_field(row: Row) -> str | None:
 
 
 def logged_answer(entry: Entry, name: str) -> LoggedAnswer:
-    value = entry.row.get(name)
+    value = entry.get(name)
     if name in ANSWER_TOKENS:
         value = read_list(name, value)
     elif isinstance(value, str) and value.lstrip().startswith(("{", "[{")):
         parsed = read_cell(value)
-        if SERVER_JSON.search(value) or (entry.request and isinstance(parsed, str)):
-            if isinstance(parsed, str):
-                raise LeftOut(f"`{name}` is JSON that is cut short")
-            value = parsed
-    return _answer_in(name, value, is_cut(entry.row.values) if name in REPLIES else ended_early(entry.row))
+        if isinstance(parsed, str) and (entry.enveloped or SERVER_JSON.search(value)):
+            raise LeftOut(f"`{name}` is JSON that is cut short")
+        value = parsed if SERVER_JSON.search(value) else value
+    return _answer_in(name, value, is_cut(entry.values) if name in REPLIES else ended_early(entry))
 
 
 def ended_early(row: Row) -> bool:
@@ -55,16 +54,14 @@ def ended_early(row: Row) -> bool:
 
 def is_cut(holder: dict[str, Any]) -> bool:
     """Whether a row, a response or a choice says that its answer was cut. One that failed is left out."""
-    for key in ("finish_reason", "stop_reason", "status", "status_code"):
-        if holder.get(key) in FAILED or (
-            key != "stop_reason" and re.match(r"[45]\d\d", str(holder.get(key)))
-        ):
-            raise LeftOut(f"its `{key}` is {holder[key]}")
+    states = {key: holder.get(key) for key in ("finish_reason", "stop_reason", "status", "status_code")}
+    for key, state in states.items():
+        if state in FAILED or (key != "stop_reason" and re.match(r"[45]\d\d", str(state))):
+            raise LeftOut(f"its `{key}` is {state}")
     if read_cell(holder.get("error")) or holder.get("object") == "error":
         raise LeftOut("it logs an `error`")
-    at_stop_string = holder.get("finish_reason") == "stop" and isinstance(holder.get("stop_reason"), str)
-    has_reason = any(holder.get(key) in CUT for key in ("finish_reason", "stop_reason", "status"))
-    return has_reason or (at_stop_string and bool(holder["stop_reason"]))
+    at_stop_string = states["finish_reason"] == "stop" and isinstance(states["stop_reason"], str)
+    return any(state in CUT for state in states.values()) or (at_stop_string and states["stop_reason"] != "")
 
 
 def _answer_in(name: str, value: Any, cut: bool) -> LoggedAnswer:
@@ -90,8 +87,7 @@ def _answer_in(name: str, value: Any, cut: bool) -> LoggedAnswer:
         case [*_, {"response": dict(response)}]:
             return _answer_in(name, response, cut)  # The last event of a stream of Responses has it all.
         case {"output": list(items)} | ([{"type": "reasoning" | "function_call"}, *_] as items):
-            messages = responses.to_chat(items)
-            if len(messages) == 1:
+            if len(messages := responses.to_chat(items)) == 1:
                 return _answer_in(name, messages[0], cut)
         case [*_, dict(message)] | dict(message) if message.keys() & {"role", "from"}:
             message = read_message([message, *anthropic.to_chat(message)][-1])

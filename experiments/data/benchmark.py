@@ -3,11 +3,8 @@
 import json
 import tempfile
 import time
-import timeit
-from functools import partial
+from itertools import product
 from pathlib import Path
-
-from tabulate import tabulate
 
 from .load import load_examples
 from .settings import DataSettings
@@ -22,18 +19,13 @@ FORMS = {  # what comes before, in and after the rows
 
 
 def main() -> None:
-    lines = []
     with tempfile.TemporaryDirectory() as folder:
-        for form, (start, row, end) in FORMS.items():
+        for (form, (start, row, end)), rows in product(FORMS.items(), ROWS):
             file = Path(folder, f"prompts.{form}")
-            read = partial(load_examples, DataSettings(path=str(file)))
-            seconds = []
-            for rows in ROWS:
-                file.write_text(start + row * rows + end)
-                timer = timeit.Timer(read, "import gc; gc.enable()", time.process_time)
-                seconds.append(min(timer.repeat(2, 1)))
-            lines.append([form, *seconds, seconds[1] / seconds[0]])
-    print(tabulate(lines, ["form", *(f"CPU s, {rows:,} rows" for rows in ROWS), "ratio"], floatfmt=".2f"))
+            file.write_text(start + row * rows + end)
+            began = time.process_time()
+            load_examples(DataSettings(path=str(file)))
+            print(f"{form}: {rows:,} rows in {time.process_time() - began:.2f} s of CPU")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from ddtree.errors import DDTreeError
@@ -14,8 +15,8 @@ from ddtree.prompts.turns import PROBE, Transcriber, TurnPrompt, is_plain, share
 from ddtree.sampling import SamplingParams
 
 from .answers import LoggedAnswer
-from .envelopes import objects_in
 from .example import Example
+from .row import objects_in
 
 START_CHARS = 400
 KEY_CHARS = 20
@@ -33,7 +34,6 @@ class Request:
     start: str = ""  # how the user's last words begin
     dialect: str = ""
     conversation: str = ""  # as in `Example`
-    cache_salt: str | None = None
     # A logged conversation's prompt starts with `shared` tokens of the turn before: its prompt and answer.
     earlier: "Request | None" = field(default=None, repr=False, compare=False)
     shared: int = 0
@@ -54,6 +54,17 @@ class Request:
             ids[turn.shared :] = turn.new_ids if turn is self else turn.new_ids + (turn.answer or [])
         return ids
 
+    @property
+    def content(self) -> list[Any]:
+        """What decides its results, in the form that stored runs hold a digest of."""
+        is_bare = not (self.sampling or self.answer)
+        return self.new_ids if is_bare else [self.new_ids, dict(self.sampling), self.answer]
+
+    @cached_property
+    def logged_digest(self) -> str:
+        """What the recording of its prompt and logged answer is named by."""
+        return sha256_of([self.ids, "logged", self.answer])[:KEY_CHARS]
+
     def params(self, run: SamplingParams) -> SamplingParams:
         """The run's settings, with the row's own in their place."""
         return replace(run, **self.sampling) if self.sampling else run
@@ -68,16 +79,28 @@ class Encoder:
     vocab_size: int
     max_length: int
 
-    def request(self, example: Example) -> Request:
-        """That of its last turn."""
-        return self.requests(example)[-1]
-
     def requests(self, example: Example, max_prompt: int | None = None) -> list[Request]:
         """One for each logged turn, or else one. They stop at a prompt of more than `max_prompt` tokens."""
         requests: list[Request] = []
         try:
-            for request in self._requests(example, max_prompt):
-                requests.append(request)
+            # A bad setting is refused now, while its row is known.
+            params = SamplingParams(**{"max_tokens": self.max_length, **example.settings.sampling})
+            highest = max([0, *(params.stop_token_ids or ()), *(params.logit_bias or ())])
+            if highest >= self.vocab_size:
+                raise DDTreeError(f"its settings name token {highest}, which the target doesn't have")
+            key = sha256_of([example.prompt, example.tools])[:KEY_CHARS]
+            answers = list(example.answers.values()) or [None]
+            for prompt, logged in zip(self._prompts(example, max_prompt), answers, strict=False):
+                length = prompt.kept + len(prompt.added)
+                if max_prompt and length > max_prompt:
+                    break
+                answer = self._answer_ids(example, prompt, logged) if logged else []
+                if requests and length + len(answer) > self.max_length:
+                    cause = f"turns from {len(requests) + 1} on are left out, being past the target's context"
+                    warnings.warn(f"{example.origin}: {cause}", stacklevel=1)
+                    break
+                earlier = requests[-1] if requests else None
+                requests.append(self._request(example, key, prompt, answer, earlier))
         except DDTreeError as error:
             turn = f", turn {len(requests) + 1}" if requests else ""
             raise DDTreeError(f"{example.origin}{turn}: {error}") from None
@@ -85,77 +108,62 @@ class Encoder:
 
     def warn_of_rendered_text(self, examples: Sequence[Example]) -> None:
         """Text that has been through the template once is about to go through it again."""
-        wrapped = (
-            example for example in examples if example.dialect == "table" and objects_in(example.prompt)
-        )
-        if rendered := [example for example in wrapped if self._markers.search(_last_words(example.prompt))]:
+        wrapped = [each for each in examples if each.dialect == "table" and objects_in(each.prompt)]
+        if rendered := [each for each in wrapped if self._markers.search(_last_words(each.prompt))]:
             more = f" and {len(rendered) - 1:,} more" if len(rendered) > 1 else ""
-            cause = "the text holds the chat template's markers, and gets the template again"
-            warnings.warn(
-                f"{rendered[0].origin}{more}: {cause}; data.chat=false passes it as it is", stacklevel=1
-            )
+            cause = "the text holds the chat template's markers; data.chat=false passes it as it is"
+            warnings.warn(f"{rendered[0].origin}{more}: {cause}", stacklevel=1)
 
-    def _requests(self, example: Example, max_prompt: int | None) -> Iterator[Request]:
-        if sampling := example.settings.sampling:
-            # A bad value is refused now, while its row is known.
-            params = SamplingParams(**{"max_tokens": self.max_length, **sampling})
-            tokens = [*(params.stop_token_ids or ()), *(params.logit_bias or ())]
-            if tokens and max(tokens) >= self.vocab_size:
-                raise DDTreeError(f"its settings name token {max(tokens)}, which the target doesn't have")
-        key = sha256_of([example.prompt, example.tools])[:KEY_CHARS]
-        base = Request(example.source, [], 1, sampling, None, example.fields, key, dialect=example.dialect)
-        base = replace(base, conversation=example.conversation, cache_salt=example.cache_salt)
-        answers = [answer for _, answer in example.logged_turns] or [None]
-        earlier = None
-        for turn, (prompt, logged) in enumerate(
-            zip(self._prompts(example, max_prompt), answers, strict=False)
-        ):
-            length = prompt.kept + len(prompt.added)
-            if max_prompt and length > max_prompt:
-                return
-            answer = self._answer_ids(example, prompt, logged) if logged else []
-            if earlier and length + len(answer) > self.max_length:
-                cause = f"turns from {turn + 1} on are left out, being past the target's context"
-                return warnings.warn(f"{example.origin}: {cause}", stacklevel=1)
-            if prompt.added or not earlier:
-                check_ids(prompt.added, self.vocab_size, self.max_length)
-            if (total := length + len(answer)) > self.max_length:
-                raise DDTreeError(f"with its answer it has {total} tokens; the context has {self.max_length}")
-            repeated = 0  # of the earlier answer's tokens
-            if earlier and prompt.kept == earlier.shared + len(earlier.new_ids):
-                repeated = shared_length(earlier.answer, prompt.added)
-            start = _last_words(prompt.context or example.prompt) or self._decode(prompt.added[:START_CHARS])
-            request = replace(base, new_ids=prompt.added[repeated:], answer=answer or None, earlier=earlier)
-            request = replace(request, shared=prompt.kept + repeated, start=start[:START_CHARS])
-            yield (earlier := replace(request, turn=turn + 1, key=f"{key}-{turn + 1}") if turn else request)
+    def _request(
+        self, example: Example, key: str, prompt: TurnPrompt, answer: list[int], earlier: Request | None
+    ) -> Request:
+        if prompt.added or not earlier:
+            check_ids(prompt.added, self.vocab_size, self.max_length)
+        if (total := prompt.kept + len(prompt.added) + len(answer)) > self.max_length:
+            raise DDTreeError(f"with its answer it has {total} tokens; the context has {self.max_length}")
+        repeated = 0  # of the earlier answer's tokens
+        if earlier and prompt.kept == earlier.shared + len(earlier.new_ids):
+            repeated = shared_length(earlier.answer, prompt.added)
+        ids = prompt.added[:START_CHARS]
+        start = _last_words(prompt.context or example.prompt)
+        start = start or (self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids)))
+        return Request(
+            example.source,
+            prompt.added[repeated:],
+            turn=earlier.turn + 1 if earlier else 1,
+            sampling=example.settings.sampling,
+            answer=answer or None,
+            fields=example.fields,
+            key=f"{key}-{earlier.turn + 1}" if earlier else key,
+            start=start[:START_CHARS],
+            dialect=example.dialect,
+            conversation=example.conversation,
+            earlier=earlier,
+            shared=prompt.kept + repeated,
+        )
 
     def _transcriber(self, example: Example) -> Transcriber:
         arguments = {**self.template_kwargs, "tools": example.tools, **example.settings.encoding}
-        arguments["dialect"] = example.dialect
         if example.dialect == "responses":
             arguments["add_special_tokens"] = True  # as vLLM does at this endpoint, even after the template
-        return Transcriber(self.tokenizer, arguments, self.max_length)
+        return Transcriber(self.tokenizer, arguments | {"dialect": example.dialect}, self.max_length)
 
     def _prompts(self, example: Example, max_prompt: int | None) -> list[TurnPrompt]:
         whole: Any = example.prompt
-        ends = [end for end, _ in example.logged_turns] or [len(whole)]
+        ends = list(example.answers) or [len(whole)]
         messages = objects_in(whole)
         if len(ends) > 1 and not messages:
-            return [TurnPrompt(a, whole[a:b], []) for a, b in zip([0, *ends], ends, strict=False)]
+            return [TurnPrompt(a, whole[a:b], []) for a, b in pairwise([0, *ends])]
         if len(ends) > 1 and not example.settings.kept_tokens and not example.settings.ends_open:
             return self._transcriber(example).prompts(whole, ends)
         limit = 0 if max_prompt else self.max_length
-        return [
-            TurnPrompt(0, self._prompt_ids(example, whole[:end], limit), whole[:end] if messages else [])
-            for end in ends
-        ]
+        return [TurnPrompt(0, self._prompt_ids(example, whole[:end], limit), messages[:end]) for end in ends]
 
     def _prompt_ids(self, example: Example, prompt: Any, max_length: int) -> list[int]:
         settings = example.settings
         kept = self.max_length - 1 if settings.kept_tokens == -1 else settings.kept_tokens
-        ids = encode(
-            prompt, self.tokenizer, 0 if kept else max_length, **self._transcriber(example).arguments
-        )
+        arguments = self._transcriber(example).arguments
+        ids = encode(prompt, self.tokenizer, 0 if kept else max_length, **arguments)
         if kept is None or len(ids) <= kept or settings.truncation_side == "right":
             return ids[:kept]
         # vLLM keeps the tokens that the tokenizer put first.
@@ -181,9 +189,6 @@ class Encoder:
             raise DDTreeError("the logged answer is empty")
         check_ids(ids, self.vocab_size, len(ids) + 1)
         return ids
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids)) if self.tokenizer else " ".join(map(str, ids))
 
     @cached_property
     def _markers(self) -> re.Pattern[str]:

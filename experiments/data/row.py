@@ -9,22 +9,14 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from . import limits
-from .fault import Fault
+from .faults import Fault, check_row_size
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 TOKEN_IDS = ("prompt_token_ids", "input_ids", "token_ids")
+QUESTIONS = ("question", "problem", "instruction", "problem_statement", "query")
+LAST_RESORTS = (["text"], ["input"], ["contents"])  # Alpaca's `text` holds the answer too.
 # Without data.field, the first group that a row has gives its prompt. Within a group, none outranks another.
-PROMPT_GROUPS = (
-    CONVERSATIONS,
-    ("turns",),
-    ("prompt",),
-    ("question", "problem", "instruction", "problem_statement", "query"),
-    TOKEN_IDS,
-    ("text",),  # In Alpaca it holds the answer too.
-    ("input",),
-    ("contents",),  # Gemini's conversations
-)
+PROMPT_GROUPS = (CONVERSATIONS, ["turns"], ["prompt"], QUESTIONS, TOKEN_IDS, *LAST_RESORTS)
 PROMPT_FIELDS = list(dict.fromkeys(["prompt", *(name for group in PROMPT_GROUPS for name in group)]))
 # An object such as {"data": [...]} stands for the rows in it.
 WRAPPERS = ("data", "rows", "items", "examples", "prompts", "questions")
@@ -36,6 +28,7 @@ ROLES = {
 }
 # `datasets` writes a list into a CSV cell as NumPy prints it, with no commas and with long ones cut short.
 NUMPY_LIST = re.compile(r"""\barray\(|^\[\s*\d+\s+\d|[}'"]\s+[{'"]""")
+CHOOSE = "choose one with data.field"
 
 
 @lru_cache(maxsize=4096)  # Rows repeat their names.
@@ -46,9 +39,7 @@ def plain_key(key: str) -> str:
 
 def is_blank(value: Any) -> bool:
     """Exports fill the fields that a row lacks with nulls, empty text or empty lists."""
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value == [] or value == {}
+    return not value.strip() if isinstance(value, str) else value in (None, [], {})
 
 
 def is_message(value: Any) -> bool:
@@ -61,6 +52,10 @@ def is_message(value: Any) -> bool:
 
 def is_token_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+
+
+def objects_in(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def words(text: str) -> tuple[str, ...]:
@@ -81,7 +76,7 @@ class Row:
             return self.values[name]
         keys = self.keys.get(plain_key(name), [])
         if len(keys) > 1:
-            raise Fault(f"the row has both `{keys[0]}` and `{keys[1]}`; choose one with data.field")
+            raise Fault(f"the row has both `{keys[0]}` and `{keys[1]}`; {CHOOSE}")
         if keys:
             return self.values[keys[0]]
         outer, dot, inner = name.partition(".")
@@ -101,17 +96,12 @@ class Row:
         if isinstance(self.values.get("text"), dict) and "input" in present:
             present.remove("text")  # In the Responses API it holds settings.
         for group in PROMPT_GROUPS:
-            if not present.isdisjoint(group):
-                names = [name for name in group if name in present]
-                first = names[0]
-                if rivals := [name for name in names[1:] if self.get(name) != self.get(first)]:
-                    raise Fault(f"the row has both `{first}` and `{rivals[0]}`; choose one with data.field")
-                return first
-        if self.has_prompt_field():
-            raise Fault("the prompt is empty")
-        raise Fault(
-            f"the row has no `prompt`, only {self.listing()}; name the prompt's field with data.field"
-        )
+            if names := [name for name in group if name in present]:
+                if rivals := [name for name in names[1:] if self.get(name) != self.get(names[0])]:
+                    raise Fault(f"the row has both `{names[0]}` and `{rivals[0]}`; {CHOOSE}")
+                return names[0]
+        missing = f"the row has no `prompt`, only {self.listing()}; name the prompt's field with data.field"
+        raise Fault("the prompt is empty" if self.has_prompt_field() else missing)
 
     def listing(self) -> str:
         return ", ".join(f"`{key[:40]}`" for key in list(self.values)[:12]) or "{}"
@@ -121,20 +111,16 @@ def read_cell(cell: Any) -> Any:
     """The value that a table's cell spells in JSON or, as pandas saves it, in Python. Other text is kept."""
     if not isinstance(cell, str):
         return cell
-    value: Any = cell
     try:
         value = json.loads(cell.lower() if cell in ("TRUE", "FALSE") else cell)  # as spreadsheets spell them
     except (ValueError, RecursionError):
-        with (
-            suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
-            warnings.catch_warnings(),
-        ):
+        value = cell
+        with suppress(Exception), warnings.catch_warnings():  # Any text may come, and fail in any way.
             warnings.simplefilter("ignore")  # Python warns of odd escapes in the cell.
-            literal = ast.literal_eval(cell.strip())
             # Python would read NumPy's ['a' 'b'] as ['ab'], so the value must print as the cell does.
-            if repr(literal) == cell.strip():
+            if repr(literal := ast.literal_eval(cell.strip())) == cell.strip():
                 value = json.loads(json.dumps(literal))
-    limits.check_row_size(value)
+    check_row_size(value)
     return value
 
 

@@ -1,8 +1,9 @@
 """The benchmarks that load by name from the Hugging Face hub."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from ddtree.errors import DDTreeError
 from ddtree.hub import hub_fault
@@ -12,8 +13,7 @@ CODE = "Complete this Python function so that it does what its docstring says:\n
 ISSUE = "Here is an issue from a software project:\n{}\nExplain its cause and write a fix."
 
 
-@dataclass(frozen=True)
-class DataSet:
+class DataSet(NamedTuple):
     hub_id: str
     config: str | None
     split: str
@@ -35,31 +35,24 @@ SETS = {
 
 
 def set_rows(name: str) -> Iterator[tuple[str, Any]]:
-    """Each row of the set, with its field reworded, after its place."""
+    """Each row of the set, with its field reworded, after its number."""
     from datasets import load_dataset  # slow to import
 
     chosen = SETS[name]
     try:
         rows = load_dataset(chosen.hub_id, chosen.config, split=chosen.split)
     except Exception as error:  # The clients' errors share no base class.
-        raise DDTreeError(f"can't load {chosen.hub_id}: {_remedy(error, chosen)}") from error
+        # `datasets` reports a refusal as a missing file, and keeps the hub's error only as its context.
+        link: BaseException | None = error
+        while link is not None and not isinstance(link, HfHubHTTPError | LocalEntryNotFoundError):
+            link = link.__context__
+        arguments = ", ".join(repr(name) for name in (chosen.hub_id, chosen.config) if name)
+        raise DDTreeError(
+            f"can't load {chosen.hub_id}: {hub_fault(link or error)}. To go on without the hub, set "
+            "data.path to your own prompts, or to the file that this writes on another machine: "
+            f"datasets.load_dataset({arguments}, split={chosen.split!r}).to_json('prompts.jsonl')"
+        ) from error
     for number, row in enumerate(rows, 1):
         if chosen.wording and row.get(chosen.field):
             row[chosen.field] = chosen.wording.format(row[chosen.field])
         yield f"row {number}", row
-
-
-def _remedy(error: Exception, chosen: DataSet) -> str:
-    """Why a download failed, and the ways on."""
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-
-    # `datasets` reports a refusal as a missing file, and keeps the hub's error only as its context.
-    link: BaseException | None = error
-    while link is not None and not isinstance(link, HfHubHTTPError | LocalEntryNotFoundError):
-        link = link.__context__
-    arguments = ", ".join(repr(name) for name in (chosen.hub_id, chosen.config) if name)
-    export = f"datasets.load_dataset({arguments}, split={chosen.split!r}).to_json('prompts.jsonl')"
-    return (
-        f"{hub_fault(link or error)}. To go on without the hub, set data.path to your own prompts, "
-        f"or to the file that this writes on another machine: {export}"
-    )

@@ -63,6 +63,4 @@ class DataSettings(BaseModel):
 
 
 def _as_list(names: str | list[str] | None) -> list[str]:
-    if isinstance(names, str):
-        return [names]
-    return names or []
+    return [names] if isinstance(names, str) else names or []

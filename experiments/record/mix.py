@@ -45,8 +45,8 @@ def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sour
         queue += [((rank + 0.5) / source.weight, example) for rank, example in enumerate(examples)]
     queue.sort(key=lambda entry: entry[0])
     # A request with a salt has asked to share nothing with others, and all share a head or a drafter.
-    if not mix.salted and (salted := sum(bool(example.cache_salt) for _, example in queue)):
-        queue = [(rank, example) for rank, example in queue if not example.cache_salt]
+    if not mix.salted and (salted := sum(example.is_salted for _, example in queue)):
+        queue = [(rank, example) for rank, example in queue if not example.is_salted]
         rule = f"have a cache_salt, and are left out unless {group}.salted=true"
         if not queue:
             raise DDTreeError(f"all rows of {group}.{key} {rule}")
@@ -59,7 +59,7 @@ def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sour
     for _, example in queue:
         taken.append(example)
         requests += (fitting := encoder.requests(example, mix.max_prompt_tokens))
-        too_long += max(len(example.logged_turns), 1) - len(fitting)
+        too_long += max(len(example.answers), 1) - len(fitting)
         if len(requests) >= mix.prompts:
             break
     del requests[mix.prompts :]
@@ -67,7 +67,7 @@ def mix_prompts(mix: PromptMix, group: str, settings: Settings, key: str = "sour
         raise DDTreeError(f"{group}.{key} hold no prompt of at most {mix.max_prompt_tokens} tokens")
 
     encoder.warn_of_rendered_text(taken)
-    announce(requests, cut_turns=sum(example.cut_turns for example in taken if example.logged_turns))
+    announce(requests, cut_turns=sum(example.cut_turns for example in taken if example.answers))
     if cut := sum(len(request.answer or ()) > mix.max_tokens for request in requests):
         print(f"         {cut:,} answers are cut to {group}.max_tokens={mix.max_tokens}")
     if too_long:
@@ -79,8 +79,7 @@ def conversations(requests: Sequence[Request]) -> list[list[int]]:
     """The requests' indices by conversation, in the order of their prompts, which no shuffle changes."""
 
     def text_of(request: Request) -> tuple[list[int], int]:
-        prompt = request.ids
-        return prompt + (request.answer or []), len(prompt)
+        return request.ids + (request.answer or []), request.shared + len(request.new_ids)
 
     groups = group_conversations(requests, text_of, [request.conversation for request in requests])
     return sorted(groups, key=lambda group: requests[group[0]].ids)
@@ -93,12 +92,4 @@ def conversation_numbers(requests: Sequence[Request]) -> list[int]:
 
 
 def mix_digest(requests: Sequence[Request]) -> str:
-    """Stored runs hold this, so a request with no settings and no answer counts by its ids alone."""
-    return sha256_of(
-        [
-            [request.ids, dict(request.sampling), request.answer]
-            if request.sampling or request.answer
-            else request.ids
-            for request in requests
-        ]
-    )
+    return sha256_of([request.content for request in requests])

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, count
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,10 @@ from ddtree.errors import DDTreeError
 from ddtree.experiments.data import DataSettings, Encoder, Example, Request, load_examples
 from ddtree.experiments.harness.redact import redact
 from ddtree.files import read_stored, sha256_of, write_stored
-from ddtree.hub import CONFIG_FILES, locate, read_json
 from ddtree.prompts import load_tokenizer
 from ddtree.sampling import SamplingParams
 
-from .backend import Backend, with_seed
+from .backend import Backend, text_config, with_seed
 
 ANSWER_FORMAT = 1
 SHOWN_PROMPTS = 3
@@ -34,16 +33,11 @@ class SavedAnswer:
 
 def make_encoder(target: str, data: DataSettings) -> Encoder:
     """It reads the checkpoint's config and tokenizer, and no weights."""
-    config = read_json(locate(target, CONFIG_FILES) / "config.json")
-    text_config = config.get("text_config") or config
-    if missing := {"vocab_size", "max_position_embeddings"} - text_config.keys():
+    config = text_config(target)
+    if missing := {"vocab_size", "max_position_embeddings"} - config.keys():
         raise DDTreeError(f"the config.json of {target} has no {min(missing)}")
-    return Encoder(
-        tokenizer=load_tokenizer(target),
-        template_kwargs=data.chat_template_kwargs,
-        vocab_size=text_config["vocab_size"],
-        max_length=text_config["max_position_embeddings"],
-    )
+    sizes = config["vocab_size"], config["max_position_embeddings"]
+    return Encoder(load_tokenizer(target), data.chat_template_kwargs, *sizes)
 
 
 @dataclass(frozen=True)
@@ -72,10 +66,8 @@ class Workload:
         content = []
         for example, requests in zip(self.examples, self.known, strict=True):
             for request in requests:
-                # Stored runs hold this digest, so a request with no settings and no answer adds neither.
-                logged = (
-                    [dict(request.sampling), request.answer] if request.sampling or request.answer else []
-                )
+                # Stored runs hold this digest, so a request adds only what it has.
+                logged = request.content[1:] if request.sampling or request.answer else []
                 shared = [request.shared] if request.shared else []
                 content.append([request.new_ids, example.later_turns, *logged, *shared])
         return sha256_of(content)
@@ -84,26 +76,25 @@ class Workload:
         self, backend: Callable[[], Backend], params: SamplingParams, folder: Path
     ) -> list[Request]:
         """Each example's turns in order. The answers between them are kept in `folder`."""
-        examples = list(self.examples)
         conversations = [list(requests) for requests in self.known]
-        for turn in count(1):
-            going_on = [index for index, example in enumerate(examples) if example.later_turns]
-            if not going_on:
-                break
-            files = {index: folder / f"{index:06d}-{turn}.json" for index in going_on}
-            unanswered = {
-                file: conversations[index][-1] for index, file in files.items() if not file.exists()
-            }
-            if unanswered:
+        histories: list[Any] = [example.prompt for example in self.examples]
+        for turn in range(1, 1 + max(len(example.later_turns) for example in self.examples)):
+            going_on = [n for n, example in enumerate(self.examples) if len(example.later_turns) >= turn]
+            files = {n: folder / f"{n:06d}-{turn}.json" for n in going_on}
+            if unanswered := [n for n in going_on if not files[n].exists()]:
                 print(f"answering turn {turn} of {len(unanswered)} conversations by plain decoding")
-                _answer(unanswered, backend(), params)
-            for index, file in files.items():
-                answer = read_stored(file, SavedAnswer, ANSWER_FORMAT)
-                examples[index] = _after(examples[index], answer.text)
-                origin = f"{examples[index].origin}, turn {turn + 1}"
-                request = self.encoder.request(replace(examples[index], origin=origin))
-                key = f"{conversations[index][0].key}-{turn + 1}"
-                conversations[index].append(replace(request, turn=turn + 1, key=key))
+                asked = [conversations[n][-1] for n in unanswered]
+                drawn = [with_seed(request.params(params)) for request in asked]
+                for index, _, text in backend().continuations([request.ids for request in asked], drawn):
+                    write_stored(files[unanswered[index]], SavedAnswer(text), ANSWER_FORMAT)
+            for n in going_on:
+                example, answer = self.examples[n], read_stored(files[n], SavedAnswer, ANSWER_FORMAT).text
+                question = {"role": "user", "content": example.later_turns[turn - 1]}
+                histories[n] = [*histories[n], {"role": "assistant", "content": answer}, question]
+                origin = f"{example.origin}, turn {turn + 1}"
+                (request,) = self.encoder.requests(replace(example, prompt=histories[n], origin=origin))
+                key = f"{conversations[n][0].key}-{turn + 1}"
+                conversations[n].append(replace(request, turn=turn + 1, key=key))
         return [request for conversation in conversations for request in conversation]
 
 
@@ -145,17 +136,3 @@ def _warn_of_repeats(requests: Sequence[Request]) -> None:
 
 def _quoted(start: str) -> str:
     return json.dumps(redact(start)[:SHOWN_CHARS], ensure_ascii=False)
-
-
-def _answer(requests: dict[Path, Request], backend: Backend, params: SamplingParams) -> None:
-    files = list(requests)
-    prompts = [request.ids for request in requests.values()]
-    each = [with_seed(request.params(params)) for request in requests.values()]
-    for index, output in backend.continuations(prompts, each):
-        write_stored(files[index], SavedAnswer(output.text), ANSWER_FORMAT)
-
-
-def _after(example: Example, answer: str) -> Example:
-    history: list[Any] = list(example.prompt)
-    history += [{"role": "assistant", "content": answer}, {"role": "user", "content": example.later_turns[0]}]
-    return replace(example, prompt=history, later_turns=example.later_turns[1:])

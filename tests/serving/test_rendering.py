@@ -193,7 +193,7 @@ def endpoints(tmp_path_factory):
 
 def from_log(folder, tokenizer, url, body):
     examples = load(write_jsonl(folder / "log.jsonl", [{"url": url, "body": body}]), row_settings=True)
-    return [Encoder(tokenizer, {}, VOCAB, CONTEXT).request(example).ids for example in examples]
+    return [Encoder(tokenizer, {}, VOCAB, CONTEXT).requests(example)[0].ids for example in examples]
 
 
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)

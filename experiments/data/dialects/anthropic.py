@@ -2,47 +2,44 @@
 
 from typing import Any
 
-from ddtree.prompts import BILLING_HEADER
+from ddtree.prompts.messages import BILLING_HEADER
 
-from ..envelopes import Entry, objects_in
-from ..fault import Fault
-from ..row import read_cell, words
-from ..settings import DataSettings
-from .base import Dialect, Reading
-from .conversation import read_messages, read_tools
+from ..envelopes import Entry
+from ..faults import Fault
+from ..row import objects_in, read_cell
+from .conversation import Reading, read_messages, read_tools
 
 OWN_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 OWN_KEYS = ("thinking", "output_config", "stop_sequences", "anthropic_version")
-KEYS = words("system anthropic_version thinking.type thinking.display tool_choice.disable_parallel_tool_use")
-RENAMED = {"output_config.effort": "reasoning_effort", "tool_choice.type": "tool_choice"}
+KEYS = dict.fromkeys(["system", "anthropic_version", "thinking.type", "thinking.display"])
+KEYS |= {"output_config.effort": "reasoning_effort", "tool_choice.type": "tool_choice"}
+KEYS |= {"tool_choice.disable_parallel_tool_use": None}
 
 
 def matches(entry: Entry) -> bool:
-    row, messages = entry.row, entry.objects
+    messages, system = entry.objects, entry.get("system")
     is_chat = any("tool_calls" in item or item.get("role") in ("tool", "developer") for item in messages)
     if entry.field != "messages" or is_chat or not all("content" in item for item in messages):
         return False
     blocks = [block for message in messages for block in objects_in(message["content"])]
     has_blocks = any(block.get("type") in OWN_BLOCKS for block in blocks)
-    has_tools = any("input_schema" in tool for tool in read_tools(row) or ())
-    system = row.get("system")
-    has_system = bool(objects_in(system) or (isinstance(system, str) and system and "max_tokens" in row.keys))
-    return bool(messages) and (has_blocks or has_tools or has_system or bool(row.filled(OWN_KEYS)))
+    has_tools = any("input_schema" in tool for tool in read_tools(entry) or ())
+    has_system = objects_in(system) or (isinstance(system, str) and system and "max_tokens" in entry.keys)
+    return bool(has_blocks or has_tools or has_system or entry.filled(OWN_KEYS))
 
 
-def read(entry: Entry, data: DataSettings) -> Reading:
-    system = entry.row.get("system")
-    if isinstance(system, str) and system.startswith("[{"):
-        system = read_cell(system)  # a table's cell
-    text = system if isinstance(system, str) else _system_text(objects_in(system))
+def read(entry: Entry) -> Reading:
+    system = entry.get("system")
+    system = read_cell(system) if str(system).startswith("[{") else system  # A table's cell is text.
+    text = system if isinstance(system, str) else _system_text(system)
     messages = [{"role": "system", "content": text}] if text else []
     for message in entry.prompt:
         messages += to_chat(message) if isinstance(message, dict) else [message]
-    thinking = read_cell(entry.row.get("thinking"))
+    thinking = read_cell(entry.get("thinking"))
     is_off = isinstance(thinking, dict) and thinking.get("type") in ("disabled", "between_tools")
-    tools = [_tool(tool) for tool in read_tools(entry.row) or ()]
     settings = {"thinking": ("reasoning_effort", "none")} if is_off else {}
-    return Reading([read_messages(messages)], tools or None, settings)
+    tools = [_tool(tool) for tool in read_tools(entry) or ()]
+    return Reading("anthropic", [read_messages(messages)], tools or None, KEYS, settings)
 
 
 def to_chat(message: dict[str, Any]) -> list[dict[str, Any]]:
@@ -71,7 +68,7 @@ def to_chat(message: dict[str, Any]) -> list[dict[str, Any]]:
     return results if role == "user" and not said["content"] else [*results, said]
 
 
-def _system_text(blocks: list[Any]) -> str:
+def _system_text(blocks: Any) -> str:
     if others := [block.get("type") for block in objects_in(blocks) if block.get("type") != "text"]:
         raise Fault(f"a system message must be text, not {others[0]}")
     texts = (str(block.get("text") or "") for block in objects_in(blocks))
@@ -89,11 +86,8 @@ def _result(block: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(schema := tool.get("input_schema"), dict):
-        if "function" in tool:
-            return tool  # Some proxies log them converted.
+    if isinstance(schema := tool.get("input_schema"), dict):
+        return {"function": tool | {"parameters": schema | {"type": schema.get("type", "object")}}}
+    if "function" not in tool:  # Some proxies log them converted.
         raise Fault(f"the tool {tool.get('name')!r} has no `input_schema`, and vLLM serves no other kind")
-    return {"function": tool | {"parameters": schema | {"type": schema.get("type", "object")}}}
-
-
-DIALECT = Dialect("anthropic", matches, read, KEYS, RENAMED)
+    return tool

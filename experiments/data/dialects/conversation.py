@@ -1,15 +1,14 @@
-"""Conversations in data sets: OpenAI's messages, ShareGPT's and Gemini's."""
+"""What every dialect makes of a row, and messages as OpenAI, ShareGPT and Gemini write them."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ddtree.errors import DDTreeError
 from ddtree.prompts import content_parts
 
-from ..envelopes import Entry
-from ..fault import Fault
-from ..row import ROLES, Row, is_blank, read_cell, read_list
-from ..settings import DataSettings
-from .base import Dialect, Reading
+from ..faults import Fault
+from ..row import ROLES, Row, is_blank, objects_in, read_cell, read_list
 
 ROLE_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text", "parts")
@@ -17,8 +16,17 @@ CONTENT_KEYS = ("content", "value", "text", "parts")
 INSTEAD_OF_CONTENT = ("tool_calls", "function_call", "refusal", "reasoning", "reasoning_content")
 
 
-def read(entry: Entry, data: DataSettings) -> Reading:
-    return Reading([read_messages(entry.prompt)], read_tools(entry.row))
+@dataclass(frozen=True)
+class Reading:
+    dialect: str
+    prompts: list[Any]  # each text, token ids or chat messages; only a completions request has several
+    tools: list[dict[str, Any]] | None = None
+    # The dialect's own keys: each with vLLM's name if it is a setting, or None if it is read or harmless
+    keys: Mapping[str, str | None] = field(default_factory=dict)
+    settings: Mapping[str, tuple[str, Any]] = field(default_factory=dict)  # by key: vLLM's name, its value
+    later_turns: Sequence[str] = ()  # what the user says after each of the model's answers
+    answers: Sequence[range] = ()  # the parts of a prompt of token ids that the model wrote
+    doubts: Sequence[str] = ()
 
 
 def read_messages(items: list[Any]) -> list[dict[str, Any]]:
@@ -35,7 +43,6 @@ def read_message(item: Any) -> dict[str, Any]:
     """The message with OpenAI's keys. `ddtree.prompts` does to it whatever a server would do."""
     if not isinstance(item, dict):
         raise Fault("it must be an object with a `role` and a `content`")
-    keys = {key.lower() for key in item}
     # Tables give each message the keys of all the others, as nulls.
     given = {key.lower(): value for key, value in item.items() if value is not None}
     speaker = str(given.get("role", given.get("from"))).strip().lower()
@@ -44,24 +51,22 @@ def read_message(item: Any) -> dict[str, Any]:
     # ShareGPT's `function` is the result of a call. OpenAI's is left to the template, as vLLM leaves it.
     role = "tool" if speaker == "function" and "role" not in given else ROLES[speaker]
     others = {key: value for key, value in given.items() if key not in (*ROLE_KEYS, *CONTENT_KEYS)}
-    if keys.isdisjoint(CONTENT_KEYS) and others and others.keys().isdisjoint(INSTEAD_OF_CONTENT):
+    has_content = any(key.lower() in CONTENT_KEYS for key in item)
+    if not has_content and others and others.keys().isdisjoint(INSTEAD_OF_CONTENT):
         raise Fault(f"it has no `content`, only {', '.join(f'`{key[:40]}`' for key in others)}")
 
-    contents = [given[key] for key in CONTENT_KEYS if key in given]
     # A template can tell empty content from none, so a blank one is kept as it is.
-    content = min(contents, key=is_blank, default=None)
+    content = min((given[key] for key in CONTENT_KEYS if key in given), key=is_blank, default=None)
     content_parts(content)  # Images and the like are refused here, where the row is known.
     if not is_blank(calls := others.pop("tool_calls", None)):
         calls = read_cell(calls)
         others["tool_calls"] = calls if isinstance(calls, list) else [calls]
-        if not all(isinstance(call, dict) for call in others["tool_calls"]):
-            raise Fault("`tool_calls` must be a list of objects")
     return {"role": role, "content": content, **others}
 
 
 def read_tools(row: Row) -> list[dict[str, Any]] | None:
     tools = read_list("tools", row.get("tools"))
-    if not all(isinstance(tool, dict) for tool in tools):
+    if tools != objects_in(tools):
         raise Fault("`tools` must be a list of objects")
     return [_without_padding(tool) for tool in tools] or None
 
@@ -74,6 +79,3 @@ def _without_padding(schema: Any) -> Any:
     if isinstance(properties := cleaned.get("properties"), dict):
         cleaned["properties"] = {name: value for name, value in properties.items() if value is not None}
     return cleaned
-
-
-DIALECT = Dialect("conversation", lambda entry: bool(entry.objects), read)

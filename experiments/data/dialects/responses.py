@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from ..envelopes import Entry, objects_in
-from ..fault import LeftOut
-from ..row import words
+from ..envelopes import Entry
+from ..faults import LeftOut
+from ..row import objects_in, words
 from ..settings import DataSettings
-from .base import Dialect, Reading
-from .conversation import read_messages, read_tools
+from .conversation import Reading, read_messages, read_tools
 
-KEYS = words("instructions truncation include background reasoning.summary text.verbosity")
-RENAMED = {"reasoning.effort": "reasoning_effort", "text.format": "response_format"}
+KEYS = dict.fromkeys(words("instructions truncation include background reasoning.summary text.verbosity"))
+KEYS |= {"reasoning.effort": "reasoning_effort", "text.format": "response_format"}
 # vLLM shows a custom tool as a function of one string, in these words.
 PAYLOAD = {"input": {"type": "string", "description": "The text payload for this tool."}}
 CUSTOM = {"type": "object", "properties": PAYLOAD, "required": ["input"], "additionalProperties": False}
@@ -19,30 +18,29 @@ GRAMMAR = "The `input` argument must match this {} grammar:\n{}"
 
 def matches(entry: Entry) -> bool:
     is_chat = any("tool_calls" in item or "from" in item for item in entry.objects)
-    has_keys = entry.is_request or bool(entry.row.filled(("max_output_tokens", "previous_response_id")))
+    has_keys = entry.is_request or bool(entry.filled(("max_output_tokens", "previous_response_id")))
     has_marks = has_keys or any("type" in item for item in entry.objects)
-    return entry.field == "input" and has_marks and not is_chat and "instruction" not in entry.row.keys
+    return entry.field == "input" and has_marks and not is_chat and "instruction" not in entry.keys
 
 
 def read(entry: Entry, data: DataSettings) -> Reading:
-    row, items = entry.row, entry.prompt
-    if row.filled(["previous_response_id"]):
+    items, instructions = entry.prompt, entry.get("instructions")
+    if entry.filled(["previous_response_id"]):
         raise LeftOut("`previous_response_id` stands for earlier turns that only the server has")
     if isinstance(items, str) and items.strip() and not data.chat:
-        return Reading([items])
-    system = [{"role": "system", "content": row.get("instructions")}] if row.get("instructions") else []
+        return Reading("responses", [items])
+    system = [{"role": "system", "content": instructions}] if instructions else []
     messages = to_chat(items if isinstance(items, list) else [{"role": "user", "content": items}])
-    settings: dict[str, tuple[str, Any]] = {}
-    if row.get("truncation") == "auto":
-        settings["truncation"] = "truncate_prompt_tokens", -1
+    is_cut = entry.get("truncation") == "auto"
+    settings: dict[str, Any] = {"truncation": ("truncate_prompt_tokens", -1)} if is_cut else {}
     last = entry.objects[-1] if entry.objects else {}
     if last.get("type", "message") == "message" and last.get("status") in ("in_progress", "incomplete"):
         settings["status"] = "continue_final_message", True
-    declared = read_tools(row) or []
+    declared = read_tools(entry) or []
     tools = [{"function": function} for tool in declared for function in _functions(tool)]
-    unshown = [tool.get("type") for tool in declared if not _functions(tool)]
-    doubts = [f"tools of the type `{kind}` are left out of the prompt" for kind in unshown]
-    return Reading([system + read_messages(messages)], tools or None, settings, doubts=doubts)
+    doubts = [f"`{tool.get('type')}` tools are left out" for tool in declared if not _functions(tool)]
+    prompt = system + read_messages(messages)
+    return Reading("responses", [prompt], tools or None, KEYS, settings, doubts=doubts)
 
 
 def to_chat(items: list[Any]) -> list[Any]:
@@ -100,6 +98,3 @@ def _functions(tool: dict[str, Any]) -> list[dict[str, Any]]:
         case {"type": "custom"}:
             return [tool | {"parameters": CUSTOM}]
     return []
-
-
-DIALECT = Dialect("responses", matches, read, KEYS, RENAMED)

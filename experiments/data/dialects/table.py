@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..envelopes import Entry, objects_in
-from ..fault import Fault
-from ..row import Row, plain_key, read_list
+from ..envelopes import Entry
+from ..faults import Fault
+from ..row import Row, objects_in, plain_key, read_list
 from ..settings import DataSettings
-from .base import Dialect, Reading
-from .conversation import read_messages, read_tools
+from .conversation import Reading, read_messages, read_tools
 
 TURNS_AS_TEXT = re.compile(r"""\[(["']).*\1\]""", re.DOTALL)
 
@@ -19,7 +18,7 @@ def read(entry: Entry, data: DataSettings) -> Reading:
     if not all(isinstance(turn, str) for turn in turns):
         kinds = " and ".join(sorted({type(turn).__name__ for turn in turns}))
         raise Fault(f"`{entry.field}` must hold text, a list of turns, messages or token ids, not {kinds}")
-    if plain_key(entry.field) == "instruction" and (extra := _alpaca_input(entry.row)):
+    if plain_key(entry.field) == "instruction" and (extra := _alpaca_input(entry)):
         text = f"{text}\n\n{extra}"
     if not all(turn.strip() for turn in (text, *later)):
         raise Fault("a later turn is empty" if text.strip() else "the prompt is empty")
@@ -28,9 +27,9 @@ def read(entry: Entry, data: DataSettings) -> Reading:
         raise Fault(f"later turns {cause}; set data.turns=1")
     doubts = list(_doubts(entry, data, len(turns)))
     if not data.chat:
-        return Reading([text], later_turns=later, doubts=doubts)
-    messages = [*_history(entry.row.get("history")), {"role": "user", "content": text}]
-    return Reading([messages], read_tools(entry.row), later_turns=later, doubts=doubts)
+        return Reading("table", [text], later_turns=later, doubts=doubts)
+    messages = [*_history(entry.get("history")), {"role": "user", "content": text}]
+    return Reading("table", [messages], read_tools(entry), later_turns=later, doubts=doubts)
 
 
 def _alpaca_input(row: Row) -> str:
@@ -54,15 +53,11 @@ def _history(cell: Any) -> list[dict[str, Any]]:
 def _doubts(entry: Entry, data: DataSettings, turns: int) -> Iterator[str]:
     name = plain_key(entry.field)
     if data.chat and name == "prompt" and entry.is_request:
-        cause = "this looks like a completions request, and gets the chat template"
-        yield f"{cause}; data.chat=false passes it as it is"
-    if name == "input" and "instruction" in entry.row.keys and not data.field:
+        yield "this may be a completions request, and gets the template; data.chat=false passes it as it is"
+    if name == "input" and "instruction" in entry.keys and not data.field:
         yield "`instruction` has no value, so `input` alone is the prompt"
     if name != "turns" and turns > (data.turns or turns) and not data.field:
         cause = f"the list in `{name}` is read as one conversation's turns, of which data.turns keeps"
         yield f"{cause} {data.turns}; separate prompts need a row each"
     if name != "turns" and isinstance(entry.prompt, str) and TURNS_AS_TEXT.fullmatch(entry.prompt):
         yield f"`{name}` looks like a list, and is read as text; turns go in `turns`"
-
-
-DIALECT = Dialect("table", lambda _: True, read)

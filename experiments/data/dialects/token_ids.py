@@ -3,19 +3,19 @@
 from itertools import groupby
 
 from ..envelopes import Entry
-from ..fault import Fault
-from ..row import is_token_ids, read_cell
-from ..settings import DataSettings
-from .base import Dialect, Reading
+from ..faults import Fault
+from ..row import read_cell
+from .conversation import Reading
 
 MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
+KEYS = dict.fromkeys((*MASKS, "attention_mask"))
 NO_LABEL = -100
 
 
-def read(entry: Entry, data: DataSettings) -> Reading:
+def read(entry: Entry) -> Reading:
     ids = entry.prompt
-    for name in entry.row.filled(MASKS):
-        mask = read_cell(entry.row.get(name))
+    for name in entry.filled(MASKS):
+        mask = read_cell(entry.get(name))
         fits = isinstance(mask, list) and len(mask) == len(ids)
         if name == "labels" and not (fits and mask[0] == NO_LABEL):
             continue  # They are a class's or another text's, or mark no prompt.
@@ -23,8 +23,5 @@ def read(entry: Entry, data: DataSettings) -> Reading:
         if not fits or is_written[0] or any(flag not in (0, 1) for flag in is_written):
             raise Fault(f"`{name}` must hold a 0 or a 1 for each of the {len(ids)} tokens, and start with 0")
         runs = (list(run) for flag, run in groupby(range(len(ids)), is_written.__getitem__) if flag)
-        return Reading([ids], answers=[range(run[0], run[-1] + 1) for run in runs])
-    return Reading([ids])
-
-
-DIALECT = Dialect("token ids", lambda entry: is_token_ids(entry.prompt), read, (*MASKS, "attention_mask"))
+        return Reading("token ids", [ids], keys=KEYS, answers=[range(run[0], run[-1] + 1) for run in runs])
+    return Reading("token ids", [ids], keys=KEYS)

@@ -235,8 +235,8 @@ def test_only_categories_split_a_report_unless_a_field_is_named(read):
         field_labels(fields, ["bearer"])
 
 
-def test_a_request_knows_its_conversation_and_its_salt(read):
+def test_a_row_knows_its_conversation_and_its_salt(tmp_path):
     later = HI | {"messages": [user("Hi"), assistant("Yes"), user("More")], "extra_body": {"cache_salt": "s"}}
-    first, second, other = read(HI, later, {"prompt": "Bye"})
+    first, second, other = load(write_jsonl(tmp_path / "a.jsonl", [HI, later, {"prompt": "Bye"}]))
     assert first.conversation == second.conversation != other.conversation
-    assert (first.cache_salt, second.cache_salt) == (None, "s") and second.fields == {"model": "m"}
+    assert (first.is_salted, second.is_salted) == (False, True) and second.fields == {"model": "m"}

@@ -8,7 +8,7 @@ from pyarrow import parquet
 from pydantic import ValidationError
 
 from ddtree import DDTreeError
-from ddtree.experiments.data import DataSettings, limits, text
+from ddtree.experiments.data import DataSettings, faults, files
 from tests.cli import write_jsonl
 from tests.experiments.data.common import load
 
@@ -37,7 +37,7 @@ BROKEN = [
     ("a.csv", b"prompt,Prompt\na,b\n", "line 1: two columns"),
     ("a.csv", b'id,prompt\n1,"a\nb"\n2,c, d\n', "line 4: the header has 2 cells and this row 3"),
     ("a.csv", b'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: unbalanced quotes"),
-    ("a.txt", b"a\n" + b"b" * text.CHUNK_BYTES + b"\n\xff", "line 3: this is not utf-8 text"),
+    ("a.txt", b"a\n" + b"b" * files.SAMPLE_BYTES + b"\n\xff", "line 3: this is not utf-8 text"),
     ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: this is not utf-16 text"),
     ("a.xlsx", b"PK\x03\x04\x14\0\0\0\xff", "isn't text"),
     ("a.yaml", b"prompt: a", ".yaml files are not read"),
@@ -109,7 +109,7 @@ def peak_bytes(work):
 def test_a_file_past_a_limit_is_refused_without_being_held(
     tmp_path, monkeypatch, name, start, unit, limit, message
 ):
-    monkeypatch.setattr(limits, limit, 1000)
+    monkeypatch.setattr(faults, limit, 1000)
     (tmp_path / name).write_bytes(gzip.compress(start + unit * (12_000_000 // len(unit)), 1))
 
     def refuse():
@@ -131,13 +131,13 @@ def test_too_many_rows_are_refused_before_any_is_read(tmp_path, monkeypatch, nam
     """Every row is broken, so reading one gives another error."""
     (tmp_path / name).write_text(text)
     for limit, message in {10: "more than the limit of 10 rows", 11: "must hold text|is empty"}.items():
-        monkeypatch.setattr(limits, "MAX_ROWS", limit)
+        monkeypatch.setattr(faults, "MAX_ROWS", limit)
         with pytest.raises(DDTreeError, match=message):
             load(tmp_path / name)
 
 
 def test_a_small_parquet_file_of_repeated_rows_counts_at_its_full_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 100_000)
+    monkeypatch.setattr(faults, "MAX_FILE_BYTES", 100_000)
     parquet.write_table(pa.table({"prompt": ["a" * 1000] * 1000}), tmp_path / "a.parquet")
     assert len(load(tmp_path / "a.parquet", limit=50)) == 50
     with pytest.raises(DDTreeError, match="more than the limit of 100,000 bytes"):

@@ -27,7 +27,7 @@ def read(tmp_path):
         encoder = Encoder(make_tokenizer(template), template_kwargs or {}, VOCAB, 200)
         examples = load(write_jsonl(tmp_path / "a.jsonl", rows), **options)
         encoder.warn_of_rendered_text(examples)
-        return [encoder.request(example) for example in examples]
+        return [encoder.requests(example)[-1] for example in examples]
 
     return read
 

@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 from ddtree import DDTreeError
-from ddtree.experiments.data import limits
+from ddtree.experiments.data import faults
 from tests.cli import write_jsonl
 from tests.experiments.data.common import assistant, load, prompts, user
 
@@ -167,7 +167,7 @@ def test_data_field_chooses_among_lists_of_rows(tmp_path):
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_the_limit_on_a_row_is_not_one_on_the_object_that_wraps_the_rows(tmp_path, monkeypatch, indent):
-    monkeypatch.setattr(limits, "MAX_ROW_CHARS", 100)
+    monkeypatch.setattr(faults, "MAX_ROW_CHARS", 100)
     (tmp_path / "a.json").write_text(json.dumps({"data": [{"prompt": "a"}] * 50}, indent=indent))
     assert len(load(tmp_path / "a.json")) == 50
 
