@@ -7,7 +7,7 @@ from pathlib import Path
 from ddtree.builders import Builder
 from ddtree.recordings import DrafterFacts, Rounds, Trace
 from ddtree.recordings.served.format import Opening, ServedDrafter, Server, to_stored
-from ddtree.serving.traffic.log import Entry, Log
+from ddtree.serving.traffic.log import LiveRequest, Log
 from ddtree.serving.traffic.options import RecordOptions
 from ddtree.serving.traffic.writer import FRAME_ROUNDS
 
@@ -65,7 +65,8 @@ def write_as_served(
 
 def growing(number, trace, rounds, nodes):
     """A request's entry, each time that it has a frame's worth of rounds."""
-    entry = Entry(number, Opening(trace.prompt_length, trace.seed, trace.temperature, False, {}), [])
+    opening = Opening(trace.prompt_length, trace.seed, trace.temperature, False, {})
+    entry = LiveRequest(opening, [], len(trace.tokens), frozenset(), number)
     lattice = {name: column.numpy() for name, column in to_stored(trace.lattice).items()}
     for anchor, emitted in zip(rounds.anchors, rounds.emitted, strict=True):
         position = anchor + trace.prompt_length - 1

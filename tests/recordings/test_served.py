@@ -24,9 +24,9 @@ from ddtree.kernels.tree.build_cpu import best_prefixes
 from ddtree.recordings import DrafterFacts
 from ddtree.recordings.served.format import Opening
 from ddtree.serving.traffic import writer as writer_module
-from ddtree.serving.traffic.log import Log, check_folder
+from ddtree.serving.traffic.log import LiveRequest, Log, check_folder
 from ddtree.serving.traffic.options import RECORD_OPTIONS, RecordOptions
-from ddtree.serving.traffic.writer import FRAME_ROUNDS, Admitted, Stepped, Writer
+from ddtree.serving.traffic.writer import FRAME_ROUNDS, Stepped, Writer
 from tests.analysis.constructed import END_THINK, THINK, constructed
 from tests.recordings.imitation import imitated_server, write_as_served
 
@@ -89,7 +89,7 @@ class Feeder:
 
     def admit(self, name, tokens=PROMPT, max_length=1000):
         opening = Opening(len(tokens), 7, 0.5, False, {"top_k": 2})
-        self.writer.admit(Admitted(name, tokens, opening, max_length, frozenset([STOP])))
+        self.writer.admit(name, LiveRequest(opening, list(tokens), max_length, frozenset([STOP])))
 
     def step(self, name, tokens, nodes=15, drafts=True, wait=lambda: None):
         candidates = np.tile(np.arange(4) + (tokens or [0])[-1], (1, 15, 1, 1))

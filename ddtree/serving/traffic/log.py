@@ -57,15 +57,33 @@ def check_folder(folder: Path, create: bool = True) -> None:
 
 
 @dataclass
-class Entry:
-    """A running request, with what of it the log has."""
+class LiveRequest:
+    """A running request, with what of it the log has. Once it is admitted, only the writing thread has it."""
 
-    number: int
     opening: Opening
-    tokens: list[int]  # all of them
+    tokens: list[int]  # the prompt, and the output so far
+    max_length: int
+    stop_ids: frozenset[int]
+    number: int = 0
+    draft: Columns = field(default_factory=dict)  # the lattice at the last token
     rounds: list[Columns] = field(default_factory=list)  # those that aren't written yet
     written: int = 0  # tokens
     folder: Path | None = None  # of the start that they are in
+
+    def take(self, tokens: list[int], nodes: int, load: int) -> bool:
+        """Add a step's tokens, and say whether the request has ended.
+
+        The worker may sample past the end, since only the scheduler looks for it, and a step late.
+        """
+        tokens = tokens[: self.max_length - len(self.tokens)]
+        stop = next((index for index, token in enumerate(tokens) if token in self.stop_ids), None)
+        if stop is not None:
+            tokens = tokens[: stop + 1]
+        if self.draft and nodes and tokens:
+            facts = {"position": len(self.tokens) - 1, "emitted": len(tokens), "nodes": nodes, "load": load}
+            self.rounds.append({**self.draft, **{name: np.array(fact) for name, fact in facts.items()}})
+        self.tokens += tokens
+        return stop is not None or len(self.tokens) >= self.max_length
 
 
 class Log:
@@ -91,29 +109,31 @@ class Log:
         self._measured_at = 0.0
         self._refused_bytes = 0
 
-    def append(self, entry: Entry) -> None:
-        """Write what is new in `entry`. If this raises, the log has none of that."""
+    def append(self, request: LiveRequest) -> None:
+        """Write what is new in `request`. If this raises, the log has none of that."""
         if not self._is_intact():
             self.folder = None
             self._pieces = Pieces()
-        if self.folder and entry.folder == self.folder:
-            notes = Notes(request=entry.number, start=entry.written)
-            self._add(entry, notes, None)
-        elif entry.rounds:
+        if self.folder and request.folder == self.folder:
+            notes = Notes(request=request.number, start=request.written)
+            self._add(request, notes, None)
+        elif request.rounds:
             # What an earlier start has of the request is its prompt in this one, as after a preemption.
-            opening = replace(entry.opening, prompt_length=entry.written or entry.opening.prompt_length)
-            prefix = self._pieces.prefix_of(np.array(entry.tokens[: opening.prompt_length], np.int32))
-            notes = Notes(request=entry.number, opening=opening, start=prefix.length, after=prefix.last_piece)
-            self._add(entry, notes, prefix)
+            opening = replace(request.opening, prompt_length=request.written or request.opening.prompt_length)
+            prefix = self._pieces.prefix_of(np.array(request.tokens[: opening.prompt_length], np.int32))
+            notes = Notes(
+                request=request.number, opening=opening, start=prefix.length, after=prefix.last_piece
+            )
+            self._add(request, notes, prefix)
 
     def has_room_again(self) -> bool:
         """For the write that reached the limit."""
         return self._has_room(self._refused_bytes)
 
-    def _add(self, entry: Entry, notes: Notes, prefix: Prefix | None) -> None:
-        names = entry.rounds[0] if entry.rounds else ()
-        rounds = {name: np.stack([each[name] for each in entry.rounds]) for name in names}
-        frame = encode_frame(notes, {"text": np.array(entry.tokens[notes.start :]), **rounds})
+    def _add(self, request: LiveRequest, notes: Notes, prefix: Prefix | None) -> None:
+        names = request.rounds[0] if request.rounds else ()
+        rounds = {name: np.stack([each[name] for each in request.rounds]) for name in names}
+        frame = encode_frame(notes, {"text": np.array(request.tokens[notes.start :]), **rounds})
         piece = prefix.frame if prefix else b""
         size = len(frame) + 2 * len(piece)
         if not self.folder:
@@ -129,9 +149,9 @@ class Log:
         self._write(folder / LOG_FILE, piece + frame)
         if prefix:
             self._pieces.add(prefix)
-        entry.rounds = []
-        entry.written = len(entry.tokens)
-        entry.folder = folder
+        request.rounds = []
+        request.written = len(request.tokens)
+        request.folder = folder
 
     def _is_intact(self) -> bool:
         try:

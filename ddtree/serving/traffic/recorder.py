@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +12,9 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.worker.gpu.async_utils import async_copy_to_np, stream
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.async_utils import AsyncOutput, async_copy_to_np, stream
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from ddtree.hub import weights_digest
 from ddtree.recordings.served.format import Opening, ServedDrafter, Server, to_stored
@@ -21,27 +23,25 @@ from ddtree.recordings.splits import MARKERS
 from ..scheduling.sizing import StepCosts
 from ..startup.costs import PROMPT_TOKENS
 from ..startup.draft_config import draft_config
-from .log import Log
+from .log import LiveRequest, Log
 from .options import RecordOptions
-from .writer import Admitted, Stepped, Writer
+from .writer import Stepped, Writer
+
+if TYPE_CHECKING:
+    from ..runner import TreeRunner
+
+Name = TypeVar("Name")
 
 logger = init_logger(f"vllm.{__name__}")
 
-SAMPLING_KEYS = (
-    "max_tokens",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-)
+PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+SAMPLING_KEYS = ("max_tokens", "top_p", "top_k", "min_p", *PENALTIES)
 
 
 def _contained(method: Callable[..., None]) -> Callable[..., None]:
     """Makes a fault, such as a lack of memory for a copy, end the recording and not the server."""
 
-    def guarded(recorder: "TrafficRecorder", *args: Any, **kwargs: Any) -> None:
+    def guarded(recorder: "TrafficRecorder", *args: object, **kwargs: object) -> None:
         try:
             method(recorder, *args, **kwargs)
         except Exception as error:
@@ -53,7 +53,7 @@ def _contained(method: Callable[..., None]) -> Callable[..., None]:
 class TrafficRecorder:
     """Made once the server has warmed up, so that it sees no made-up request."""
 
-    def __init__(self, runner: Any, options: RecordOptions, costs: StepCosts | None) -> None:
+    def __init__(self, runner: "TreeRunner", options: RecordOptions, costs: StepCosts | None) -> None:
         self.runner = runner
         self.options = options
         head = runner.speculator.config.head_file()
@@ -70,7 +70,7 @@ class TrafficRecorder:
         self.writer.close()
 
     @_contained
-    def admit(self, new_requests: list[Any]) -> None:
+    def admit(self, new_requests: list[NewRequestData]) -> None:
         """After vLLM has given them slots, and seeds to those that have none."""
         runner = self.runner
         for request in new_requests:
@@ -90,10 +90,10 @@ class TrafficRecorder:
             )
             max_length = min(request.prompt_len + params.max_tokens, runner.max_model_len)
             stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
-            self.writer.admit(Admitted(request.req_id, tokens, opening, max_length, stop_ids))
+            self.writer.admit(request.req_id, LiveRequest(opening, tokens, max_length, stop_ids))
 
     @_contained
-    def step(self, batch: Any, output: Any, has_drafted: bool) -> None:
+    def step(self, batch: InputBatch, output: AsyncOutput, has_drafted: bool) -> None:
         """After the draft is launched. `output` is vLLM's, whose tokens are on their way to the host."""
         writer = self.writer
         rows = {name: row for row, name in enumerate(batch.req_ids) if name in writer.recorded}
@@ -136,7 +136,7 @@ class TrafficRecorder:
         return {name: column[chosen] for name, column in columns.items()}
 
 
-def _describe(runner: Any, costs: StepCosts | None) -> Server:
+def _describe(runner: "TreeRunner", costs: StepCosts | None) -> Server:
     spec = runner.speculative_config
     config = runner.speculator.config
     builder = runner.speculator.builder
@@ -181,7 +181,7 @@ def _describe(runner: Any, costs: StepCosts | None) -> Server:
     )
 
 
-def _findable(name: Any) -> Any:
+def _findable(name: Name) -> Name | str:
     """A local path is made absolute, and a hub id or any other value is left alone."""
     if isinstance(name, str) and Path(name).expanduser().exists():
         return str(Path(name).expanduser().absolute())
