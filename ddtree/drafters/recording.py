@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from ..target import Target
 from ..tree import Lattice
-from .backbone import LayerContext
 from .base import Drafter
 from .block import BlockDrafter
 from .heads import MARKOV_STATES
@@ -22,26 +22,29 @@ CPU_LOGITS = 1 << 22
 GPU_LOGITS = 1 << 27
 
 
+@dataclass(frozen=True)
+class Turn:
+    """A text to draft along. It starts with `shared` tokens of the text before it, and `tokens` follow."""
+
+    tokens: Tensor
+    first: int  # the position of the first anchor, which is `shared` or later
+    widths: Mapping[int, int]  # candidates per state, for each block size
+    shared: int = 0
+
+
 def candidates_along(
     drafter: Drafter, tokens: Tensor, taps: Iterable[Tensor], first: int, block_size: int, width: int
 ) -> Iterator[Lattice]:
-    """The lattices with the anchor at each position from `first` to the end of tokens [S], a few at a time.
+    """The lattices with the anchor at each position from `first` on in tokens [S], a few anchors at a time.
 
-    `taps` are the target's for the same S positions, in chunks [n, width]. A block drafter reads a chunk only
-    when it needs it, and keeps only the keys and values that its windows reach.
+    `taps` gives the target's taps for the text in consecutive chunks [n, width], each when it is needed.
     """
-    if isinstance(drafter, BlockDrafter):
-        contexts: list[LayerContext] = []
-        start = 0
-        for chunk in taps:
-            contexts = _contexts_after(drafter, contexts, chunk, start)
-            span = range(max(start, first), start + len(chunk))
-            yield from _block_lattices(drafter, tokens, contexts, span, block_size, width)
-            start += len(chunk)
-        return
-    whole = torch.cat(list(taps)) if drafter.taps else tokens.new_zeros(len(tokens), 0)
-    for anchors in torch.arange(first, len(tokens), device=tokens.device).split(ANCHORS_PER_PASS):
-        yield drafter.lattices_at(tokens, whole, anchors, block_size, width)
+    read: list[Any] = []
+    end = 0
+    for chunk in taps if drafter.taps else [tokens.new_zeros(len(tokens), 0)]:
+        start, end = end, end + len(chunk)
+        read = _read_on(drafter, read, chunk, start)
+        yield from _lattices(drafter, tokens[:end], read, max(start, first), block_size, width)
 
 
 def joined_on_cpu(parts: Iterable[Lattice]) -> Lattice:
@@ -51,16 +54,6 @@ def joined_on_cpu(parts: Iterable[Lattice]) -> Lattice:
             if column is not None:
                 columns.setdefault(name, []).append(column.cpu())
     return Lattice(**{name: torch.cat(pieces) for name, pieces in columns.items()})
-
-
-@dataclass(frozen=True)
-class Turn:
-    """A text to draft along. It starts with `shared` tokens of the text before it, and `tokens` follow."""
-
-    tokens: Tensor
-    first: int  # the position of the first anchor, which is `shared` or later
-    widths: Mapping[int, int]  # candidates per state, for each block size
-    shared: int = 0
 
 
 def candidates_by_turn(
@@ -76,8 +69,12 @@ def candidates_by_turn(
     text = turns[0].tokens[:0].to(target.device)
     for index, turn in enumerate(turns):
         text = torch.cat([text[: turn.shared], turn.tokens.to(target.device)])
-        read: list[Any] = []  # a block drafter's context for each layer, or any other's chunks of taps
-        if turn.shared in saved:
+        if not drafter.taps:
+            along = partial(candidates_along, drafter, text, (), turn.first)
+            yield {size: joined_on_cpu(along(size, width)) for size, width in turn.widths.items()}
+            continue
+        read: list[Any] = []
+        if turn.shared:
             conv, state, read = saved[turn.shared]
             cache.conv.copy_(conv)
             cache.state.copy_(state)
@@ -88,52 +85,44 @@ def candidates_by_turn(
         edges = {*range(turn.shared, len(text), CHUNK), *(fork for fork in forks if fork > turn.shared)}
 
         parts: dict[int, list[Lattice]] = {size: [] for size in turn.widths}
-        for start, end in pairwise(sorted({*edges, len(text)}) if drafter.taps else ()):
+        for start, end in pairwise(sorted({*edges, len(text)})):
             taps = target.prefill(text[None, start:end], cache, start, drafter.taps).taps[0]
-            if not isinstance(drafter, BlockDrafter):
-                read = [*read, taps]
-            else:
-                read = _contexts_after(drafter, read, taps, start)
-                anchors = range(max(start, turn.first), end)
-                for size, width in turn.widths.items() if anchors else ():
-                    parts[size].append(
-                        joined_on_cpu(_block_lattices(drafter, text, read, anchors, size, width))
-                    )
+            read = _read_on(drafter, read, taps, start)
+            for size, width in turn.widths.items() if end > turn.first else ():
+                lattices = _lattices(drafter, text[:end], read, max(start, turn.first), size, width)
+                parts[size].append(joined_on_cpu(lattices))
             if end in forks:
                 saved[end] = cache.conv.clone(), cache.state.clone(), read
-        yield {
-            size: joined_on_cpu(parts[size] or candidates_along(drafter, text, read, turn.first, size, width))
-            for size, width in turn.widths.items()
-        }
+        yield {size: joined_on_cpu(lattices) for size, lattices in parts.items()}
 
 
-def _contexts_after(
-    drafter: BlockDrafter, contexts: list[LayerContext], taps: Tensor, start: int
-) -> list[LayerContext]:
-    """Each layer's context with the taps [n, width] from `start`, less what its window has passed."""
+def _read_on(drafter: Drafter, read: list[Any], taps: Tensor, start: int) -> list[Any]:
+    """What a drafter keeps of a text, with the taps [n, width] from `start` added.
+
+    A block drafter keeps each layer's context, as far back as its window reaches, and any other the taps.
+    """
+    if not isinstance(drafter, BlockDrafter):
+        return [torch.cat([*read, taps])]
     added = drafter.backbone.contexts(taps, start)
-    if not contexts:
+    if not read:
         return added
-    layers = zip(drafter.backbone.each_layer, contexts, added, strict=True)
+    layers = zip(drafter.backbone.each_layer, read, added, strict=True)
     return [old.between(layer.self_attn.first_seen(start), start).then(new) for layer, old, new in layers]
 
 
-def _block_lattices(
-    drafter: BlockDrafter,
-    tokens: Tensor,
-    contexts: list[LayerContext],
-    span: range,
-    block_size: int,
-    width: int,
+def _lattices(
+    drafter: Drafter, tokens: Tensor, read: list[Any], first: int, block_size: int, width: int
 ) -> Iterator[Lattice]:
-    config = drafter.config
-    rows = block_size + (MARKOV_STATES if config.markov_rank else 0)
-    columns = config.lm_head_rows if drafter.draft_heads.d2t is None else len(drafter.draft_heads.d2t)
-    anchors_per_lattice = max(1, (CPU_LOGITS if tokens.is_cpu else GPU_LOGITS) // (rows * columns))
-    for lowest in span[::ANCHORS_PER_PASS]:
-        anchors = torch.arange(lowest, min(lowest + ANCHORS_PER_PASS, span.stop), device=tokens.device)
-        anchor_tokens = tokens[anchors]
-        blocks = drafter.backbone(drafter.blocks(anchor_tokens, block_size), contexts, anchors)
-        for index in range(0, len(anchors), anchors_per_lattice):
-            part = slice(index, index + anchors_per_lattice)
-            yield drafter.lattice(blocks[part], anchor_tokens[part], width)
+    """At the anchors from `first` to the end of tokens [S], all of which the drafter has `read`."""
+    for lowest in range(first, len(tokens), ANCHORS_PER_PASS):
+        anchors = torch.arange(lowest, min(lowest + ANCHORS_PER_PASS, len(tokens)), device=tokens.device)
+        if not isinstance(drafter, BlockDrafter):
+            yield drafter.lattices_at(tokens, read[0], anchors, block_size, width)
+            continue
+        rows = block_size + (MARKOV_STATES if drafter.config.markov_rank else 0)
+        shortlist = drafter.draft_heads.d2t
+        columns = drafter.config.lm_head_rows if shortlist is None else len(shortlist)
+        count = max(1, (CPU_LOGITS if tokens.is_cpu else GPU_LOGITS) // (rows * columns))
+        blocks = drafter.backbone(drafter.blocks(tokens[anchors], block_size), read, anchors)
+        for hidden, anchor_tokens in zip(blocks.split(count), tokens[anchors].split(count), strict=True):
+            yield drafter.lattice(hidden, anchor_tokens, width)

@@ -9,6 +9,7 @@ Texts are compared by 64-bit hashes, so that only one is in memory at a time.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -40,13 +41,7 @@ def conversations(
     `text_of` gives a request's tokens, with its answer if it has one, and its prompt's length. `names` has
     what a log calls each request's conversation, where it says.
     """
-    leaders = list(range(len(requests)))
-
-    def leader(index: int) -> int:
-        while leaders[index] != index:
-            leaders[index] = leaders[leaders[index]]
-            index = leaders[index]
-        return index
+    from networkx.utils import UnionFind  # slow to import
 
     def text_at(index: int) -> tuple[np.ndarray, int]:
         tokens, prompt_length = text_of(requests[index])
@@ -54,13 +49,10 @@ def conversations(
 
     first_named: dict[Hashable, int] = {}
     named = [(index, first_named.setdefault(name, index)) for index, name in enumerate(names) if name]
-    for links in (named, _links(len(requests), text_at)):
-        for one, other in links:
-            leaders[leader(one)] = leader(other)
-    groups = defaultdict(list)
-    for index in range(len(requests)):
-        groups[leader(index)].append(index)
-    return list(groups.values())
+    groups = UnionFind(range(len(requests)))
+    for pair in chain(named, _links(len(requests), text_at)):
+        groups.union(*pair)
+    return sorted(map(sorted, groups.to_sets()))
 
 
 def _links(count: int, text_at: Callable[[int], tuple[np.ndarray, int]]) -> Iterator[tuple[int, int]]:

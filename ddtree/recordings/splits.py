@@ -59,8 +59,8 @@ def _inside(tokens: Sequence[int], pair: Pair | None) -> np.ndarray:
     if pair is None:
         return np.zeros(len(tokens), bool)
     ids = np.asarray(tokens)
-    places = np.arange(len(tokens))
-    opened, closed = (np.maximum.accumulate(np.where(ids == marker, places, -1)) for marker in pair)
+    positions = np.arange(len(tokens))
+    opened, closed = (np.maximum.accumulate(np.where(ids == marker, positions, -1)) for marker in pair)
     return opened > closed
 
 

@@ -48,10 +48,9 @@ def _config_fault(error: Exception, keys: list[str]) -> str:
     if unknown := re.match(r"(?:In '\w+': )?Could not override '([^']*)'", first):
         if unknown[1] == "experiment":
             return "a preset needs a plus: +experiment=NAME"
-        close = get_close_matches(unknown[1], keys, 1) or [
-            key for key in keys if key.endswith(f".{unknown[1]}")
-        ]
-        return f"unknown key {unknown[1]!r}; " + (f"did you mean {close[0]}?" if close else NO_SUCH_KEY)
+        key = unknown[1]
+        close = get_close_matches(key, keys, 1) or [known for known in keys if known.endswith(f".{key}")]
+        return f"unknown key {key!r}; " + (f"did you mean {close[0]}?" if close else NO_SUCH_KEY)
     if first.startswith("Ambiguous value"):
         return f"{first}; write a list as [a,b], quote text with commas, or add -m to run each value"
     if override := getattr(error, "override", None):

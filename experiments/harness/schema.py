@@ -61,7 +61,7 @@ def first_fault(error: ValidationError, values: Mapping[str, Any]) -> str:
         return f"unknown key {key!r}; --cfg job lists the keys"
     if fault["type"] == "missing":
         return f"{key}.{fault['loc'][-1]} is missing".lstrip(".")
-    if fault["type"] == "too_short" and not given:
+    if fault["type"].endswith("too_short") and not given:
         return f"{key} is empty"
     if fault["type"] in EXPECTED:
         return f"{key} must be {EXPECTED[fault['type']].format(**context)}, not {shown}"

@@ -30,6 +30,7 @@ from .schema import Count, OneOrMore, Section, parse
 AnySettings = TypeVar("AnySettings", bound="Settings")
 # Hydra reads a tag such as 2, or a commit of digits alone, as a number.
 Revision = Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Name = Annotated[str, Field(min_length=1)]  # a hub id or a folder
 Size = Annotated[int, Field(ge=1, le=MAX_BUDGET)]
 
 
@@ -37,29 +38,20 @@ def _sampling_params(values: Any) -> SamplingParams:
     """`SamplingParams` checks itself. pydantic would turn 1 into 1.0, which recordings tell apart."""
     if not isinstance(values, dict):
         raise ValueError("must be keys and values")
-    defaults = {field.name: field.default for field in fields(SamplingParams)}
-    for name, value in values.items():
-        if name not in defaults:
-            raise ValueError(f"unknown key 'sampling.{name}'; --cfg job lists the keys")
-        if isinstance(defaults[name], bool) and not isinstance(value, bool):
-            raise ValueError(f"{name} must be true or false, not {value!r}")
+    if unknown := values.keys() - {field.name for field in fields(SamplingParams)}:
+        raise ValueError(f"unknown key 'sampling.{min(unknown)}'; --cfg job lists the keys")
     params = SamplingParams(**values)
     if params.n != 1:
         raise ValueError("n must be 1 in a study; for more outputs, run it with several sampling.seed")
     return params
 
 
-def _check_sampling_changes(changes: dict[str, Any]) -> dict[str, Any]:
-    _sampling_params(changes)
-    return changes
-
-
 Sampling = Annotated[SamplingParams, PlainValidator(_sampling_params), PlainSerializer(asdict)]
-SamplingChanges = Annotated[dict[str, Any], AfterValidator(_check_sampling_changes)]
+SamplingChanges = Annotated[dict[str, Any], AfterValidator(lambda keys: _sampling_params(keys) and keys)]
 
 
 class TargetSettings(Section):
-    path: str
+    path: Name
     revision: Revision = None
     device: str | None
     dtype: str | None
@@ -73,13 +65,6 @@ class TargetSettings(Section):
         """The path and the revision as one name, which is what loaders take."""
         return pinned(self.path, self.revision)
 
-    @field_validator("path")
-    @classmethod
-    def _check_path(cls, path: str) -> str:
-        if not path:
-            raise ValueError("must be a hub id or a folder")
-        return path
-
     @model_validator(mode="after")
     def _check_vllm(self) -> "TargetSettings":
         if self.vllm and self.backend != "vllm":
@@ -91,10 +76,10 @@ class TargetSettings(Section):
 
 
 class DrafterSettings(Section):
-    path: str | None
+    path: Name | None
     revision: Revision = None
     block_size: Size | None = None
-    min_confidence: float
+    min_confidence: float = Field(ge=0, le=1)
     head: str | None = None
     shortlist: str | None = None
 
@@ -102,20 +87,6 @@ class DrafterSettings(Section):
     def checkpoint(self) -> str | None:
         """The path and the revision as one name, which is what loaders take."""
         return None if self.path is None else pinned(self.path, self.revision)
-
-    @field_validator("path")
-    @classmethod
-    def _check_path(cls, path: str | None) -> str | None:
-        if path == "":
-            raise ValueError("must be a hub id, a folder, ngram or null")
-        return path
-
-    @field_validator("min_confidence")
-    @classmethod
-    def _check_min_confidence(cls, confidence: float) -> float:
-        if not 0 <= confidence <= 1:
-            raise ValueError("must be a number from 0 to 1")
-        return confidence
 
     @field_validator("head", "shortlist")
     @classmethod
@@ -160,7 +131,7 @@ class Settings(Section):
     tree: TreeSettings
     data: DataSettings
     sampling: Sampling
-    baselines: list[str]
+    baselines: Annotated[OneOrMore[str], BeforeValidator(lambda names: names or [])]
     batch_size: Size
     published: str | None
     recordings: RecordingsSettings
@@ -188,12 +159,9 @@ class Settings(Section):
     def changed(self: AnySettings, **groups: Mapping[str, Any]) -> AnySettings:
         """A copy with other values, as in `changed(sampling={"temperature": 1.0})`."""
         updates = {}
-        for name, changes in groups.items():
+        for name, keys in groups.items():
             group = getattr(self, name)
-            if isinstance(group, SamplingParams):
-                updates[name] = replace(group, **changes)
-            else:
-                updates[name] = group.model_copy(update=changes)
+            updates[name] = replace(group, **keys) if name == "sampling" else group.model_copy(update=keys)
         return self.model_copy(update=updates)
 
     def needed_drafter(self) -> str:
@@ -208,13 +176,6 @@ class Settings(Section):
         if reason and self.target.backend == "vllm":
             raise ValueError(f"target.backend=vllm {reason}")
         return self
-
-    @field_validator("baselines", mode="before")
-    @classmethod
-    def _list_baselines(cls, baselines: Any) -> Any:
-        if baselines is None:
-            return []
-        return [baselines] if isinstance(baselines, str) else baselines
 
     @field_validator("baselines")
     @classmethod

@@ -140,11 +140,8 @@ def _changes(
     saved: RunRecord, current: RunRecord, settings: BaseModel, may_differ: Sequence[str] = ()
 ) -> list[str]:
     """What keeps the `saved` run from going on as `current`, whose `settings` these are."""
-    ignored = [
-        *may_differ,
-        *FREE_KEYS,
-        *(key for role, key in NAMING_KEYS.items() if role in current.revisions),
-    ]
+    naming_keys = [key for role, key in NAMING_KEYS.items() if role in current.revisions]
+    ignored = [*may_differ, *FREE_KEYS, *naming_keys]
     earlier_settings = without(completed(saved.settings, settings), ignored)
     changes = list(differences(earlier_settings, without(current.settings, ignored)))
     earlier = {"head": NO_HEAD} | saved.revisions  # Version 0.1.0 named a head only if there was one.

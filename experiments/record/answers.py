@@ -34,8 +34,8 @@ def answer_requests(
     if unanswered := [index for index in range(len(requests)) if index not in outputs]:
         prompts = [requests[index].ids for index in unanswered]
         params = [SamplingParams(max_tokens, temperature, top_k=TOP_TOKENS, seed=sum(ids)) for ids in prompts]
-        for number, output in backend.continuations(prompts, params):
-            outputs[unanswered[number]] = output.token_ids
+        for number, tokens, _ in backend.continuations(prompts, params):
+            outputs[unanswered[number]] = tokens
     for index, request in enumerate(requests):
         yield backend.score(request.ids, outputs[index])
 

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -11,6 +11,7 @@ from ddtree.drafters import Drafter
 from ddtree.drafters.block import BlockDrafter
 from ddtree.drafters.recording import Turn, candidates_by_turn
 from ddtree.engine import Engine
+from ddtree.hub import CONFIG_FILES, locate, read_json
 from ddtree.recordings.facts import DrafterFacts
 from ddtree.sampling import SamplingParams
 from ddtree.target import Target
@@ -18,9 +19,10 @@ from ddtree.training.answers import Answer, score
 from ddtree.tree import Lattice
 
 
-class Continued(NamedTuple):
-    token_ids: list[int]
-    text: str
+def text_config(checkpoint: str) -> dict[str, Any]:
+    """The language model's part of a config.json. No weights are fetched."""
+    config = read_json(locate(checkpoint, CONFIG_FILES) / "config.json")
+    return dict(config.get("text_config") or config)
 
 
 def with_seed(params: SamplingParams) -> SamplingParams:
@@ -35,8 +37,8 @@ class Backend(Protocol):
 
     def continuations(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
-    ) -> Iterator[tuple[int, Continued]]:
-        """Each prompt's index and its plainly decoded output, as it ends. Every request has a seed."""
+    ) -> Iterator[tuple[int, list[int], str]]:
+        """Each prompt's index with its plainly decoded tokens and text, as it ends. All need a seed."""
 
     def candidates(self, turns: Sequence[Turn]) -> Iterator[dict[int, Lattice]]:
         """For each turn of one conversation, its lattices by block size, on the host."""
@@ -63,10 +65,10 @@ class EngineBackend:
 
     def continuations(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
-    ) -> Iterator[tuple[int, Continued]]:
+    ) -> Iterator[tuple[int, list[int], str]]:
         engine = Engine(self.target, self.tokenizer, batch_size=self.batch_size, cuda_graphs=self.cuda_graphs)
         for index, output in engine.as_completed(prompts, params):
-            yield index, Continued(output.token_ids, output.text)
+            yield index, output.token_ids, output.text
 
     @torch.inference_mode()
     def candidates(self, turns: Sequence[Turn]) -> Iterator[dict[int, Lattice]]:

@@ -12,11 +12,10 @@ from ddtree.builders.adaptive import AdaptiveHead, find_head
 from ddtree.drafters import Drafter, load_drafter
 from ddtree.engine import Engine
 from ddtree.experiments.harness.settings import Settings
-from ddtree.hub import CONFIG_FILES, locate, read_json
 from ddtree.prompts import load_tokenizer
 from ddtree.target import Target, load_target
 
-from .backend import Backend, EngineBackend
+from .backend import Backend, EngineBackend, text_config
 from .presets import check_models
 from .vllm_backend import VllmBackend
 
@@ -35,8 +34,7 @@ def backend_of(settings: Settings, models: Callable[[], "Models"]) -> Backend:
 
 
 def vocab_size(settings: Settings) -> int:
-    config = read_json(locate(settings.target.checkpoint, CONFIG_FILES) / "config.json")
-    return int((config.get("text_config") or config)["vocab_size"])
+    return int(text_config(settings.target.checkpoint)["vocab_size"])
 
 
 def load_head(settings: Settings) -> AdaptiveHead:

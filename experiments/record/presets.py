@@ -57,15 +57,11 @@ def check_models(settings: Settings) -> str:
 
 def _nearest(settings: Settings) -> str:
     """One for the same target if it fits, else the largest that does."""
-    device = resolve_device(settings.target.device)
-    room = memory(device) / resolve_dtype(settings.target.dtype, device).itemsize / 1e9
+    target = settings.target
+    device = resolve_device(target.device)
+    room = memory(device) / resolve_dtype(target.dtype, device).itemsize / 1e9
     fitting = [name for name, size in SIZES.items() if size * HEADROOM < room]
-    same = [name for name in fitting if _target_of(name) == settings.target.path]
     if not fitting:
         return "No preset fits here; the default pair, with no +experiment, is the smallest"
+    same = [name for name in fitting if OmegaConf.load(PRESETS / f"{name}.yaml").target.path == target.path]
     return f"The nearest preset that would run is +experiment={(same or fitting)[0]}"
-
-
-def _target_of(preset: str) -> str | None:
-    path: str | None = OmegaConf.select(OmegaConf.load(PRESETS / f"{preset}.yaml"), "target.path")
-    return path

@@ -69,11 +69,9 @@ class Recorder:
         for file, turn in missing.items():
             if turn.answer is not None:
                 prompt = turn.ids
-                follows = self._text_file(turn.earlier).name if turn.earlier else ""
                 # Our noise didn't draw it, so it is marked as greedy, and no builder consults the noise.
-                Text(torch.tensor(prompt + turn.answer), len(prompt), 0, 0.0).write(
-                    file, follows, turn.shared
-                )
+                text = Text(torch.tensor(prompt + turn.answer), len(prompt), seed=0, temperature=0.0)
+                text.write(file, self._text_file(turn.earlier).name if turn.earlier else "", turn.shared)
         if unanswered := {file: request for file, request in missing.items() if request.answer is None}:
             self._decode(list(unanswered), list(unanswered.values()))
         return files
@@ -84,10 +82,6 @@ class Recorder:
         if not all(each.replayable for each in facts.values()):
             raise DDTreeError(f"this drafter can't be replayed exactly: {self.facts().description}")
         texts = [(self._text_file(request), request) for request in requests]
-        recordings = {}
-        for size, width in widths.items():
-            files = [self._files(text, size, request.source) for text, request in texts]
-            recordings[size] = Recording(files, width, facts[size])
         self.continue_prompts([request for request in requests if request.answer is not None])
         # A conversation is drafted in one go, up to the last turn that lacks something.
         last_turns = {id(each.turns[0]): (text, each) for text, each in texts if self._lacking(text, widths)}
@@ -97,7 +91,8 @@ class Recorder:
             self.continue_prompts(later)
             for request in tqdm(later, "candidates", disable=not later):
                 self._draft(request, widths)
-        return recordings
+        files = {size: [self._files(text, size, each.source) for text, each in texts] for size in widths}
+        return {size: Recording(files[size], widths[size], facts[size]) for size in widths}
 
     def _begin(self, missing: Mapping[Path, Request], widths: Mapping[int, int]) -> None:
         """Decode one batch and draft along its first text, and say from that what the rest will take."""
@@ -134,28 +129,24 @@ class Recorder:
 
     def _lacking(self, text: Path, widths: Mapping[int, int]) -> dict[int, int]:
         """Those of `widths` that aren't recorded along this text yet."""
-        return {
-            size: width for size, width in widths.items() if self._files(text, size).recorded_width() < width
-        }
+        return {size: n for size, n in widths.items() if self._files(text, size).recorded_width() < n}
 
     def _text_file(self, request: Request) -> Path:
-        return self.folder / "texts" / f"{self._name(request)}.safetensors"
-
-    def _name(self, request: Request) -> str:
-        if request.answer is not None:
-            return digest([request.ids, "logged", request.answer])
         sampling = continuation_settings(request.params(self.params))
-        return digest(request.ids if sampling == self._settings["sampling"] else [request.ids, sampling])
+        if request.answer is not None:
+            name = request.logged_digest
+        else:
+            name = digest(request.ids if sampling == self._settings["sampling"] else [request.ids, sampling])
+        return self.folder / "texts" / f"{name}.safetensors"
 
     def _decode(self, files: Sequence[Path], requests: Sequence[Request]) -> None:
         params = [with_seed(request.params(self.params)) for request in requests]
         outputs = self._load().continuations([request.ids for request in requests], params)
-        for index, output in tqdm(outputs, "continuations", len(requests)):
+        for index, tokens, _ in tqdm(outputs, "continuations", len(requests)):
             prompt, drawn = requests[index].ids, params[index]
             assert drawn.seed is not None
             temperature = 0.0 if drawn.greedy else float(drawn.temperature)
-            text = Text(torch.tensor(prompt + output.token_ids), len(prompt), drawn.seed, temperature)
-            text.write(files[index])
+            Text(torch.tensor(prompt + tokens), len(prompt), drawn.seed, temperature).write(files[index])
 
     def _output_length(self, request: Request) -> int:
         return len(request.answer or Text.read(self._text_file(request)).tokens[len(request.ids) :])

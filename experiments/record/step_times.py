@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from ddtree.files import read_stored, write_stored
 from ddtree.recordings.stored import digest
 from ddtree.sampling import SamplingParams
 from ddtree.serving.flags import speculative_config
-from ddtree.serving.offline.client import TimingEngine
+from ddtree.serving.offline import launch
 
 from .vllm_backend import engine_arguments
 
 COST_FORMAT = 1
+STOP_RULES = ("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos")  # Timed steps have none.
+USUAL_STEP_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -78,19 +80,34 @@ def _time_group(
 ) -> Timings:
     """The settings share a tree and a block size, and the widest comes last."""
     widest = group[-1]
-    engine = TimingEngine(
-        engine_arguments(settings),
-        speculation=None if widest is PLAIN else _speculation(settings, widest),
-        sizes=sorted({setting.nodes for setting in group}),
-        most_requests=max(requests for requests, _ in loads),
-        purpose="time plain steps" if widest is PLAIN else f"time {widest.tree} at block {widest.block_size}",
-    )
+    sizes = sorted({setting.nodes for setting in group})
+    purpose = "time plain steps" if widest is PLAIN else f"time {widest.tree} at block {widest.block_size}"
+    # The plugin has graphs for a size up to the largest batch that takes it. So each size gets a batch size
+    # of its own, none of them below the largest load.
+    most_requests = max(requests for requests, _ in loads)
+    table = [(1, most_requests, sizes[-1])]
+    table += [(batch, batch, size) for batch, size in enumerate(reversed(sizes[:-1]), most_requests + 1)]
+    batch = table[-1][1]
+    arguments: dict[str, Any] = {"max_num_batched_tokens": max(USUAL_STEP_TOKENS, batch * (sizes[-1] + 1))}
+    arguments |= engine_arguments(settings)
+    arguments |= {"max_num_seqs": batch, "worker_extension_cls": "ddtree.serving.offline.timer.StepTimer"}
+    if widest is not PLAIN:
+        by_load = {"num_speculative_tokens": sizes[-1], "num_speculative_tokens_per_batch_size": table}
+        arguments["speculative_config"] = _speculation(settings, widest) | by_load
+
+    llm = launch.engine(arguments, purpose)
+    sampling = {name: value for name, value in asdict(params).items() if name not in STOP_RULES}
     costs = []
     for requests, context in loads:
-        for nodes, seconds in (engine.step_seconds(requests, context, params, repeats) or {}).items():
+        asked = sizes, requests, context, sampling, repeats
+        with launch.failures_named(purpose):
+            by_size = llm.collective_rpc("step_seconds", args=asked)[0]  # None if the load doesn't fit
+        for nodes, seconds in zip(sizes, by_size or (), strict=False):
             ms = Estimate.spread([1000 * each for each in seconds])
             costs.append(Cost(requests, context, widest.tree, nodes, widest.block_size, ms))
-    return Timings(engine.describe(), costs)
+    devices = llm.collective_rpc("device_name")
+    dtype = str(llm.llm_engine.model_config.dtype).removeprefix("torch.")
+    return Timings(f"vLLM {launch.installed_version()} on {len(devices)} x {devices[0]}, {dtype}", costs)
 
 
 def _speculation(settings: Settings, setting: Setting) -> dict[str, Any]:

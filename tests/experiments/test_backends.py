@@ -148,15 +148,14 @@ def test_a_model_too_large_is_pointed_to_vllm_before_prompts_are_read(pair, monk
 
 
 @pytest.mark.parametrize(
-    ("step_seconds", "warning", "loads"),
+    ("replies", "warning", "loads"),
     [
         (DDTreeError("ddtree does not support ALiBi"), "accept lengths stand: .*ALiBi", set()),
-        (lambda requests, *_: {0: [0.01]} if requests == 1 else None, "8 requests of 50 tokens", {(1, 50)}),
+        ([[[[0.01]]], [None], ["H100"]], "8 requests of 50 tokens", {(1, 50)}),
     ],
 )
-def test_steps_that_cannot_be_timed_cost_only_their_speeds(pair, monkeypatch, step_seconds, warning, loads):
-    engine = mock.Mock(**{"step_seconds.side_effect": step_seconds, "describe.return_value": "vLLM"})
-    monkeypatch.setattr(step_times, "TimingEngine", lambda *args, **kwargs: engine)
+def test_steps_that_cannot_be_timed_cost_only_their_speeds(pair, monkeypatch, replies, warning, loads):
+    monkeypatch.setattr(launch, "engine", lambda *_: mock.Mock(**{"collective_rpc.side_effect": replies}))
     asked = settings(*pair)
     with pytest.warns(UserWarning, match=warning):
         timings = step_times.time_steps(asked, [], [(1, 50), (8, 50)], asked.sampling, 1, Path("costs"))

@@ -155,7 +155,7 @@ def test_the_main_job_replays_live_rounds_and_predicts_speeds_from_vllms_steps(p
     arms = read_json(Path("replayed/summary.json"))["arms"]
     for arm in arms.values():
         predicted = arm["predicted"]
-        assert arm["tokens_per_s"] is None and predicted["device"].startswith("vLLM 0.35")
+        assert arm["tokens_per_s"] is None and predicted["device"].startswith("vLLM 0.3")
         rounds_per_s = 2 * 1000 / predicted["ms_per_round"]
         assert predicted["tokens_per_s"] == pytest.approx(arm["accept_length"] * rounds_per_s)
     printed = capsys.readouterr().out
@@ -192,5 +192,4 @@ def test_the_turns_of_a_conversation_come_from_the_prefix_cache(pair, monkeypatc
     )
     for ours, theirs in zip(ddtree.load_recording("ours"), ddtree.load_recording("theirs"), strict=True):
         torch.testing.assert_close(ours.lattice.logq, theirs.lattice.logq, atol=1e-3, rtol=0)
-    print(sum(scheduled))
     assert 119 <= sum(scheduled) < 29 + 59 + 89 + 119

@@ -14,7 +14,7 @@ from ...kernels.backend import Kernels
 from ...kernels.nodes import Nodes
 from ...sampling import SamplingParams, Stages
 from ...target.sampler import Sampler
-from .messages import DRAW_KEY, HELD_BACK_KEY
+from . import DRAW_KEY, HELD_BACK_KEY
 
 GREEDY = SamplingParams(temperature=0, seed=0)  # for vLLM's own warm-up, and for texts that are only read
 EVERY_STAGE = Stages(random=True, filters=True, penalties=True, logit_bias=True)

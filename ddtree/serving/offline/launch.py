@@ -5,12 +5,16 @@ import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from difflib import get_close_matches
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from ...errors import DDTreeError
 from .. import VLLM_RELEASES, installed_vllm, is_supported
+
+if TYPE_CHECKING:
+    from vllm import LLM
 
 # A user's own value of any of these wins.
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1"}  # By default vLLM sends them to an outside address.
@@ -21,14 +25,7 @@ ENVIRONMENT = NO_USAGE_REPORTS | {
 # By default vLLM kills its workers after 5 seconds, and the next engine may then find their memory held.
 SHUTDOWN_SECONDS = 60
 
-
-@dataclass(frozen=True)
-class _Running:
-    arguments: Mapping[str, Any]
-    llm: Any
-
-
-_running: list[_Running] = []
+_running: list[tuple[Mapping[str, Any], "LLM"]] = []  # the one engine, if any, after its arguments
 
 
 def installed_version() -> str | None:
@@ -36,7 +33,7 @@ def installed_version() -> str | None:
     return installed_vllm() if is_supported() else None
 
 
-def import_vllm() -> Any:
+def import_vllm() -> ModuleType:
     if installed_version() is None:
         releases = " or ".join(VLLM_RELEASES)
         raise DDTreeError(f'target.backend=vllm needs vLLM {releases}: pip install ".[vllm]"')
@@ -57,13 +54,13 @@ def check_names(arguments: Mapping[str, Any]) -> None:
 
 
 def is_running(arguments: Mapping[str, Any]) -> bool:
-    return any(running.arguments == arguments for running in _running)
+    return any(running == arguments for running, _ in _running)
 
 
-def engine(arguments: Mapping[str, Any], purpose: str) -> Any:
+def engine(arguments: Mapping[str, Any], purpose: str) -> "LLM":
     """vLLM's `LLM` with these arguments. It runs until another is asked for, or `stopping_vllm` ends."""
     if is_running(arguments):
-        return _running[0].llm
+        return _running[0][1]
     _stop()
     vllm = import_vllm()
     print(f"vLLM:    starting, to {purpose}", flush=True)
@@ -73,7 +70,7 @@ def engine(arguments: Mapping[str, Any], purpose: str) -> Any:
         except Exception:
             _release()
             raise
-    _running.append(_Running(arguments, llm))
+    _running.append((arguments, llm))
     return llm
 
 
@@ -88,7 +85,7 @@ def stopping_vllm() -> Iterator[None]:
 
 def _stop() -> None:
     if _running:
-        _running.pop().llm.llm_engine.engine_core.shutdown(SHUTDOWN_SECONDS)
+        _running.pop()[1].llm_engine.engine_core.shutdown(SHUTDOWN_SECONDS)
         _release()
 
 

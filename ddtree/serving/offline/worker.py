@@ -28,14 +28,14 @@ from ...errors import DDTreeError
 from ...kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
 from ..drafting.draft import VocabProjection
 from ..seam import check_seam, patch
+from . import DRAFTER_KEY, READ_KEY, DrafterRequest
 from .draws import Draws
-from .messages import DRAFTER_KEY, READ_KEY, DrafterRequest
 
 SCORED_ROWS = 256  # The target's logits are made for this many positions at once.
 
 
 @dataclass
-class Reading:
+class Prefilled:
     """The target's states along one prompt, on the host, in the chunks that vLLM prefilled."""
 
     request_id: str
@@ -47,7 +47,7 @@ class Reading:
 class RecordingRunner(GPUModelRunner):
     drafter: BlockDrafter
     draws: Draws
-    reading: Reading | None = None
+    prefilled: Prefilled | None = None
 
     def load_model(self, *args: object, **kwargs: object) -> None:
         super().load_model(*args, **kwargs)
@@ -104,21 +104,21 @@ class RecordingRunner(GPUModelRunner):
         for request in scheduler_output.scheduled_new_reqs:
             self.draws.admit(request)
             if READ_KEY in (request.sampling_params.extra_args or {}):
-                earlier, cached = self.reading, request.num_computed_tokens
-                self.reading = Reading(request.req_id, request.prompt_token_ids)
+                earlier, cached = self.prefilled, request.num_computed_tokens
+                self.prefilled = Prefilled(request.req_id, request.prompt_token_ids)
                 if cached and earlier and earlier.tokens[:cached] == request.prompt_token_ids[:cached]:
                     starts = accumulate(map(len, earlier.taps), initial=0)
                     chunks = zip(starts, earlier.taps, strict=False)
-                    self.reading.taps = [taps[: cached - start] for start, taps in chunks if start < cached]
+                    self.prefilled.taps = [taps[: cached - start] for start, taps in chunks if start < cached]
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> object:
         step = self.execute_model_state
-        if step and self.reading and self.reading.request_id in step.input_batch.req_ids:
-            row = step.input_batch.req_ids.index(self.reading.request_id)
+        if step and self.prefilled and self.prefilled.request_id in step.input_batch.req_ids:
+            row = step.input_batch.req_ids.index(self.prefilled.request_id)
             rows = slice(*step.input_batch.query_start_loc_np[row : row + 2])
             by_layer = dict(zip(self.tapped_layers, step.aux_hidden_states, strict=True))
-            self.reading.taps.append(torch.cat([by_layer[tap][rows] for tap in self.drafter.taps], 1).cpu())
-            self.reading.hidden.append(step.hidden_states[rows].to("cpu", copy=True))
+            self.prefilled.taps.append(torch.cat([by_layer[tap][rows] for tap in self.drafter.taps], 1).cpu())
+            self.prefilled.hidden.append(step.hidden_states[rows].to("cpu", copy=True))
         return super().sample_tokens(grammar_output)
 
     def shutdown(self) -> None:
@@ -127,7 +127,7 @@ class RecordingRunner(GPUModelRunner):
 
 
 class RecordingWorker(Worker):
-    """`client.py` calls the public methods on every rank at once, since the lm_head gathers from all."""
+    """The back end calls the public methods on every rank at once, since the lm_head gathers from all."""
 
     def _make_model_runner(self) -> RecordingRunner:
         check_seam()
@@ -141,15 +141,15 @@ class RecordingWorker(Worker):
 
     def has_whole_text(self) -> bool:
         """Whether it has taps for all of the prompt that was read last, though vLLM may skip some."""
-        reading = self.model_runner.reading
-        return sum(map(len, reading.taps)) == len(reading.tokens)
+        text = self.model_runner.prefilled
+        return sum(map(len, text.taps)) == len(text.tokens)
 
     @torch.inference_mode()
     def candidates(self, first: int, block_size: int, width: int) -> bytes | None:
         """The lattice's tensors, for anchors from `first` to the end of the prompt that was read last."""
         runner = self.model_runner
-        tokens = torch.tensor(runner.reading.tokens, device=self.device)
-        taps = (chunk.to(self.device) for chunk in runner.reading.taps)
+        tokens = torch.tensor(runner.prefilled.tokens, device=self.device)
+        taps = (chunk.to(self.device) for chunk in runner.prefilled.taps)
         lattice = joined_on_cpu(candidates_along(runner.drafter, tokens, taps, first, block_size, width))
         return self._sent({name: column for name, column in vars(lattice).items() if column is not None})
 
@@ -159,7 +159,7 @@ class RecordingWorker(Worker):
         runner = self.model_runner
         tokens = []
         logp = []
-        for rows in torch.cat(runner.reading.hidden)[first:].split(SCORED_ROWS):
+        for rows in torch.cat(runner.prefilled.hidden)[first:].split(SCORED_ROWS):
             logits = runner.model.compute_logits(rows.to(self.device)).float()
             if runner.masked_token_ids is not None:
                 logits.index_fill_(-1, runner.masked_token_ids, -torch.inf)
