@@ -48,7 +48,7 @@ def prompts_of(workload: Workload, load: ServerLoad) -> list[list[int]]:
         replace(example, prompt=_after(paddings[index % len(paddings)], example.prompt))
         for index, example in enumerate(workload.examples)
     ]
-    return [workload.encoder.request(example).ids for example in padded]
+    return [workload.encoder.requests(example)[-1].ids for example in padded]
 
 
 def _source_code(tokenizer: Any, count: int, tokens: int) -> list[str]:
