@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see, and the check behind its most common message."""
+"""The one exception that users are meant to see, and the checks behind its most common messages."""
 
 from numbers import Integral
 
@@ -9,6 +9,13 @@ class DDTreeError(ValueError):
 
 class Misfit(DDTreeError):
     """The drafter doesn't fit the target, or the two don't fit the machine."""
+
+
+def true_or_false(name: str, value: object) -> bool:
+    """`value` as a bool. Text is refused, since "false" would count as true."""
+    if value not in (True, False):
+        raise DDTreeError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:

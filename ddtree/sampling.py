@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from .errors import DDTreeError, whole_number
+from .errors import DDTreeError, true_or_false, whole_number
 
 GREEDY_BELOW = 1e-5  # as in vLLM
 ALL_LOGPROBS = -1  # as `logprobs`, asks for the whole vocabulary
@@ -63,8 +63,7 @@ class SamplingParams:
             "logit_bias": _logit_bias(self.logit_bias),
             "min_tokens": whole_number("min_tokens", self.min_tokens, 0, max_tokens),
         }
-        if self.ignore_eos not in (True, False):
-            raise DDTreeError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        true_or_false("ignore_eos", self.ignore_eos)
         if self.seed is not None:
             checked["seed"] = whole_number("seed", self.seed, -SEED_LIMIT, SEED_LIMIT - 1)
         if self.logprobs is not None:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ..errors import DDTreeError
+from ..errors import DDTreeError, true_or_false
 
 T = TypeVar("T")
 
@@ -115,12 +115,9 @@ class Keys:
         return float(value)
 
     def flag(self, *names: str) -> bool | None:
-        """The first of these keys that is set. Text is refused, since "false" would count as true."""
-        if (key := self.first_set(*names)) is None:
-            return None
-        if (value := self.get(key)) not in (True, False):
-            raise DDTreeError(f"the drafter's `{key}` must be true or false, not {value!r}")
-        return bool(value)
+        """The first of these keys that is set."""
+        key = self.first_set(*names)
+        return None if key is None else true_or_false(f"the drafter's `{key}`", self.get(key))
 
     def items(self, key: str, kind: type[T], default: list[T] | None = None) -> tuple[T, ...]:
         value = self.require(key) if default is None else self.get(key, default)

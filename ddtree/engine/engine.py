@@ -16,7 +16,7 @@ from ..builders import Builder, TreeSpec
 from ..builders.adaptive import AdaptiveHead, find_head
 from ..drafters import Drafter, load_drafter
 from ..drafters.watch import Watch
-from ..errors import DDTreeError, whole_number
+from ..errors import DDTreeError, true_or_false, whole_number
 from ..hub import pinned
 from ..prompts import Prompt, load_tokenizer
 from ..sampling import Stages
@@ -57,7 +57,7 @@ class Engine:
         self.drafter = drafter
         self.batch_size = whole_number("batch_size", batch_size)
         self.prefill_chunk = whole_number("prefill_chunk", prefill_chunk)
-        self.cuda_graphs = cuda_graphs
+        self.cuda_graphs = true_or_false("cuda_graphs", cuda_graphs)
         self.speculation = None
         if drafter is not None and spec.budget != 0:
             self.speculation = _speculation(target, drafter, spec, head)
@@ -93,6 +93,7 @@ class Engine:
         # Whatever can be refused is refused before the weights are fetched.
         spec = TreeSpec.of(tree, budget, width, block_size)
         spec.factory()
+        true_or_false("cuda_graphs", cuda_graphs)
         whole_number("batch_size", batch_size)
         if prefill_chunk is not None:
             whole_number("prefill_chunk", prefill_chunk)

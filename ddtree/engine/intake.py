@@ -25,6 +25,8 @@ def make_requests(
     tools: Tools = None,
 ) -> deque[EngineRequest]:
     """A request for each of the `n` continuations of each prompt."""
+    if not isinstance(template_kwargs, Mapping | None):
+        raise DDTreeError(f"chat_template_kwargs must be a dict, not {template_kwargs!r}")
     template_kwargs = dict(template_kwargs or {})
     if tools is not None:
         if "tools" in template_kwargs:
@@ -55,7 +57,8 @@ def _as_list(prompts: Any) -> Sequence[Prompt]:
 
 
 def _one_each(params: Params, prompts: int) -> list[SamplingParams]:
-    each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * prompts
+    params = SamplingParams() if params is None else params
+    each = list(params) if isinstance(params, Sequence) else [params] * prompts
     if not all(isinstance(settings, SamplingParams) for settings in each):
         raise DDTreeError("params must be SamplingParams, or a list with one for each prompt")
     if len(each) != prompts:

@@ -205,6 +205,9 @@ def test_graph_replay_equals_eager(checkpoint, tmp_path, tree):
     ("call", "message"),
     [
         (lambda target: Engine(target, batch_size=None), "batch_size must be"),
+        (lambda target: Engine(target, cuda_graphs="false"), "cuda_graphs must be true or false"),
+        (lambda target: Engine(target).generate([[5]], 0), "must be SamplingParams"),
+        (lambda target: Engine(target).generate([[5]], None, "x"), "chat_template_kwargs must be"),
         (lambda target: Engine(target).generate({"role": "user"}), "expected a prompt"),
         (lambda target: Engine(target).generate([[5]], {"max_tokens": 3}), "must be SamplingParams"),
         (
