@@ -22,6 +22,7 @@ from ddtree.analysis.sweep.prompt import Point, PromptResult, prompt_files, read
 from ddtree.analysis.sweep.result import SWEEP_FILE, SweepResult
 from ddtree.builders.adaptive import HEAD_FILE, head_file
 from ddtree.experiments.data import Request
+from ddtree.experiments.harness.privacy import why_peoples_text
 from ddtree.experiments.harness.setup import revisions, start_run
 from ddtree.experiments.harness.store import open_merged
 from ddtree.experiments.record.models import Models, lazy_models
@@ -139,7 +140,8 @@ class _Sweep:
                 verdicts[setting] = self._verdict(points[setting], prices)
             chosen = [replace(each, verdict=verdicts.get(each.setting)) for each in chosen]
 
-        examples = [prompt.example for prompt in prompts if prompt.example]
+        # A report gets sent to others, so it quotes no round of people's text.
+        examples = [] if why_peoples_text(settings) else [each.example for each in prompts if each.example]
         return SweepResult(
             title=_title(settings),
             sampling=continuation_settings(settings.sampling),

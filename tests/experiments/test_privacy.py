@@ -246,6 +246,8 @@ def test_a_runs_files_are_no_more_readable_than_its_input(
     said = f"goes to {tmp_path / 'out'}, and any tokens that it records to {tmp_path / 'outputs/recordings'}"
     assert (said in capsys.readouterr().out) == (log != "public")
     assert os.umask(0o022) == 0o022
+    if log in ("public", "closed"):
+        assert bool(json.loads(Path("out/sweep.json").read_text())["example"]) == (log == "public")
 
 
 def test_a_private_run_leaves_its_downloads_readable(tmp_path, monkeypatch, usual_umask):
