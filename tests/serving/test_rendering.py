@@ -25,7 +25,7 @@ IS_0_35 = vllm.__version__.startswith("0.35.")
 ECHO = """\
 {{ tools | tojson }}{{ documents | tojson }}
 {{ [enable_thinking, reasoning_effort, style] | map('string') | list }}
-{{ add_generation_prompt }}{{ messages | tojson }}"""
+{{ add_generation_prompt }}{{ messages | tojson }}{# Without this word, no content can be continued. #}"""
 UNUSED = "{% if false %}BODY{% endif %}" + ECHO
 TEMPLATES = {
     "plain": PLAIN,
