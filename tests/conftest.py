@@ -1,12 +1,17 @@
 import functools
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
 
+from tests.interpreter import speed_up
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of one
     torch.set_num_threads(1)  # tiny tensors gain nothing from threads
+    if find_spec("triton"):
+        speed_up()
 
 
 @pytest.fixture(scope="session")

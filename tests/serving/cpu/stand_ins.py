@@ -17,6 +17,7 @@ from vllm.v1.attention.backends import flash_attn
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from ddtree.kernels.attention.rotary_ref import rotate
+from tests.interpreter import speed_up
 
 from . import graphs
 from .graphs import kernel
@@ -149,6 +150,7 @@ def repair_interpreter():
 
 
 def install():
+    speed_up()
     repair_interpreter()
     graphs.install()
     torch.cuda.get_device_capability = lambda *args: (9, 0)
