@@ -37,9 +37,9 @@ class Kernels:
     silu_gate: Callable[..., Tensor]
     gelu_gate: Callable[..., Tensor]
     sigmoid_gate: Callable[..., Tensor]
-    tree_conv: Callable[..., Tensor]
-    tree_delta: Callable[..., Tensor]
-    chain_delta: Callable[..., Tensor]
+    tree_conv: Callable[..., None]
+    tree_delta: Callable[..., None]
+    chain_delta: Callable[..., None]
     commit_tails: Callable[..., None]
     commit_states: Callable[..., None]
     route: Callable[..., tuple[Tensor, Tensor]]
@@ -121,17 +121,9 @@ def triton_kernels() -> Kernels:
 @cache
 def simpler_kernels() -> dict[str, Kernel]:
     """What stands in for a Triton kernel that fails the self-check, before its reference has to."""
-    from .attention import attention, move
-    from .deltanet import commit, conv, delta_blocks
+    from .attention import attention
 
-    return {
-        "tree_attention": partial(attention.tree_attention, wide=False),
-        "tree_conv": conv.convolve_then_save,
-        "tree_delta": delta_blocks.tree_delta,
-        "commit_tails": commit.commit_each_tail,
-        "commit_states": commit.commit_each_state,
-        "move_kv": move.move_each_kv,
-    }
+    return {"tree_attention": partial(attention.tree_attention, wide=False)}
 
 
 def checked(

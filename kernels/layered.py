@@ -12,9 +12,10 @@ from .errors import KernelError
 
 
 class Addresses(NamedTuple):
-    """Layer i starts table[i] * unit elements after `first`, or i * unit where there is no table."""
+    """Layer i starts table[i] * unit elements after the first, or i * unit where there is no table."""
 
-    first: Tensor
+    ptr: Tensor  # the first layer
+    strides: tuple[int, ...]
     table: Tensor | None
     unit: int
 
@@ -36,7 +37,7 @@ class Scattered:
         # Triton notices an integer argument that 16 divides, and can then keep its loads wide.
         unit = math.gcd(16, *offsets)
         table = torch.tensor([offset // unit for offset in offsets], device=first.device)
-        self.addresses = Addresses(first, table, unit)
+        self.addresses = Addresses(first, first.stride(), table, unit)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.layers)
@@ -51,7 +52,7 @@ Layered = Tensor | Scattered
 def addresses(layered: Layered) -> Addresses:
     if isinstance(layered, Scattered):
         return layered.addresses
-    return Addresses(layered[0], None, layered.stride(0))
+    return Addresses(layered[0], layered.stride()[1:], None, layered.stride(0))
 
 
 def stacks(layered: Layered) -> list[Tensor]:

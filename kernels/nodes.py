@@ -1,7 +1,7 @@
 """What every kernel needs to know about one pass, prepared once and shared by all layers.
 
-Shapes in this folder: B requests, N nodes each (the root included), P the longest path,
-H query heads, G KV heads, D head size.
+Shapes in this folder: B requests, at most N nodes each (the root included), R rows for all their nodes,
+P the longest path, H query heads, G KV heads, D head size.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,9 @@ class Nodes:
 
     A KV cache is [pages, G, page size, D] with any strides. Without a block table, request b owns
     page b alone.
+
+    Request b has the rows from starts[b] up to starts[b + 1], for that many of its first nodes, or for none.
+    Later rows are neither read nor written. Without `starts`, each request has N rows.
     """
 
     parent: Tensor  # [B, N] int64, below the node's own index; -1 for the root and for padding
@@ -27,6 +30,7 @@ class Nodes:
     max_context: int  # a bound on `context`, known on the host
     table: Tensor | None = None  # [B, pages per request]
     window: int = 0  # if set, a node sees only tokens and nodes that are less than this many positions away
+    starts: Tensor | None = None  # [B + 1], from 0
 
     @classmethod
     def chain(
@@ -35,6 +39,37 @@ class Nodes:
         """`size` nodes in a row after each context [B]. Attention over them needs no mask."""
         depth = torch.arange(size, device=context.device).repeat(len(context), 1)
         return cls(depth - 1, depth, None, context, max_context, table, window)
+
+    @property
+    def size(self) -> int:
+        """N"""
+        return self.parent.shape[1]
+
+    def rows(self, node: Tensor) -> tuple[Tensor, Tensor]:
+        """The row of each of the nodes [B, n], and whether it has one. If not, its row is 0."""
+        if self.starts is None:
+            return self.requests * self.size + node, torch.ones_like(node, dtype=torch.bool)
+        rows = self.starts[:-1, None] + node
+        has_row = rows < self.starts[1:, None]
+        return rows * has_row, has_row
+
+    def by_request(self, x: Tensor) -> Tensor:
+        """Rows [R, ...] as [B, N, ...], with zeros for the nodes that have no row."""
+        if self.starts is None:
+            return x.unflatten(0, self.parent.shape)
+        rows, has_row = self.rows(self.slots - self.context[:, None])
+        return torch.where(has_row.view(*rows.shape, *[1] * (x.dim() - 1)), x[rows], 0)
+
+    def write_rows(self, out: Tensor, x: Tensor) -> Tensor:
+        """The inverse: copy x [B, N, ...] to the nodes' rows of out [R, ...], and return `out`."""
+        if self.starts is None:
+            out.unflatten(0, self.parent.shape).copy_(x)
+            return out
+        row = torch.arange(len(out), device=out.device)
+        request = (row[:, None] >= self.starts[1:-1]).sum(1)
+        node = (row - self.starts[request]).clamp(max=self.size - 1)
+        is_node = (row < self.starts[-1]).view(-1, *[1] * (out.dim() - 1))
+        return out.copy_(torch.where(is_node, x[request, node], out))
 
     @cached_property
     def mask(self) -> Tensor:
@@ -46,7 +81,7 @@ class Nodes:
     @cached_property
     def slots(self) -> Tensor:
         """[B, N]"""
-        return self.context[:, None] + torch.arange(self.parent.shape[1], device=self.parent.device)
+        return self.context[:, None] + torch.arange(self.size, device=self.parent.device)
 
     @cached_property
     def requests(self) -> Tensor:

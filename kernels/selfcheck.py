@@ -73,7 +73,7 @@ def fault(
 ) -> str | None:
     """What is wrong with `kernel` in the first of its checked cases that fails, if one does."""
     for case in CASES[name]:
-        for shape in () if case.name in unused else case.checked:
+        for shape in () if case.name in unused else case.shapes():
             where = f"{case.name}, {shape.size} nodes, {dtype}, {device}"
             try:
                 error = compare(case, kernel, reference, shape, device, dtype)

@@ -26,7 +26,7 @@ from tabulate import tabulate
 
 from . import launch as launching
 from .backend import triton_kernels
-from .cases import CASES, QWEN36_27B, Case, Shape, search
+from .cases import CASES, QWEN36_27B, Case, Shape, rounds
 from .cases.maker import Arguments, Maker
 from .errors import KernelError
 
@@ -76,8 +76,8 @@ def _launchers() -> dict[str, tuple[Callable[..., Any], list[Case]]]:
 
     launchers = {name: (kernel, CASES[name]) for name, kernel in triton_kernels().by_name().items()}
     return launchers | {
-        "grow_tree": (grow.grow_tree, [Case(search.grow_tree, ())]),
-        "searched_text": (passages.searched_text, [Case(_long_text, ())]),
+        "grow_tree": (grow.grow_tree, [Case(rounds.grow_tree)]),
+        "searched_text": (passages.searched_text, [Case(_long_text)]),
     }
 
 

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ..kernels.backend import Kernels
+from ..kernels.deltanet.replay import DeltaWeights
 from .attention import Attention
-from .deltanet import DeltaWeights, prefill_deltanet, verify_deltanet
+from .deltanet import prefill_deltanet, verify_deltanet
 from .projection import Projection
 from .step import Pass
 

@@ -89,7 +89,7 @@ class Target:
         """
         visible = self.kernels.ancestor_mask(tree.parent, tree.max_depth)
         nodes = Nodes(tree.parent, tree.depth, visible, context, max_context, cache.table)
-        replay = self._new_replay(*tree.tokens.shape) if self.deltanets else None
+        replay = self._new_replay(tree.tokens.numel()) if self.deltanets else None
         return self._forward(
             Pass(self.kernels, cache, nodes, tree.tokens, self.embed(tree.tokens), replay), taps
         )
@@ -102,7 +102,8 @@ class Target:
                 self.kernels.move_kv(stack.flatten(0, 1), step.nodes, path, count)
         if step.replay is not None:
             slots = step.slots.expand(len(self.deltanets), -1)
-            commit_deltanet(self.kernels, step.replay, step.cache.conv, step.cache.state, slots, path, count)
+            tails, states = step.cache.conv, step.cache.state
+            commit_deltanet(self.kernels, step.replay, tails, states, slots, step.nodes, path, count)
 
     def prefill(self, tokens: Tensor, cache: Cache, start: int, taps: tuple[int, ...] = ()) -> Verified:
         """Consume one chunk of text [B, n] from position `start`. It needs no commit."""
@@ -151,19 +152,8 @@ class Target:
         state = (len(first.weights.a_log), first.weights.key_dim, len(first.norm))
         return (layers, channels, taps - 1), (layers, *state)
 
-    def _new_replay(self, requests: int, nodes: int) -> Replay:
-        weights = self.deltanets[0].weights
-        return Replay.empty(
-            layers=len(self.deltanets),
-            requests=requests,
-            nodes=nodes,
-            channels=len(weights.conv),
-            value_heads=len(weights.a_log),
-            key_heads=weights.key_heads,
-            key_dim=weights.key_dim,
-            dtype=self.dtype,
-            device=self.device,
-        )
+    def _new_replay(self, rows: int) -> Replay:
+        return Replay.empty(len(self.deltanets), rows, self.deltanets[0].weights, self.dtype, self.device)
 
 
 def _assign_stacks(attentions: list[Attention]) -> list[tuple[int, int, int]]:

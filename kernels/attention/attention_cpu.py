@@ -36,8 +36,9 @@ def tree_attention(
     sinks: Tensor | None = None,
     kv_scales: tuple[Tensor, Tensor] | None = None,
     out: Tensor | None = None,
+    q_scale: Tensor | None = None,
 ) -> Tensor:
-    if k_cache.dtype != q.dtype or kv_scales or (nodes.table is None and len(q) > 1):
+    if k_cache.dtype != q.dtype or kv_scales or q.dim() == 3 or (nodes.table is None and len(q) > 1):
         return attention_ref.tree_attention(q, k_cache, v_cache, nodes, scale, softcap, sinks, kv_scales, out)
     if nodes not in _SPANS:
         _SPANS[nodes] = [_span(nodes, request, k_cache.shape[2]) for request in range(len(q))]
@@ -52,7 +53,7 @@ def tree_attention(
 
 
 def _span(nodes: Nodes, request: int, page_size: int) -> Span:
-    size = nodes.parent.shape[1]
+    size = nodes.size
     context = int(nodes.context[request])
     first = max(context - nodes.window + 1, 0) if nodes.window else 0
     end = context + size

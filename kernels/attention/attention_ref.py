@@ -17,17 +17,21 @@ def tree_attention(
     sinks: Tensor | None = None,
     kv_scales: tuple[Tensor, Tensor] | None = None,
     out: Tensor | None = None,
+    q_scale: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale q·k) v over the context and the visible nodes, whose K and V are already cached.
 
-    q and the result are [B, N, H, D]. `out`, if given, is contiguous and receives the result.
+    q and the result are [R, H, D], or [B, N, H, D]. `out`, if given, is contiguous and receives the result.
     With a `softcap` c, a score s becomes c tanh(s / c). `sinks` [H] are scores that join each softmax and
-    have no value. An FP8 cache holds K and V divided by `kv_scales`, each one number or [G].
+    have no value. An FP8 cache holds K and V divided by `kv_scales`, each one number or [G]. A `q_scale` of
+    that kind allows a kernel to round q / q_scale to FP8 too.
     """
     k = _read(k_cache, nodes, q.dtype, kv_scales[0] if kv_scales else None)
     v = _read(v_cache, nodes, q.dtype, kv_scales[1] if kv_scales else None)
-    result = attend(q, k, v, nodes.bias, scale, softcap, sinks)
-    return result if out is None else out.copy_(result)
+    result = attend(nodes.by_request(q.flatten(0, -3)), k, v, nodes.bias, scale, softcap, sinks)
+    out = q.new_empty(q.shape) if out is None else out
+    nodes.write_rows(out.flatten(0, -3), result)
+    return out
 
 
 def attend(
@@ -69,7 +73,8 @@ def _read(cache: Tensor, nodes: Nodes, dtype: torch.dtype, factor: Tensor | None
         rows = cache[:batch, :, :span]
     else:
         # Pages past a request's end or before its window may hold anything, so a real slot is read instead.
-        slots = torch.arange(span, device=cache.device).minimum(nodes.slots[:, -1:])
+        counts = size if nodes.starts is None else nodes.starts.diff().clamp(min=1)
+        slots = torch.arange(span, device=cache.device).minimum((nodes.context + counts - 1)[:, None])
         if nodes.window:
             slots = slots.maximum(nodes.context[:, None] - nodes.window + 1)
         page, offset = nodes.locate(slots, cache.shape[2])

@@ -11,6 +11,7 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from ..addressing import pitched
 from ..nodes import Nodes
 from . import attention
 
@@ -19,7 +20,8 @@ from . import attention
 VERSION_2_LEAST_NODES = 256
 # FlashAttention 3 chooses splits on the device up to a bound, and allocates float32 results for that bound.
 MAX_SPLITS = 32
-MAX_SPLIT_NODES = 4096
+MAX_SPLIT_ROWS = 4096
+FP8 = torch.float8_e4m3fn  # the only 8-bit type that it reads
 
 
 @dataclass(frozen=True)
@@ -40,51 +42,73 @@ class FlashAttention:
         sinks: Tensor | None = None,
         kv_scales: tuple[Tensor, Tensor] | None = None,
         out: Tensor | None = None,
+        q_scale: Tensor | None = None,
     ) -> Tensor:
         part = None
-        if kv_scales is None and self.takes(q, k_cache, v_cache, nodes):
-            part = self.context_part(q, k_cache, v_cache, nodes, scale, softcap)
+        rows = q.flatten(0, -3)
+        # Version 3 multiplies in FP8, so it reads such a cache only where q may be rounded too.
+        fp8_scales = (q_scale, *kv_scales) if kv_scales and q_scale is not None else ()
+        is_plain = k_cache.dtype == q.dtype and not kv_scales
+        is_readable = is_plain or (k_cache.dtype == FP8 and self.version == 3 and bool(fp8_scales))
+        if is_readable and self.takes(rows, k_cache, v_cache, nodes):
+            part = self.context_part(rows, k_cache, v_cache, nodes, scale, softcap, fp8_scales)
         return attention.tree_attention(
             q, k_cache, v_cache, nodes, scale, softcap, sinks, kv_scales, out, context_part=part
         )
 
     def takes(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes) -> bool:
-        """Its windows count slots, not positions, and with an FP8 cache it would round q to FP8 too."""
-        _, size, _, dim = q.shape
-        if nodes.window or not nodes.max_context or dim > 256 or dim % 8:
-            return False
-        if q.dtype not in (torch.float16, torch.bfloat16) or k_cache.dtype != q.dtype:
+        """Whether it can read this pass's context. It can't with a window, since its own count slots."""
+        if nodes.window or not nodes.max_context or q.shape[-1] > 256 or q.itemsize != 2:
             return False
         if not all(_aligned(tensor) for tensor in (q, k_cache, v_cache)):
             return False
-        return self.version == 3 or (size >= VERSION_2_LEAST_NODES and k_cache.shape[2] % 16 == 0)
+        return self.version == 3 or (nodes.size >= VERSION_2_LEAST_NODES and k_cache.shape[2] % 16 == 0)
 
     def context_part(
-        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes, scale: float, softcap: float
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        nodes: Nodes,
+        scale: float,
+        softcap: float,
+        fp8_scales: tuple[Tensor, ...],
     ) -> attention.ContextPart:
-        """Every length is read on the device, and none is kept between calls, so a graph can replay this."""
-        batch, size = q.shape[:2]
+        """The context's part for q [R, H, D]. `fp8_scales` are those of q, K and V, or none.
+
+        Every length is read on the device, and none is kept between calls, so a graph can replay this.
+        """
         table = nodes.requests if nodes.table is None else nodes.table
+        starts = nodes.starts
+        if starts is None:
+            starts = torch.arange(0, len(q) + 1, nodes.size, dtype=torch.int32, device=q.device)
         lengths = nodes.context.int().contiguous()
         if self.version == 2:
             # For an empty context it writes +inf, at the rows of a padded batch, which are other requests'.
             lengths = lengths.clamp(min=1)
-        splits = max(1, min(MAX_SPLITS, MAX_SPLIT_NODES // (batch * size)))
+        descales = {}
+        if fp8_scales:
+            kv_heads = k_cache.shape[1]
+            scaled = q.unflatten(1, (kv_heads, -1)) / fp8_scales[0].view(-1, 1, 1)
+            q = scaled.clamp_(torch.finfo(FP8).min, torch.finfo(FP8).max).to(FP8).flatten(1, 2)
+            for name, factor in zip("qkv", fp8_scales, strict=True):
+                descales[f"{name}_descale"] = factor.float().view(-1).expand(len(lengths), kv_heads)
         out, log_sum = self.varlen(
-            q=q.flatten(0, 1),
+            q=q,
             k=k_cache.transpose(1, 2),
             v=v_cache.transpose(1, 2),
-            max_seqlen_q=size,
-            cu_seqlens_q=torch.arange(0, (batch + 1) * size, size, dtype=torch.int32, device=q.device),
+            max_seqlen_q=nodes.size,
+            cu_seqlens_q=starts.int().contiguous(),
             max_seqlen_k=nodes.max_context,
             seqused_k=lengths,
-            block_table=table.int() if table.stride(1) == 1 else table.int().contiguous(),
+            block_table=pitched(table.int())[0],
             softmax_scale=scale,
             softcap=softcap,
             causal=False,
             return_softmax_lse=True,
-            num_splits=splits if self.version == 3 else 0,
+            num_splits=max(1, min(MAX_SPLITS, MAX_SPLIT_ROWS // len(q))) if self.version == 3 else 0,
             fa_version=self.version,
+            **descales,
         )
         return attention.ContextPart(out, log_sum)
 
@@ -108,4 +132,5 @@ def find(device: torch.device) -> FlashAttention | None:
 def _aligned(tensor: Tensor) -> bool:
     """FlashAttention copies 16 bytes at a time, and checks none of this."""
     *outer, inner = tensor.stride()
-    return inner == 1 and all(step % 8 == 0 for step in (*outer, tensor.storage_offset()))
+    steps = (*outer, tensor.shape[-1], tensor.storage_offset())
+    return inner == 1 and all(step * tensor.itemsize % 16 == 0 for step in steps)

@@ -5,7 +5,7 @@ Each module here has the cases of one area, and registers them with `@case`.
 
 import torch
 
-from . import attention, deltanet, experts, rows, search, top, trees  # noqa: F401
+from . import attention, deltanet, layers, rounds  # noqa: F401
 from .maker import CASES, Arguments, Case
 from .shape import CHECKED, QWEN36_27B, Shape
 

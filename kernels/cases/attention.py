@@ -4,56 +4,44 @@ from dataclasses import replace
 
 import torch
 
-from ..nodes import Nodes
-from .maker import Arguments, Maker, case
-from .shape import CHECKED
+from .maker import FOUR_REQUESTS, Arguments, Maker, case
 
-# This is long enough for FlashAttention 2, whose pages come in sixteens. One context is empty.
-CHUNK = replace(CHECKED, size=260, max_depth=259, contexts=(0, 150), page_size=16, heads=2, kv_heads=1)
-# FlashAttention takes neither of these, so the widest tiles and the merge are checked where it runs too.
-FIRST_CHUNK = replace(CHUNK, size=70, max_depth=69, contexts=(0,))
-WINDOWED = replace(CHECKED, size=24, contexts=(300,), window=270)
+SHARPNESS = 3  # of the scores. A row then rests on a few keys, so a lost one shows even in a long context.
+
+
 # Only a pass that fills half a GPU adds its nodes to FlashAttention's result in tiles of 64 rows.
-MANY_REQUESTS = replace(CHECKED.with_nodes(6), contexts=(9, 3) * 17)
-
-
-@case(CHECKED, CHECKED.with_nodes(1), WINDOWED, MANY_REQUESTS)
+@case(dict(), dict(size=1), dict(size=70, contexts=(9, 3) * 3))
 def tree_attention(make: Maker) -> Arguments:
     shape = make.shape
-    return make.rows(shape.heads, shape.dim), *make.cache(2), make.nodes, shape.dim**-0.5
+    q = (make.flat_rows if shape.served else make.rows)(shape.heads, shape.dim).mul_(SHARPNESS)
+    caches = make.cache(2)
+    kv_scales = q_scale = None
+    if shape.fp8:
+        caches = caches.to(shape.fp8)
+        kv_scales = tuple(make.normal(2, 1, dtype=torch.float32).sigmoid() + 0.5)
+    if shape.rounds_q:  # This q loses nothing by it, which keeps the tolerance tight.
+        q_scale = torch.tensor(0.5).to(make.device)
+        q.copy_(q.to(torch.float8_e4m3fn))
+    sinks = make.normal(shape.heads) + 2 * SHARPNESS if shape.sinks else None
+    out = q.new_zeros(q.shape)
+    return q, *caches, make.nodes, shape.dim**-0.5, shape.softcap, sinks, kv_scales, out, q_scale
 
 
-@case(CHUNK, FIRST_CHUNK, kernel="tree_attention")
+@case(dict(size=16, contexts=(3000, 40, 0, 700)), kernel="tree_attention", in_graph=True)
+def long_attention(make: Maker) -> Arguments:
+    return tree_attention(make)
+
+
+# The first is long enough for FlashAttention 2. The second has no context, so it is all our kernel's.
+@case(
+    dict(size=260, max_depth=259, contexts=(0, 150)),
+    dict(size=150, max_depth=149, contexts=(0,), page_size=0),
+    kernel="tree_attention",
+)
 def chain_attention(make: Maker) -> Arguments:
-    q, k_cache, v_cache, tree, scale = tree_attention(make)
-    chain = Nodes.chain(tree.context, make.shape.size, tree.max_context, tree.table, tree.window)
-    return q, k_cache, v_cache, chain, scale
-
-
-@case(kernel="tree_attention")
-def capped_attention_with_sinks(make: Maker) -> Arguments:
-    softcap = 2.0
-    sinks = make.normal(make.shape.heads) + 3
-    return *tree_attention(make), softcap, sinks
-
-
-@case(replace(CHECKED, window=5), kernel="tree_attention")
-def fp8_attention(make: Maker) -> Arguments:
-    shape = make.shape
-    q = make.rows(shape.heads, shape.dim)
-    k_cache, v_cache = make.cache(2).to(torch.float8_e4m3fn)
-    k_scale, v_scale = make.normal(2, shape.kv_heads, dtype=torch.float32).sigmoid()
-    return (
-        q,
-        k_cache,
-        v_cache,
-        make.nodes,
-        shape.dim**-0.5,
-        0.0,
-        None,
-        (k_scale, v_scale),
-        q.new_zeros(q.shape),
-    )
+    q, k_cache, v_cache, tree, *rest = tree_attention(make)
+    depth = torch.arange(tree.size).repeat(make.batch, 1).to(make.device)
+    return q, k_cache, v_cache, replace(tree, parent=depth - 1, depth=depth, visible=None), *rest
 
 
 @case()
@@ -70,3 +58,15 @@ def rotate_and_store(make: Maker) -> Arguments:
 def store_alone_with_normed_values(make: Maker) -> Arguments:
     q, *others = rotate_and_store(make)
     return q[:, :, :0], *others, True
+
+
+@case(FOUR_REQUESTS)
+def move_kv(make: Maker) -> Arguments:
+    return make.layers(make.cache(make.shape.stack)), make.nodes, *make.accepted()
+
+
+@case(dict(contexts=(150,)), kernel="move_kv")
+def overlapping_move(make: Maker) -> Arguments:
+    """Every destination is the source of the step before."""
+    path = torch.tensor([[0, *range(2, make.shape.size)]] * make.batch).to(make.device)
+    return *move_kv(make)[:2], path, make.indices([path.shape[1]] * make.batch)

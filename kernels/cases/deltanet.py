@@ -1,19 +1,13 @@
-"""Cases of the Gated DeltaNet kernels, and of the commit."""
-
-from dataclasses import replace
+"""Cases of the Gated DeltaNet kernels, and of their commit."""
 
 import torch
 from torch import Tensor
 
-from ..deltanet.conv_ref import Saving
-from ..deltanet.delta_ref import DeltaInputs
-from ..deltanet.replay import Replay
-from ..layered import Scattered
-from .maker import Arguments, Maker, case
-from .shape import CHECKED, Shape
+from ..deltanet.replay import DeltaWeights, Replay
+from .maker import FOUR_REQUESTS, Arguments, Maker, case
+from .shape import Shape
 
 TAPS = 4
-IN_VLLM = replace(CHECKED, transposed=True, index=torch.int32)
 
 
 def _channels(shape: Shape) -> int:
@@ -23,7 +17,7 @@ def _channels(shape: Shape) -> int:
 def _per_slot(make: Maker, *size: int, layers: int, dtype: torch.dtype) -> Tensor:
     """[layers, B + 1, *size]"""
     stored = make.normal(layers, make.batch + 1, *size, dtype=dtype)
-    return stored.mT.contiguous().mT if make.shape.transposed else stored
+    return stored.mT.contiguous().mT if make.shape.served else stored
 
 
 def _tails(make: Maker, layers: int) -> Tensor:
@@ -33,7 +27,7 @@ def _tails(make: Maker, layers: int) -> Tensor:
 def _states(make: Maker, layers: int) -> Tensor:
     shape = make.shape
     return _per_slot(
-        make, shape.value_heads, shape.key_dim, shape.value_dim, layers=layers, dtype=torch.float32
+        make, shape.value_heads, shape.key_dim, shape.value_dim, layers=layers, dtype=shape.state
     )
 
 
@@ -42,101 +36,55 @@ def _slots(make: Maker, layers: int) -> Tensor:
     return make.indices((torch.arange(make.batch, 0, -1) + torch.arange(layers)[:, None]) % (make.batch + 1))
 
 
-def _scatter(stack: Tensor) -> Scattered:
-    return Scattered([layer.clone() for layer in stack])
-
-
-def _gate_inputs(make: Maker) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """a, b, a_log and dt_bias. The first head decays slowly, or a wrong ancestor or state would not show."""
-    heads = make.shape.value_heads
-    a_log = torch.linspace(-4, 0, heads, dtype=torch.float32).to(make.device)
-    return make.rows(heads), make.rows(heads), a_log, make.normal(heads)
-
-
 def _replay(make: Maker, layers: int) -> Replay:
+    """States decay slowly, or a wrong ancestor or state would not show. The spare rows hold NaN."""
     shape = make.shape
-    rows = (layers, make.batch, shape.size)
-    return Replay(
-        raw=make.normal(*rows, _channels(shape)),
-        mixed=make.normal(*rows, _channels(shape)),
-        log_decay=make.normal(*rows, shape.value_heads, dtype=torch.float32).abs() / -8,
-        beta=make.normal(*rows, shape.value_heads, dtype=torch.float32).sigmoid(),
-        key_heads=shape.key_heads,
-        key_dim=shape.key_dim,
-    )
+    raw, mixed = (make.flat_rows(layers, _channels(shape)) for _ in range(2))
+    a, b = (make.flat_rows(layers, shape.value_heads, dtype=torch.float32) for _ in range(2))
+    raw, mixed, a, b = (buffer.transpose(0, 1).contiguous() for buffer in (raw, mixed, a, b))
+    return Replay(raw, mixed, a.abs() / -16, b.sigmoid(), shape.key_heads, shape.key_dim)
 
 
-def _recurrence(make: Maker) -> tuple[DeltaInputs, Tensor, Tensor]:
-    """The inputs, the state and the slots of one layer."""
-    shape = make.shape
-    q = make.rows(shape.key_heads, shape.key_dim)
-    k = make.rows(shape.key_heads, shape.key_dim)
-    v = make.rows(shape.value_heads, shape.value_dim)
-    return DeltaInputs(q, k, v, *_gate_inputs(make)), _states(make, 1)[0], _slots(make, 1)[0]
-
-
-def _convolution(make: Maker) -> Arguments:
-    channels = _channels(make.shape)
-    return (
-        make.rows(channels),
-        make.normal(channels, TAPS),
-        _tails(make, 1)[0],
-        _slots(make, 1)[0],
-        make.nodes.parent,
-    )
-
-
-@case(CHECKED, CHECKED.with_nodes(1))
+@case(FOUR_REQUESTS, dict(size=1))
 def tree_conv(make: Maker) -> Arguments:
-    return *_convolution(make), Saving(_replay(make, 1).select(0), *_gate_inputs(make))
+    shape = make.shape
+    heads = shape.value_heads
+    a_log = torch.linspace(-4, 0, heads, dtype=torch.float32).to(make.device)
+    conv = make.normal(_channels(shape), TAPS)
+    weights = DeltaWeights(conv, a_log, make.normal(heads), shape.key_heads, shape.key_dim)
+    inputs = (make.flat_rows(size) for size in (len(conv), heads, heads))
+    return *inputs, weights, _tails(make, 1)[0], _slots(make, 1)[0], make.nodes, _replay(make, 1).select(0)
 
 
 @case(kernel="tree_conv")
-def conv_that_saves_nothing(make: Maker) -> Arguments:
-    return _convolution(make)
+def conv_of_a_prefill(make: Maker) -> Arguments:
+    """Its input is not copied."""
+    _, *others, out = tree_conv(make)
+    return out.raw, *others, out
 
 
-# One node, each tile of the single launch, and the two launches. The state has both layouts among them.
-@case(CHECKED.with_nodes(1), CHECKED.with_nodes(13), IN_VLLM.with_nodes(29), IN_VLLM, CHECKED.with_nodes(70))
+# One node, each tile that holds a whole tree, and trees of several tiles.
+@case(*(dict(size=size, contexts=(0,)) for size in (1, 13, 29, 37)), FOUR_REQUESTS, dict(size=70))
 def tree_delta(make: Maker) -> Arguments:
-    return *_recurrence(make), make.nodes
+    x = _replay(make, 1).select(0)
+    out = torch.zeros_like(x.heads()[2])
+    return x, _states(make, 1)[0], _slots(make, 1)[0], make.nodes, out
 
 
-@case(CHECKED.with_nodes(150))
+@case(dict(size=150, max_depth=149, served=False), tolerance=5e-3)
 def chain_delta(make: Maker) -> Arguments:
-    return _recurrence(make)
+    return tree_delta(make)
 
 
-@case()
+@case(FOUR_REQUESTS)
 def commit_tails(make: Maker) -> Arguments:
     layers = make.shape.delta_layers
-    return _replay(make, layers).raw, _tails(make, layers), _slots(make, layers), *make.accepted()
+    tails, slots = map(make.layers, (_tails(make, layers), _slots(make, layers)))
+    return _replay(make, layers).raw, tails, slots, make.nodes, *make.accepted()
 
 
-@case(IN_VLLM, kernel="commit_tails")
-def commit_scattered_tails(make: Maker) -> Arguments:
-    raw, tails, slots, path, count = commit_tails(make)
-    return raw, _scatter(tails), _scatter(slots), path, count
-
-
-@case()
+@case(FOUR_REQUESTS)
 def commit_states(make: Maker) -> Arguments:
     layers = make.shape.delta_layers
-    return _replay(make, layers), _states(make, layers), _slots(make, layers), *make.accepted()
-
-
-@case(IN_VLLM, kernel="commit_states")
-def commit_scattered_states(make: Maker) -> Arguments:
-    replay, states, slots, path, count = commit_states(make)
-    return replay, _scatter(states), _scatter(slots), path, count
-
-
-@case()
-def move_kv(make: Maker) -> Arguments:
-    return make.cache(make.shape.stack), make.nodes, *make.accepted()
-
-
-@case(IN_VLLM, kernel="move_kv")
-def move_scattered_kv(make: Maker) -> Arguments:
-    cache, *rest = move_kv(make)
-    return _scatter(cache), *rest
+    states, slots = map(make.layers, (_states(make, layers), _slots(make, layers)))
+    return _replay(make, layers), states, slots, make.nodes, *make.accepted()

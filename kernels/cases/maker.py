@@ -1,19 +1,26 @@
 """The register of cases, and the seeded tensors that they are made of."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..layered import Layered, Scattered
 from ..nodes import Nodes
 from ..tree.build_ref import ancestor_mask
 from .shape import CHECKED, Shape
 
 Arguments = tuple[Any, ...]
 Recipe = Callable[["Maker"], Arguments]
+Pass = dict[str, Any]  # fields of a `Shape` that replace the model's
+
+FOUR_REQUESTS: Pass = dict(contexts=(150, 3, 0, 20))  # They have every kind of row count and of path.
+SPARE_ROWS = 3  # after the last request's, where requests differ in rows
 
 
 @dataclass(frozen=True)
@@ -21,11 +28,17 @@ class Case:
     """One way to call a kernel."""
 
     recipe: Recipe
-    checked: tuple[Shape, ...]  # what the self-check runs: a shape for each variant that the launcher picks
+    passes: tuple[Pass, ...] = ()  # what the self-check runs: one for each variant that the launcher picks
+    tolerance: float = 0.0  # if a float32 result comes of coarser products
+    in_graph: bool = False  # On a GPU it is checked as a graph's replay.
 
     @property
     def name(self) -> str:
         return self.recipe.__name__
+
+    def shapes(self, model: Shape = CHECKED) -> list[Shape]:
+        shapes = (replace(model, **changes) for changes in self.passes or ({},))
+        return [shape.with_nodes(shape.size) for shape in shapes]
 
     def arguments(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> Arguments:
         """Fresh arguments, with the same values on every device."""
@@ -36,11 +49,11 @@ class Case:
 CASES: dict[str, list[Case]] = {}  # by field of `Kernels`, the usual call first
 
 
-def case(*checked: Shape, kernel: str | None = None) -> Callable[[Recipe], Recipe]:
+def case(*passes: Pass, kernel: str | None = None, **options: Any) -> Callable[[Recipe], Recipe]:
     """Register a recipe for `kernel`, by default the kernel of the recipe's own name."""
 
     def register(recipe: Recipe) -> Recipe:
-        CASES.setdefault(kernel or recipe.__name__, []).append(Case(recipe, checked or (CHECKED,)))
+        CASES.setdefault(kernel or recipe.__name__, []).append(Case(recipe, passes, **options))
         return recipe
 
     return register
@@ -55,6 +68,10 @@ class Maker:
         self.dtype = dtype
         self.batch = len(shape.contexts)
         self.generator = torch.Generator().manual_seed(0)
+        size = shape.size
+        counts = (size, size // 3 + 1, 0, 1) if shape.served else (size,)
+        self.counts = [counts[request % len(counts)] for request in range(self.batch)]  # of rows
+        self.row_count = sum(self.counts) + SPARE_ROWS * shape.served
 
     def normal(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
         if self.device.type == "meta":
@@ -69,6 +86,15 @@ class Maker:
     def rows(self, *size: int) -> Tensor:
         """[B, N, *size], not contiguous."""
         return self.normal(self.batch, self.shape.size, 2, *size)[:, :, 1]
+
+    def flat_rows(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+        """[R, *size], not contiguous, with NaN in the spare rows."""
+        rows = self.normal(self.row_count, 2, *size, dtype=dtype)[:, 1]
+        rows[sum(self.counts) :] = torch.nan
+        return rows
+
+    def layers(self, stack: Tensor) -> Layered:
+        return Scattered([layer.clone() for layer in stack]) if self.shape.served else stack
 
     def indices(self, values: Any) -> Tensor:
         return torch.as_tensor(values).to(self.device, self.shape.index)
@@ -94,15 +120,17 @@ class Maker:
     @cached_property
     def nodes(self) -> Nodes:
         shape = self.shape
-        parent, depth = (column.to(self.device) for column in self.tree)
+        spare = 5 * shape.served  # A server's trees are corners of larger buffers.
+        parent, depth = (F.pad(column, (0, spare)).to(self.device) for column in self.tree)
         return Nodes(
-            parent=parent,
-            depth=depth,
-            visible=ancestor_mask(parent, shape.max_depth),
+            parent=parent[:, : shape.size],
+            depth=depth[:, : shape.size],
+            visible=ancestor_mask(parent, shape.max_depth)[:, : shape.size, : shape.size],
             context=self.indices(shape.contexts),
             max_context=max(shape.contexts),
             table=self.indices(self.table) if shape.page_size else None,
             window=shape.window,
+            starts=self.indices([0, *accumulate(self.counts)]) if shape.served else None,
         )
 
     @cached_property
@@ -119,19 +147,20 @@ class Maker:
             return self.normal(stack, self.batch, shape.kv_heads, capacity, shape.dim)
         slot = torch.arange(self.table.shape[1] * shape.page_size).view(-1, shape.page_size)
         unused = torch.empty(self.table.numel(), shape.page_size, dtype=torch.bool)
-        unused[self.table] = slot >= torch.tensor(shape.contexts)[:, None, None] + shape.size
+        unused[self.table] = slot >= (torch.tensor(shape.contexts) + torch.tensor(self.counts))[:, None, None]
         cache = self.normal(len(unused), stack, shape.page_size, shape.kv_heads, shape.dim)
         cache.masked_fill_(unused.to(self.device)[:, None, :, None, None], torch.nan)
         return cache.permute(1, 0, 3, 2, 4)
 
     def accepted(self) -> tuple[Tensor, Tensor]:
-        """path [B, P] to each last deepest node, and count [B]: all of it, then 1 node, none, 2 nodes."""
+        """path [B, P] to each last deepest node, and count [B]: all of it, then 2 nodes, none, 1 node."""
         path = torch.zeros(self.batch, self.shape.max_depth + 1, dtype=torch.int64)
         counts = []
         parents, depths = (column.tolist() for column in self.tree)
         for request, (parent, depth) in enumerate(zip(parents, depths, strict=True)):
-            length, node = max((level + 1, index) for index, level in enumerate(depth))
-            counts.append(min(length, (length, 1, 0, 2)[request % 4]))
+            ends = [(level + 1, index) for index, level in enumerate(depth[: self.counts[request]])]
+            length, node = max(ends, default=(0, -1))
+            counts.append(min(length, (length, 2, 0, 1)[request % 4]))
             while node >= 0:
                 path[request, depth[node]] = node
                 node = parent[node]

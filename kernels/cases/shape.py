@@ -14,6 +14,10 @@ class Shape:
     max_depth: int = 6  # size - 1 makes a chain
     page_size: int = 24  # 0 for a dense cache
     window: int = 0
+    softcap: float = 0.0
+    sinks: bool = False
+    fp8: torch.dtype | None = None  # of the KV cache
+    rounds_q: bool = False  # Attention may then round q to FP8 too.
     vocab: int = 5003
     hidden: int = 192
     mlp: int = 320
@@ -28,7 +32,7 @@ class Shape:
     value_heads: int = 2
     key_dim: int = 32
     value_dim: int = 32
-    transposed: bool = False  # store the recurrent state as [V, K] and the tail as [W - 1, C]
+    state: torch.dtype = torch.float32  # of the recurrence
     experts: int = 7
     top_k: int = 3  # experts a row
     expert_hidden: int = 144  # the hidden size of the model that has them
@@ -36,13 +40,15 @@ class Shape:
     states: int = 3  # of the lattice
     width: int = 5
     index: torch.dtype = torch.int64  # of contexts, tables, slots and counts
+    # As in vLLM: requests differ in rows, layers lie apart, a state is stored [V, K] and a tail [W - 1, C].
+    served: bool = False
 
     def with_nodes(self, size: int) -> "Shape":
         return replace(self, size=size, max_depth=min(self.max_depth, size - 1))
 
 
-# The self-check's shape has few heads, but of Qwen3.6's sizes, since those decide the tiles.
-CHECKED = Shape(dim=256, rotary=64, key_dim=128, value_dim=128)
+# What is checked where no model is named: few heads, but of Qwen3.6's sizes, since those decide the tiles.
+CHECKED = Shape(page_size=48, dim=256, rotary=64, key_dim=128, value_dim=128)
 
 QWEN36_27B = Shape(
     size=64,

@@ -1,141 +1,92 @@
 # mypy: allow-untyped-defs
-"""Gated DeltaNet's short convolution over a tree, in Triton. C channels, W taps."""
-
-from typing import Any
+"""Gated DeltaNet's short convolution over a tree, and its gates, in one Triton launch."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import blocks, launch, padded, strided
-from .conv_ref import Saving
-from .delta_terms import log_decay_of
+from ..addressing import at, bundle, pitched, row_arguments, rows_of, views
+from ..launch import blocks, launch, padded
+from ..nodes import Nodes
+from .replay import DeltaWeights, Replay
 
-CHANNELS = 256  # a program
+CHANNELS = tl.constexpr(256)  # a program
 
 
 @triton.jit
-def _rows(x_ptr, strides, request, node, column):
-    """Pointers [nodes, columns] into x [B, N, width]."""
-    return x_ptr + request * strides[0] + node[:, None] * strides[1] + column * strides[2]
+def _softplus(x):
+    y = tl.exp(-tl.abs(x))
+    # Rounding 1 + y would lose the slow decays, which are the ones that last.
+    return tl.maximum(x, 0.0) + tl.where(y < 0.01, y * (1 - y * (0.5 - y / 3)), tl.log(1 + y))
 
 
-@triton.jit(do_not_specialize=["slots_ptr", "size"])
-def _convolve(
-    x_ptr,
-    x_strides,
-    weight_ptr,
-    weight_strides,
-    tail_ptr,
-    tail_strides,
-    slots_ptr,
-    parent_ptr,
-    out_ptr,
-    out_strides,
-    size,
-    WIDTH: tl.constexpr,
-    TAPS: tl.constexpr,
-    NODES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    # The rest is given only when the launch also saves what a commit needs.
-    raw_ptr=None,
-    raw_strides=None,
-    a_ptr=None,
-    a_strides=None,
-    b_ptr=None,
-    b_strides=None,
-    a_log_ptr=None,
-    dt_bias_ptr=None,
-    log_decay_ptr=None,
-    log_decay_strides=None,
-    beta_ptr=None,
-    beta_strides=None,
-    HEADS: tl.constexpr = 0,
-    HEAD_COLUMNS: tl.constexpr = 0,
-):
+@triton.jit(do_not_specialize=["slots_ptr", "pitch", "starts_ptr", "size"])
+def _convolve(x, out, slots_ptr, parent_ptr, pitch, starts_ptr, size, form):
+    """Some channels of some nodes of one request. The programs of the first channels add the gates."""
     request = tl.program_id(2).to(tl.int64)
-    node = tl.program_id(1).to(tl.int64) * NODES + tl.arange(0, NODES)
-    channel = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inside = channel < WIDTH
-    channel = channel.to(tl.int64)
-    real = (node < size)[:, None]
-    tail_ptr += tl.load(slots_ptr + request).to(tl.int64) * tail_strides[0] + channel * tail_strides[1]
+    first_row, size = rows_of(starts_ptr, size, request)
+    if tl.program_id(1) * form.NODES >= size:
+        return
+    node = (tl.program_id(1) * form.NODES + tl.arange(0, form.NODES))[:, None]
+    row = first_row + node
+    channel = (tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    inside = channel < form.WIDTH
+    slot = tl.load(slots_ptr + request)
 
-    total = tl.zeros((NODES, COLUMNS), tl.float32)
-    source = tl.minimum(node, size - 1)  # a node, or below 0 a place in the tail, counted from its end
-    for back in tl.static_range(TAPS):
-        rows = tl.load(
-            _rows(x_ptr, x_strides, request, source, channel), (source >= 0)[:, None] & inside, 0.0
-        )
-        if back == 0:
-            if raw_ptr is not None:
-                tl.store(_rows(raw_ptr, raw_strides, request, node, channel), rows, real & inside)
-            inputs = rows.to(tl.float32)
-        else:
-            older_ptr = tail_ptr + (source + (TAPS - 1))[:, None] * tail_strides[2]
-            inputs = rows.to(tl.float32) + tl.load(older_ptr, (source < 0)[:, None] & inside, 0.0).to(
-                tl.float32
-            )
-        tap_ptr = weight_ptr + channel * weight_strides[0] + (TAPS - 1 - back) * weight_strides[1]
+    total = tl.zeros((form.NODES, CHANNELS), tl.float32)
+    source = tl.minimum(node, size - 1)  # a node, or below 0 an entry of the tail, counted from its end
+    for back in tl.static_range(form.TAPS):
+        inputs = tl.load(at(x.raw, (first_row + source, channel)), (source >= 0) & inside, 0.0)
+        if back == 0 and out.raw is not None:
+            tl.store(at(out.raw, (row, channel)), inputs, (node < size) & inside)
+        inputs = inputs.to(tl.float32)
+        if back > 0:
+            older_ptr = at(x.tail, (slot, channel, source + (form.TAPS - 1)))
+            inputs += tl.load(older_ptr, (source < 0) & inside, 0.0).to(tl.float32)
+        tap_ptr = at(x.conv, (channel,)) + (form.TAPS - 1 - back) * x.conv.strides[1]
         total += inputs * tl.load(tap_ptr, inside, 0.0).to(tl.float32)
-        source = tl.where(
-            source >= 0, tl.load(parent_ptr + request * size + source, source >= 0, 0), source - 1
-        )
-    tl.store(_rows(out_ptr, out_strides, request, node, channel), total * tl.sigmoid(total), real & inside)
+        parent = tl.load(parent_ptr + request * pitch + source, source >= 0, 0).to(tl.int32)
+        source = tl.where(source >= 0, parent, source - 1)
+    tl.store(at(out.mixed, (row, channel)), total * tl.sigmoid(total), (node < size) & inside)
 
-    if raw_ptr is not None:  # noqa: SIM102 (this test is made when compiling, and the next when running)
-        if tl.program_id(0) == 0:
-            head = tl.arange(0, HEAD_COLUMNS).to(tl.int64)[None, :]
-            mask = real & (head < HEADS)
-            a = tl.load(_rows(a_ptr, a_strides, request, node, head), mask, 0.0).to(tl.float32)
-            b = tl.load(_rows(b_ptr, b_strides, request, node, head), mask, 0.0).to(tl.float32)
-            log_decay = log_decay_of(a, a_log_ptr, dt_bias_ptr, tl.minimum(head, HEADS - 1))
-            tl.store(_rows(log_decay_ptr, log_decay_strides, request, node, head), log_decay, mask)
-            tl.store(_rows(beta_ptr, beta_strides, request, node, head), tl.sigmoid(b), mask)
+    if tl.program_id(0) == 0:
+        head = tl.arange(0, form.HEAD_COLUMNS)[None, :]
+        mask = (node < size) & (head < form.HEADS)
+        a = tl.load(at(x.a, (row, head)), mask, 0.0).to(tl.float32)
+        b = tl.load(at(x.b, (row, head)), mask, 0.0).to(tl.float32)
+        a_log = tl.load(at(x.a_log, (head,)), head < form.HEADS, 0.0).to(tl.float32)
+        dt_bias = tl.load(at(x.dt_bias, (head,)), head < form.HEADS, 0.0).to(tl.float32)
+        tl.store(at(out.log_decay, (row, head)), -tl.exp(a_log) * _softplus(a + dt_bias), mask)
+        tl.store(at(out.beta, (row, head)), tl.sigmoid(b), mask)
 
 
 def tree_conv(
-    x: Tensor, weight: Tensor, tail: Tensor, slots: Tensor, parent: Tensor, saving: Saving | None = None
-) -> Tensor:
-    """silu(sum over t of weight[W - 1 - t] x[t-th ancestor]), the tail standing in above the root.
-
-    x and the result: [B, N, C]; weight: [C, W]; tail: [state slots, C, W - 1], oldest first;
-    slots: [B]; parent: [B, N]. With `saving`, the same launch fills its replay.
-    """
-    batch, size, width = x.shape
-    together = 1 if size == 1 else 8
-    out = x.new_empty(x.shape) if saving is None else saving.replay.mixed
+    raw: Tensor,
+    a: Tensor,
+    b: Tensor,
+    weights: DeltaWeights,
+    tail: Tensor,
+    slots: Tensor,
+    nodes: Nodes,
+    out: Replay,
+) -> None:
+    """silu(sum over t of conv[W - 1 - t] raw[t-th ancestor]), the tail standing in above the root."""
+    width, taps = weights.conv.shape
+    heads = a.shape[1]
+    together = 1 if nodes.size == 1 else 8
+    parent, pitch = pitched(nodes.parent)
+    inputs = views(
+        raw=raw, a=a, b=b, tail=tail, conv=weights.conv, a_log=weights.a_log, dt_bias=weights.dt_bias
+    )
+    copy = None if out.raw is raw else out.raw
     launch(
         _convolve,
-        (blocks(width, CHANNELS), blocks(size, together), batch),
-        **strided(x=x, weight=weight, tail=tail, out=out),
+        (blocks(width, CHANNELS.value), blocks(nodes.size, together), len(parent)),
+        x=bundle(**inputs),
+        out=bundle(**views(raw=copy, mixed=out.mixed, log_decay=out.log_decay, beta=out.beta)),
         slots_ptr=slots.contiguous(),
-        parent_ptr=parent.contiguous(),
-        size=size,
-        WIDTH=width,
-        TAPS=weight.shape[1],
-        NODES=together,
-        COLUMNS=CHANNELS,
-        **({} if saving is None else _saving_arguments(saving)),
-    )
-    return out
-
-
-def convolve_then_save(
-    x: Tensor, weight: Tensor, tail: Tensor, slots: Tensor, parent: Tensor, saving: Saving | None = None
-) -> Tensor:
-    """`tree_conv` with the saving left to torch."""
-    mixed = tree_conv(x, weight, tail, slots, parent)
-    return mixed if saving is None else saving.fill(x, mixed)
-
-
-def _saving_arguments(saving: Saving) -> dict[str, Any]:
-    replay = saving.replay
-    heads = saving.a.shape[2]
-    return dict(
-        **strided(raw=replay.raw, a=saving.a, b=saving.b, log_decay=replay.log_decay, beta=replay.beta),
-        a_log_ptr=saving.a_log.contiguous(),
-        dt_bias_ptr=saving.dt_bias.contiguous(),
-        HEADS=heads,
-        HEAD_COLUMNS=padded(heads),
+        parent_ptr=parent,
+        pitch=pitch,
+        **row_arguments(nodes),
+        form=bundle(WIDTH=width, TAPS=taps, NODES=together, HEADS=heads, HEAD_COLUMNS=padded(heads)),
     )

@@ -9,46 +9,29 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..launch import padded, strided
-from .delta_ref import DeltaInputs
+from ..addressing import at, bundle, views
+from ..launch import padded
+from .replay import Replay
+
+
+def recurrence_inputs(x: Replay) -> Any:
+    """One layer's tensors and sizes, and the PRECISION of float32 products, as one argument of a kernel."""
+    q, k, v = x.heads()
+    return bundle(
+        **views(q=q, k=k, v=v, log_decay=x.log_decay, beta=x.beta),
+        GROUP=v.shape[1] // x.key_heads,
+        K=x.key_dim,
+        KEYS=padded(x.key_dim),
+        V=v.shape[2],
+        PRECISION="tf32x3" if v.itemsize == 4 else "tf32",
+    )
 
 
 @triton.jit
-def load_vectors(x_ptr, strides, request, node, head, column, mask):
-    """Elements of x [B, N, heads, size]; `node` and `column` broadcast against each other."""
-    head_ptr = x_ptr + request * strides[0] + head * strides[2]
-    return tl.load(head_ptr + node.to(tl.int64) * strides[1] + column.to(tl.int64) * strides[3], mask, 0.0)
-
-
-@triton.jit
-def load_scalars(x_ptr, strides, request, node, head):
-    """Elements of x [B, N, Hv] as float32."""
-    offset = request * strides[0] + node.to(tl.int64) * strides[1] + head * strides[2]
-    return tl.load(x_ptr + offset).to(tl.float32)
-
-
-@triton.jit
-def state_tile(state_ptr, strides, slot, head, column, value):
-    """Pointers [columns, values] into the state [slots, Hv, K, V]."""
-    head_ptr = state_ptr + slot.to(tl.int64) * strides[0] + head * strides[1]
-    return head_ptr + column.to(tl.int64)[:, None] * strides[2] + value.to(tl.int64)[None, :] * strides[3]
-
-
-@triton.jit
-def out_tile(out_ptr, strides, request, node, head, value):
-    """Pointers [nodes, values] into the output [B, N, Hv, V]."""
-    head_ptr = out_ptr + request * strides[0] + head * strides[2]
-    return head_ptr + node.to(tl.int64)[:, None] * strides[1] + value.to(tl.int64)[None, :] * strides[3]
-
-
-@triton.jit
-def log_decay_of(a, a_log_ptr, dt_bias_ptr, head):
-    """-exp(a_log) softplus(a + dt_bias)"""
-    x = a + tl.load(dt_bias_ptr + head).to(tl.float32)
-    y = tl.exp(-tl.abs(x))
-    # Rounding 1 + y would lose the slow decays, which are the ones that last.
-    log1p = tl.where(y < 0.01, y * (1 - y * (0.5 - y / 3)), tl.log(1 + y))
-    return -tl.exp(tl.load(a_log_ptr + head).to(tl.float32)) * (tl.maximum(x, 0.0) + log1p)
+def load_keys(x, vectors, row, head, column):
+    """[rows, columns] of x.q or x.k, as a value head reads them."""
+    pointers = at(vectors, (row[:, None], head // x.GROUP, column[None, :]))
+    return tl.load(pointers, (column < x.K)[None, :], 0.0)
 
 
 @triton.jit
@@ -84,15 +67,15 @@ def decay_between(coarse_i, fine_i, coarse_j, fine_j, seen):
 
 
 @triton.jit
-def invert(lower, LEVELS: tl.constexpr, PRECISION: tl.constexpr, HALF: tl.constexpr):
+def invert(lower, LEVELS: tl.constexpr, PRECISION: tl.constexpr):
     """The inverse of I + A, given the strictly lower A [2^LEVELS, 2^LEVELS].
 
     It joins inverted diagonal blocks in pairs, since a series in powers of A would cancel badly on similar
-    keys. No entry of A or of the inverse exceeds 1, so HALF can use float16 for bfloat16 models too.
+    keys. No entry of A or of the inverse exceeds 1, so float16 serves bfloat16 models too.
     """
-    DTYPE: tl.constexpr = tl.float16 if HALF else tl.float32
-    i = tl.arange(0, 1 << LEVELS)[:, None]
-    j = tl.arange(0, 1 << LEVELS)[None, :]
+    DTYPE: tl.constexpr = tl.float16 if PRECISION == "tf32" else tl.float32
+    i = tl.arange(0, lower.shape[0])[:, None]
+    j = tl.arange(0, lower.shape[0])[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ 1) == j, -lower, 0.0))
     negated = (-lower).to(DTYPE)
     for level in range(1, LEVELS):
@@ -133,13 +116,3 @@ def step_state(state, key, value, log_decay, beta):
 def step_columns(key_dim: int, value_dim: int) -> int:
     """The value columns of a tile for `step_state`. One warp holds it, so that its sums need no barrier."""
     return min(padded(value_dim), max(1, 2048 // padded(key_dim)))
-
-
-def key_arguments(x: DeltaInputs) -> dict[str, Any]:
-    """The keywords that describe q and k."""
-    return dict(**strided(q=x.q, k=x.k), GROUP=x.v.shape[2] // x.k.shape[2], K=x.k.shape[3])
-
-
-def gate_arguments(x: DeltaInputs) -> dict[str, Any]:
-    """The keywords from which a kernel derives the log-decay and beta."""
-    return dict(**strided(a=x.a, b=x.b), a_log_ptr=x.a_log.contiguous(), dt_bias_ptr=x.dt_bias.contiguous())

@@ -1,24 +1,22 @@
-"""What verifying a tree keeps of the DeltaNet layers, so that a commit can replay the accepted path."""
+"""A DeltaNet layer's weights, and what its convolution leaves for the recurrence and for the commit.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+Shapes: L layers, C channels, W taps, Hk key heads of size K, Hv value heads of size V.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def split_heads(
-    mixed: Tensor, key_heads: int, key_dim: int, value_heads: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The convolution's output [..., C] as views q [..., Hk, K], k [..., Hk, K] and v [..., Hv, V]."""
-    keys = key_heads * key_dim
-    q, k, v = mixed.split([keys, keys, mixed.shape[-1] - 2 * keys], -1)
-    return (
-        q.unflatten(-1, (key_heads, -1)),
-        k.unflatten(-1, (key_heads, -1)),
-        v.unflatten(-1, (value_heads, -1)),
-    )
+@dataclass(frozen=True)
+class DeltaWeights:
+    conv: Tensor  # [C, W], the last tap being the node's own
+    a_log: Tensor  # [Hv]
+    dt_bias: Tensor  # [Hv]
+    key_heads: int
+    key_dim: int
 
 
 @dataclass(frozen=True)
@@ -28,62 +26,31 @@ class Replay:
     Everything that depends on a layer's weights is already applied, so a commit reads no weights.
     """
 
-    raw: Tensor  # [L, B, N, C]: the convolution's input
-    mixed: Tensor  # [L, B, N, C]: its output
-    log_decay: Tensor  # [L, B, N, Hv] float32
-    beta: Tensor  # [L, B, N, Hv] float32
+    raw: Tensor  # [L, R, C]: the convolution's input
+    mixed: Tensor  # [L, R, C]: its output, which is q, k and v
+    log_decay: Tensor  # [L, R, Hv] float32
+    beta: Tensor  # [L, R, Hv] float32
     key_heads: int
     key_dim: int
 
     @classmethod
     def empty(
-        cls,
-        layers: int,
-        requests: int,
-        nodes: int,
-        channels: int,
-        value_heads: int,
-        key_heads: int,
-        key_dim: int,
-        dtype: torch.dtype,
-        device: torch.device,
+        cls, layers: int, rows: int, weights: DeltaWeights, dtype: torch.dtype, device: torch.device
     ) -> "Replay":
-        rows = (layers, requests, nodes)
+        """For layers that are shaped like `weights`."""
+        raw = torch.empty(layers, rows, len(weights.conv), dtype=dtype, device=device)
+        beta = raw.new_empty(layers, rows, len(weights.a_log), dtype=torch.float32)
         return cls(
-            raw=torch.empty(*rows, channels, dtype=dtype, device=device),
-            mixed=torch.empty(*rows, channels, dtype=dtype, device=device),
-            log_decay=torch.empty(*rows, value_heads, dtype=torch.float32, device=device),
-            beta=torch.empty(*rows, value_heads, dtype=torch.float32, device=device),
-            key_heads=key_heads,
-            key_dim=key_dim,
+            raw, torch.empty_like(raw), torch.empty_like(beta), beta, weights.key_heads, weights.key_dim
         )
 
     def select(self, index: Any) -> "Replay":
         """Every buffer, indexed alike."""
-        return self._map(lambda buffer: buffer[index])
-
-    def reshaped(self, requests: int, nodes: int, first_row: int = 0) -> "Replay":
-        """Some rows of each layer as a view [L, requests, nodes, ...], so that all sizes share buffers."""
-        rows = slice(first_row, first_row + requests * nodes)
-        return self._map(lambda buffer: _flat(buffer)[:, rows].unflatten(1, (requests, nodes)))
-
-    def by_row(self, requests: int) -> "Replay":
-        """A view [L, requests, all rows, ...], for a commit whose paths name rows and not nodes."""
-        return self._map(lambda buffer: _flat(buffer)[:, None].expand(-1, requests, -1, -1))
+        raw, mixed, log_decay, beta = (x[index] for x in (self.raw, self.mixed, self.log_decay, self.beta))
+        return Replay(raw, mixed, log_decay, beta, self.key_heads, self.key_dim)
 
     def heads(self) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v."""
-        return split_heads(self.mixed, self.key_heads, self.key_dim, self.beta.shape[-1])
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Replay":
-        return replace(
-            self,
-            raw=change(self.raw),
-            mixed=change(self.mixed),
-            log_decay=change(self.log_decay),
-            beta=change(self.beta),
-        )
-
-
-def _flat(buffer: Tensor) -> Tensor:
-    return buffer.view(len(buffer), -1, buffer.shape[-1])
+        """`mixed` as views q [..., Hk, K], k [..., Hk, K] and v [..., Hv, V]. q and k are not normalised."""
+        keys = 2 * self.key_heads * self.key_dim
+        q, k = self.mixed[..., :keys].unflatten(-1, (2, self.key_heads, -1)).unbind(-3)
+        return q, k, self.mixed[..., keys:].unflatten(-1, (self.beta.shape[-1], -1))

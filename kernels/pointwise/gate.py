@@ -5,51 +5,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import blocks, four_dims, launch, padded, strided
+from ..addressing import at, bundle, views
+from ..launch import blocks, four_dims, launch, padded
 
 TILE = 1024  # elements a program
 INTERPRETED: bool = triton.knobs.runtime.interpret  # fixed when the kernels are defined
 
 
 @triton.jit
-def load_rows(x_ptr, strides, row, column, mask, middle, inner):
+def load_rows(x, row, column, mask, middle, inner):
     """[rows, columns] of x [outer, middle, inner, width] as float32, counting rows over the first three."""
-    start = (
-        (row // inner // middle).to(tl.int64) * strides[0]
-        + (row // inner % middle).to(tl.int64) * strides[1]
-        + (row % inner).to(tl.int64) * strides[2]
-    )
-    elements = start[:, None] + column.to(tl.int64)[None, :] * strides[3]
-    return tl.load(x_ptr + elements, mask, 0.0).to(tl.float32)
+    row = row[:, None]
+    index = (row // inner // middle, row // inner % middle, row % inner, column[None, :])
+    return tl.load(at(x, index), mask, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows", "middle", "inner"])
-def _gate(
-    x_ptr,
-    x_strides,
-    gate_ptr,
-    gate_strides,
-    out_ptr,
-    rows,
-    middle,
-    inner,
-    WIDTH: tl.constexpr,
-    KIND: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
-    gate = load_rows(gate_ptr, gate_strides, row, column, mask, middle, inner)
-    if KIND == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2 y), and the first constant is 2 sqrt(2 / pi).
+def _gate(x, gates, out_ptr, rows, middle, inner, form):
+    row = tl.program_id(0) * form.ROWS + tl.arange(0, form.ROWS)
+    column = tl.program_id(1) * form.COLUMNS + tl.arange(0, form.COLUMNS)
+    mask = (row < rows)[:, None] & (column < form.WIDTH)[None, :]
+    gate = load_rows(gates, row, column, mask, middle, inner)
+    if form.KIND == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2 y), and 1.5957... is 2 sqrt(2 / pi).
         factor = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-    elif KIND == "silu":
+    elif form.KIND == "silu":
         factor = gate * tl.sigmoid(gate)
     else:
         factor = tl.sigmoid(gate)
-    gated = load_rows(x_ptr, x_strides, row, column, mask, middle, inner) * factor
-    tl.store(out_ptr + row.to(tl.int64)[:, None] * WIDTH + column[None, :], gated, mask)
+    gated = load_rows(x, row, column, mask, middle, inner) * factor
+    tl.store(out_ptr + row.to(tl.int64)[:, None] * form.WIDTH + column[None, :], gated, mask)
 
 
 def _apply(x: Tensor, gate: Tensor, kind: str) -> Tensor:
@@ -60,15 +44,12 @@ def _apply(x: Tensor, gate: Tensor, kind: str) -> Tensor:
     launch(
         _gate,
         (blocks(rows, TILE // columns), blocks(width, columns)),
-        **strided(x=four_dims(x), gate=four_dims(gate)),
+        **views(x=four_dims(x), gates=four_dims(gate)),
         out_ptr=out,
         rows=rows,
         middle=middle,
         inner=inner,
-        WIDTH=width,
-        KIND=kind,
-        ROWS=TILE // columns,
-        COLUMNS=columns,
+        form=bundle(WIDTH=width, KIND=kind, ROWS=TILE // columns, COLUMNS=columns),
     )
     return out
 

@@ -6,16 +6,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..addressing import rows_of
 from ..launch import launch, padded
 
 
-@triton.jit(do_not_specialize=["tokens_ptr", "parent_ptr", "drawn_ptr", "size", "longest"])
-def _walk(tokens_ptr, parent_ptr, drawn_ptr, path_ptr, count_ptr, size, longest, NODES: tl.constexpr):
+@triton.jit(do_not_specialize=["tokens_ptr", "parent_ptr", "drawn_ptr", "starts_ptr", "size", "longest"])
+def _walk(
+    tokens_ptr, parent_ptr, drawn_ptr, starts_ptr, path_ptr, count_ptr, size, longest, NODES: tl.constexpr
+):
     request = tl.program_id(0).to(tl.int64)
+    first_row, rows = rows_of(starts_ptr, size, request)
     node = tl.arange(0, NODES)
-    parent = tl.load(parent_ptr + request * size + node, node < size, -1).to(tl.int32)
-    token = tl.load(tokens_ptr + request * size + node, node < size, 0)
-    drawn_at_parent = tl.load(drawn_ptr + request * size + parent, parent >= 0, 0)
+    parent = tl.load(parent_ptr + request * size + node, node < rows, -1).to(tl.int32)
+    token = tl.load(tokens_ptr + request * size + node, node < rows, 0)
+    drawn_at_parent = tl.load(drawn_ptr + first_row + parent, parent >= 0, 0)
     parent = tl.where(token == drawn_at_parent, parent, -1)  # Only matching nodes can be stepped to.
     path = tl.zeros((NODES,), tl.int32)
     length = tl.full((), 1, tl.int32)
@@ -25,15 +29,13 @@ def _walk(tokens_ptr, parent_ptr, drawn_ptr, path_ptr, count_ptr, size, longest,
         length += 1
         child = tl.min(tl.where(parent == child, node, NODES))
     tl.store(path_ptr + request * longest + node, path, node < longest)
-    tl.store(count_ptr + request, length)
+    tl.store(count_ptr + request, tl.minimum(length, rows))
 
 
-def accept_walk(tokens: Tensor, parent: Tensor, drawn: Tensor, max_depth: int) -> tuple[Tensor, Tensor]:
-    """path[j + 1] is the first node i with parent[i] = path[j] and tokens[i] = drawn[path[j]].
-
-    The inputs are [B, N]. Returns the path [B, max_depth + 1], which starts at node 0 and is padded with
-    0, and its length [B].
-    """
+def accept_walk(
+    tokens: Tensor, parent: Tensor, drawn: Tensor, max_depth: int, starts: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """path[j + 1] is the first node i with parent[i] = path[j] and tokens[i] = drawn[path[j]]."""
     batch, size = parent.shape
     path = parent.new_empty(batch, max_depth + 1)
     count = parent.new_empty(batch, dtype=torch.int64)
@@ -44,6 +46,7 @@ def accept_walk(tokens: Tensor, parent: Tensor, drawn: Tensor, max_depth: int) -
         tokens_ptr=tokens.contiguous(),
         parent_ptr=parent.contiguous(),
         drawn_ptr=drawn.contiguous(),
+        starts_ptr=None if starts is None else starts.contiguous(),
         path_ptr=path,
         count_ptr=count,
         size=size,

@@ -111,8 +111,9 @@ def crash(*args):
     raise RuntimeError("at 3:4: x = y\nno compiler")
 
 
-def wrong_for_one_node(x, *rest):
-    return TORCH.tree_delta(x, *rest) + (x.v.shape[1] == 1)
+def wrong_for_one_node(x, state, slots, nodes, out):
+    TORCH.tree_delta(x, state, slots, nodes, out)
+    out += nodes.size == 1
 
 
 def test_a_failing_kernel_is_named_and_replaced(monkeypatch):
@@ -134,13 +135,6 @@ def test_a_kernel_that_the_model_does_not_use_is_not_run():
         warnings.simplefilter("error")
         kernels = backend.checked(given, CPU, torch.float32, backend.DELTANET_KERNELS)
     assert kernels == SimpleKernels(TORCH.tree_delta, TORCH.tree_conv, given.silu_gate)
-
-
-@no_gpu
-@pytest.mark.parametrize("name", ["tree_conv", "commit_tails", "commit_states", "move_kv"])
-def test_a_simpler_form_passes_the_check(name):
-    pytest.importorskip("triton")
-    assert fault(name, backend.simpler_kernels()[name], getattr(TORCH, name), CPU, torch.float32) is None
 
 
 def test_a_kernel_that_wrecks_the_device_is_an_error(monkeypatch):

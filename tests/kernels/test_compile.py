@@ -53,11 +53,6 @@ def test_one_request_fills_an_h100(tree, other_sizes):
     assert [launch for launch in large if launch.programs < LEAST_PROGRAMS[launch.function]] == []
 
 
-@pytest.mark.parametrize(("nodes", "launches"), [(1, 1), (16, 1), (32, 1), (64, 1), (65, 2)])
-def test_deltanet_takes_one_launch_up_to_64_nodes(other_sizes, nodes, launches):
-    assert sum((launch.kernel, launch.nodes) == ("tree_delta", nodes) for launch in other_sizes) == launches
-
-
 @pytest.mark.parametrize("sizes", [(40, 64), (65, 97)])
 def test_a_nearby_size_needs_no_compilation(other_sizes, sizes):
     first, second = ([launch.variant for launch in other_sizes if launch.nodes == nodes] for nodes in sizes)

@@ -7,14 +7,12 @@ import pytest
 import torch
 
 from ddtree.kernels.backend import TORCH, triton_kernels
-from ddtree.kernels.cases import CASES, Shape, arguments
+from ddtree.kernels.cases import Shape, arguments
 from ddtree.kernels.errors import KernelError
 from ddtree.kernels.layered import Scattered
 from ddtree.kernels.selfcheck import difference
 
 pytest.importorskip("triton")
-
-from ddtree.kernels.deltanet import delta_blocks
 
 TRITON = triton_kernels()
 CPU = torch.device("cpu")
@@ -28,13 +26,17 @@ def chain(kernel, size, device, dtype=torch.float32, **changes):
 
 def with_similar_keys(x, *rest):
     """Off-diagonal entries near 1 are the worst case for the inverse."""
-    return x._replace(k=x.k[:, :1] + 0.05 * x.k, b=x.b + 6, a=x.a - 8), *rest
+    k = x.heads()[1]
+    k.copy_(k[:1] + 0.05 * k)
+    x.beta.copy_((x.beta.logit() + 6).sigmoid())
+    x.log_decay.mul_(1e-3)
+    return x, *rest
 
 
 def forgetting_first(x, *rest):
     """G reaches thousands, where a float32 can't hold the small steps that follow."""
-    x.a[:, :40] = 4000
-    x.a[:, 3] = 1e30
+    x.log_decay[:40] = -73.3
+    x.log_decay[3] = -1e30
     return x, *rest
 
 
@@ -42,8 +44,9 @@ def forgetting_first(x, *rest):
 @pytest.mark.parametrize(("kernel", "size"), [("tree_delta", 64), ("tree_delta", 256), ("chain_delta", 200)])
 def test_hard_chains_in_float32(kernel, size, edit):
     ours, theirs = (edit(*chain(kernel, size, device)) for device in (DEVICE, CPU))
-    got, expected = getattr(TRITON, kernel)(*ours), getattr(TORCH, kernel)(*theirs)
-    assert difference((got, ours[1]), (expected, theirs[1])) < 2e-5
+    getattr(TRITON, kernel)(*ours)
+    getattr(TORCH, kernel)(*theirs)
+    assert difference(ours, theirs) < 2e-5
 
 
 @pytest.fixture
@@ -64,40 +67,27 @@ def tf32(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
 
-@pytest.mark.parametrize("edit", [with_similar_keys, forgetting_first])
-@pytest.mark.parametrize("size", [16, 64])
-def test_one_launch_is_as_exact_as_two_in_16_bits(tf32, size, edit):
+@pytest.mark.parametrize(("edit", "limit"), [(with_similar_keys, 6e-3), (forgetting_first, 2e-3)])
+@pytest.mark.parametrize("size", [16, 64, 128])
+def test_hard_chains_in_16_bits_lose_less_than_a_step_of_bfloat16(tf32, size, edit, limit):
     sizes = dict(value_heads=2, key_dim=128, value_dim=64)
-    given, on_cpu = (
+    ours, theirs = (
         edit(*chain("tree_delta", size, device, torch.float16, **sizes)) for device in (DEVICE, CPU)
     )
-    expected = TORCH.tree_delta(*on_cpu, torch.empty(on_cpu[0].v.shape))
-    one, two = (
-        (kernel(*given, torch.empty_like(expected, device=DEVICE)).cpu() - expected).norm() / expected.norm()
-        for kernel in (TRITON.tree_delta, delta_blocks.tree_delta)
-    )
-    assert 1e-5 < one < 1.5 * two
+    expected = torch.empty(theirs[-1].shape)
+    TRITON.tree_delta(*ours)
+    TORCH.tree_delta(*theirs[:-1], expected)
+    assert 1e-5 < (ours[-1].cpu() - expected).norm() / expected.norm() < limit
 
 
 @pytest.mark.parametrize("size", [1, 20, 70])
 def test_a_strided_out_gets_the_result_and_nothing_else(size):
-    given = chain("tree_delta", size, DEVICE, value_heads=2)
-    wide = torch.zeros(1, size, 2, 2, 16, device=DEVICE)
-    TRITON.tree_delta(*given, wide[:, :, 1])
-    assert torch.equal(wide[:, :, 1], TRITON.tree_delta(*given))
-    assert not wide[:, :, 0].any()
-
-
-@pytest.mark.parametrize("kernels", [TORCH, TRITON], ids=["torch", "triton"])
-def test_a_commit_by_rows_equals_one_by_nodes(kernels):
-    """As the plugin commits: scattered layers, and paths that index one flat buffer."""
-    shape = replace(SMALL, contexts=(5, 5, 5), size=9, transposed=True)
-    replay, states, slots, path, count = CASES["commit_states"][1].arguments(shape, DEVICE, torch.float32)
-    expected = torch.stack(states.layers)
-    TORCH.commit_states(replay, expected, slots, path, count)
-    rows = path + shape.size * torch.arange(3, device=DEVICE)[:, None]
-    kernels.commit_states(replay.by_row(3), states, slots, rows, count)
-    assert difference(torch.stack(states.layers), expected) < 1e-5
+    *given, out = chain("tree_delta", size, DEVICE, value_heads=2)
+    wide = torch.zeros(size, 2, 2, 16, device=DEVICE)
+    TRITON.tree_delta(*given, wide[:, 1])
+    TRITON.tree_delta(*given, out)
+    assert out.any() and torch.equal(wide[:, 1], out)
+    assert not wide[:, 0].any()
 
 
 def test_layers_with_different_layouts_are_refused():

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from ddtree.kernels.backend import TORCH
 from ddtree.kernels.cases import CASES, QWEN36_27B, Shape, arguments
-from ddtree.kernels.deltanet.delta_ref import DeltaInputs
 from ddtree.kernels.experts.experts_ref import chosen_experts, every_expert
 
 SHAPE = Shape(
@@ -44,29 +43,44 @@ def cached(cache, nodes, request, slot):
     return cache[..., int(nodes.table[request, column]), :, offset, :]
 
 
+def rowed_paths(nodes):
+    """(request, the rows from the root down) for every node that has a row."""
+    starts = first_rows(nodes)
+    for request, path in paths(nodes.parent):
+        if starts[request] + path[-1] < starts[request + 1]:
+            yield request, [starts[request] + node for node in path]
+
+
+def first_rows(nodes):
+    return range(0, nodes.parent.numel() + 1, nodes.size) if nodes.starts is None else nodes.starts.tolist()
+
+
+dense_and_ragged = pytest.mark.parametrize("served", [False, True])
+
+
 def rms(x, weight, eps):
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
 
 
-def recurrence(x, state, request, path):
-    """The state after `path` and its last output, in float64."""
+def recurrence(x, state, rows):
+    """The state after `rows` of one layer's replay and their last output, in float64."""
     state, out = state.double(), None
-    group = x.v.shape[2] // x.k.shape[2]
-    for node in path:
-        q, k, v, a, b = (t[request, node].double() for t in x[:5])
+    for row in rows:
+        q, k, v = (t[row].double() for t in x.heads())
         q, k = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (q, k))
+        group = len(v) // len(k)
         out = torch.empty_like(v)
         for head, memory in enumerate(state):
             key = k[head // group]
-            memory *= torch.exp(-x.a_log[head].exp() * F.softplus(a[head] + x.dt_bias[head]))
-            memory += b[head].sigmoid() * torch.outer(key, v[head] - key @ memory)
+            memory *= x.log_decay[row, head].exp()
+            memory += x.beta[row, head] * torch.outer(key, v[head] - key @ memory)
             out[head] = q[head // group] @ memory / len(key) ** 0.5
     return state, out
 
 
 @pytest.mark.parametrize(("page_size", "window"), [(7, 0), (0, 0), (7, 8), (0, 8)])
 def test_attention(page_size, window):
-    q, k_cache, v_cache, nodes, scale = args = case("tree_attention", page_size=page_size, window=window)
+    q, k_cache, v_cache, nodes, scale, *_ = args = case("tree_attention", page_size=page_size, window=window)
     out = TORCH.tree_attention(*args)
     for request, path in paths(nodes.parent):
         context = int(nodes.context[request])
@@ -108,65 +122,67 @@ def test_norms_and_gates():
     close(TORCH.sigmoid_gate(x, gate), x * sigmoid)
 
 
-def test_conv():
-    x, weight, tail, slots, parent, saving = args = case("tree_conv")
-    out = TORCH.tree_conv(*args)
-    for request, path in paths(parent):
-        line = torch.cat([tail[slots[request]], x[request, path].T], 1)
-        close(out[request, path[-1]], F.silu(F.conv1d(line, weight[:, None], groups=len(line))[:, -1]))
-    replay = saving.replay
-    assert torch.equal(replay.raw, x) and torch.equal(replay.mixed, out)
-    close(replay.log_decay, -saving.a_log.exp() * F.softplus(saving.a + saving.dt_bias))
-    close(replay.beta, saving.b.sigmoid())
+@dense_and_ragged
+def test_conv(served):
+    x, a, b, weights, tail, slots, nodes, out = args = case("tree_conv", served=served)
+    TORCH.tree_conv(*args)
+    for request, rows in rowed_paths(nodes):
+        line = torch.cat([tail[slots[request]], x[rows].T], 1)
+        close(out.mixed[rows[-1]], F.silu(F.conv1d(line, weights.conv[:, None], groups=len(line))[:, -1]))
+    close(out.raw, x)
+    close(out.log_decay, -weights.a_log.exp() * F.softplus(a + weights.dt_bias))
+    close(out.beta, b.sigmoid())
 
 
-def test_commit_tails():
-    raw, tails, slots, path, count = args = case("commit_tails")
-    expected = tails.clone()
+@dense_and_ragged
+def test_commit_tails(served):
+    raw, tails, slots, nodes, path, count = args = case("commit_tails", served=served)
+    expected, slots = torch.stack(list(tails)), list(slots)
     for layer, request in product(range(len(tails)), range(len(path))):
-        accepted = raw[layer, request, path[request, : count[request]]]
-        tail = expected[layer, slots[layer, request]]
+        accepted = raw[layer, first_rows(nodes)[request] + path[request, : count[request]]]
+        tail = expected[layer, slots[layer][request]]
         tail.copy_(torch.cat([tail, accepted.T], 1)[:, -3:])
     TORCH.commit_tails(*args)
-    assert torch.equal(tails, expected)
+    assert torch.equal(torch.stack(list(tails)), expected)
 
 
-def test_delta():
-    x, state, slots, nodes = args = case("tree_delta")
-    out = TORCH.tree_delta(*args)
-    for request, path in paths(nodes.parent):
-        close(out[request, path[-1]], recurrence(x, state[slots[request]], request, path)[1])
+@dense_and_ragged
+def test_delta(served):
+    x, state, slots, nodes, out = args = case("tree_delta", served=served)
+    TORCH.tree_delta(*args)
+    for request, rows in rowed_paths(nodes):
+        close(out[rows[-1]], recurrence(x, state[slots[request]], rows)[1])
+    assert not out[first_rows(nodes)[-1] :].any()
 
 
 def test_chain_delta():
-    x, state, slots = args = case("chain_delta", size=70, contexts=(0, 0))
+    x, state, slots, _, out = args = case("chain_delta", size=70, contexts=(0, 0))
     before = state.clone()
-    out = TORCH.chain_delta(*args)
-    for request, slot in enumerate(slots):
-        close(out[request, 40], recurrence(x, before[slot], request, range(41))[1])
-        last_state, last_out = recurrence(x, before[slot], request, range(70))
-        close(out[request, -1], last_out)
+    TORCH.chain_delta(*args)
+    for first, slot in zip((0, 70), slots, strict=True):
+        close(out[first + 40], recurrence(x, before[slot], range(first, first + 41))[1])
+        last_state, last_out = recurrence(x, before[slot], range(first, first + 70))
+        close(out[first + 69], last_out)
         close(state[slot], last_state)
 
 
-def test_commit_states():
-    replay, states, slots, path, count = args = case("commit_states")
-    expected = states.clone()
+@dense_and_ragged
+def test_commit_states(served):
+    replay, states, slots, nodes, path, count = args = case("commit_states", served=served)
+    expected, slots = torch.stack(list(states)), list(slots)
     for layer, request in product(range(len(states)), range(len(path))):
-        saved = replay.select(layer)
-        a = (-saved.log_decay.double()).expm1().log()  # whose softplus is the saved decay
-        x = DeltaInputs(*saved.heads(), a, saved.beta.double().logit(), *torch.zeros(2, a.shape[-1]))
-        state = expected[layer, slots[layer, request]]
-        state.copy_(recurrence(x, state, request, path[request, : count[request]])[0])
+        rows = first_rows(nodes)[request] + path[request, : count[request]]
+        state = expected[layer, slots[layer][request]]
+        state.copy_(recurrence(replay.select(layer), state, rows)[0])
     TORCH.commit_states(*args)
-    close(states, expected)
+    close(torch.stack(list(states)), expected)
 
 
 @pytest.mark.parametrize("name", ["mix_experts", "clamped_experts_with_biases"])
 def test_running_every_expert_equals_running_the_chosen(name):
     """The first is the reference on a GPU. The families' tests compare the second with transformers."""
-    (found,) = (case for case in CASES["mix_experts"] if case.name == name)
-    x, weights, chosen, *_ = found.arguments(SHAPE, torch.device("cpu"), torch.float32)
+    (named,) = (case for case in CASES["mix_experts"] if case.name == name)
+    x, weights, chosen, *_ = named.arguments(SHAPE, torch.device("cpu"), torch.float32)
     given = x.flatten(0, 1), weights, chosen.flatten(0, 1).long()
     close(every_expert(*given), chosen_experts(*given))
 
@@ -193,24 +209,27 @@ def test_ancestor_mask(max_depth):
         assert mask[request, path[-1]].nonzero().flatten().tolist() == path
 
 
-def test_walk():
-    tokens, parent, drawn, max_depth = args = case("accept_walk", contexts=(0,) * 40)
+@dense_and_ragged
+def test_walk(served):
+    tokens, parent, drawn, max_depth, starts = args = case("accept_walk", contexts=(0,) * 80, served=served)
     path, count = TORCH.accept_walk(*args)
-    for request in range(len(path)):
-        walk = [0]
-        for node in range(1, parent.shape[1]):
-            if parent[request, node] == walk[-1] and tokens[request, node] == drawn[request, walk[-1]]:
+    for request, draws in enumerate(drawn.tensor_split(starts.tolist()[1:])[:-1] if served else drawn):
+        walk = [0][: len(draws)]
+        for node in range(1, len(draws)):
+            if parent[request, node] == walk[-1] and tokens[request, node] == draws[walk[-1]]:
                 walk.append(node)
         assert count[request] == len(walk)
         assert path[request].tolist() == walk + [0] * (max_depth + 1 - len(walk))
     assert {1, max_depth + 1} <= set(count.tolist())
 
 
+@dense_and_ragged
 @pytest.mark.parametrize("name", TORCH.by_name())
-def test_no_host_sync(name):
+def test_no_host_sync(name, served):
     """Meta tensors have no values for the host to read."""
-    result = getattr(TORCH, name)(*arguments(name, QWEN36_27B, torch.device("meta"), torch.bfloat16))
-    if name.startswith(("commit", "move")):
+    shape = replace(QWEN36_27B, served=served)
+    result = getattr(TORCH, name)(*arguments(name, shape, torch.device("meta"), torch.bfloat16))
+    if name.startswith(("commit", "move")) or name.endswith(("conv", "delta")):
         assert result is None
     else:
         assert all(t.is_meta for t in (result if isinstance(result, tuple) else [result]))

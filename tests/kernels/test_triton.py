@@ -24,13 +24,17 @@ TINY = Shape(
 SHAPES = {
     "awkward": Shape(
         size=35, contexts=(131, 0, 7, 20), page_size=7, hidden=50, mlp=50, heads=3, kv_heads=1, dim=24,
-        rotary=12, key_dim=24, value_dim=40, transposed=True, index=torch.int32, experts=5, top_k=2,
+        rotary=12, key_dim=24, value_dim=40, index=torch.int32, experts=5, top_k=2,
         expert_hidden=70, expert_width=34,
     ),
     "dense": Shape(
         size=18, contexts=(3, 40), page_size=0, heads=4, dim=32, head_norms=False, key_heads=2, value_heads=4,
         key_dim=16, value_dim=16, states=1,
     ),
+    "served": replace(
+        TINY, size=35, contexts=(131, 0, 7, 20, 3), heads=3, value_heads=2, served=True, index=torch.int32
+    ),
+    "served_roots": replace(TINY, size=1, max_depth=0, contexts=(9, 0, 7, 20), served=True),
     "one_node": Shape(size=1, max_depth=0),
     "chain": replace(TINY, size=70, max_depth=69),
     "largest": replace(TINY, size=1025, max_depth=24, width=40),
@@ -48,7 +52,17 @@ def edited_error(name, shape, edit):
 
 
 OWN_TESTS = {"draw_tokens", "top_tokens"}  # they vary with the vocabulary, not with the tree
-SLOW_AT_THE_LARGEST = {"route", "mix_experts"}
+RAGGED = {
+    "tree_attention",
+    "tree_conv",
+    "tree_delta",
+    "commit_tails",
+    "commit_states",
+    "move_kv",
+    "accept_walk",
+}
+# The others' loops have all turned twice in "chain", and would take a minute at the largest size.
+BOUNDED_BY_THE_BUDGET = {"best_prefixes", "ancestor_mask", "accept_walk"}
 
 
 @pytest.mark.parametrize(
@@ -57,7 +71,8 @@ SLOW_AT_THE_LARGEST = {"route", "mix_experts"}
         (name, shape)
         for name in NAMES
         for shape in SHAPES
-        if name not in OWN_TESTS and not (shape == "largest" and name in SLOW_AT_THE_LARGEST)
+        if name not in OWN_TESTS and (shape != "largest" or name in BOUNDED_BY_THE_BUDGET)
+        if name in RAGGED or not SHAPES[shape].served
     ],
 )
 def test_float32(name, shape):
@@ -70,9 +85,9 @@ def test_16_bits_pass_the_self_check_with_room_to_spare(name, dtype):
     if DEVICE == CPU and name in ("tree_attention", "draw_tokens"):
         pytest.skip("slow in the interpreter, and it has a test file of its own")
     for case in CASES[name]:
-        for shape in case.checked:
-            found = compare(case, getattr(TRITON, name), getattr(TORCH, name), shape, DEVICE, dtype)
-            assert found < TOLERANCE[dtype] / 2, (case.name, shape)
+        for shape in case.shapes():
+            worst = compare(case, getattr(TRITON, name), getattr(TORCH, name), shape, DEVICE, dtype)
+            assert worst < TOLERANCE[dtype] / 2, (case.name, shape)
 
 
 @pytest.mark.parametrize("page_size", [0, 16])
@@ -83,7 +98,7 @@ def test_attention_window(window, page_size):
 
 
 def test_attention_ignores_pages_before_the_window():
-    def free_first_page(q, k, v, nodes, scale):
+    def free_first_page(q, k, v, nodes, scale, *_):
         k[nodes.table[0, 0]] = v[nodes.table[0, 0]] = torch.nan
         return q, k, v, nodes, scale
 
@@ -99,7 +114,7 @@ def test_attention_head_sizes(dim):
 def test_attention_with_a_loose_bound_on_the_context():
     """Most splits are then empty for the short request, and over 16 hold keys for the long one."""
 
-    def loosen(q, k, v, nodes, scale):
+    def loosen(q, k, v, nodes, scale, *_):
         return q, k, v, replace(nodes, max_context=2000), scale
 
     assert edited_error("tree_attention", replace(TINY, size=3, contexts=(1200, 9)), loosen) < 1e-5
@@ -108,7 +123,7 @@ def test_attention_with_a_loose_bound_on_the_context():
 def test_attention_lets_nodes_see_later_nodes():
     """As a block drafter's do."""
 
-    def open_up(q, k, v, nodes, scale):
+    def open_up(q, k, v, nodes, scale, *_):
         return q, k, v, replace(nodes, visible=torch.ones_like(nodes.visible)), scale
 
     assert edited_error("tree_attention", replace(TINY, size=70), open_up) < 1e-5
@@ -124,16 +139,15 @@ def test_norm_without_an_update():
 
 
 def test_move_across_blocks_of_steps():
-    """Every destination is the source of the step before."""
-
-    def skip_one(cache, nodes, path, count):
-        return cache, nodes, torch.cat([path[:, :1], path[:, 2:]], 1), count - 1
-
-    assert edited_error("move_kv", replace(TINY, size=40, max_depth=39), skip_one) == 0
+    _, overlapping = CASES["move_kv"]
+    assert (
+        compare(overlapping, TRITON.move_kv, TORCH.move_kv, replace(TINY, size=40), DEVICE, torch.float32)
+        == 0
+    )
 
 
 def test_walk_down_a_whole_chain():
-    def agree(tokens, parent, drawn, max_depth):
+    def agree(tokens, parent, drawn, max_depth, starts):
         return tokens, parent, tokens.roll(-1, 1), max_depth
 
     assert edited_error("accept_walk", replace(TINY, size=130, max_depth=129), agree) == 0

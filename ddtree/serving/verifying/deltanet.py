@@ -19,8 +19,8 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentio
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from ddtree.kernels.backend import Kernels
-from ddtree.kernels.deltanet.replay import Replay
-from ddtree.target.deltanet import DeltaWeights, verify_deltanet
+from ddtree.kernels.deltanet.replay import DeltaWeights, Replay
+from ddtree.target.deltanet import verify_deltanet
 
 from ..seam import patch
 from .step import current_step
@@ -48,7 +48,7 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
     """C convolution channels and Hv value heads on this rank."""
 
     kernels: Kernels
-    replay: Replay  # [1, 1, rows, ...]: this layer's part of what the commit reads
+    replay: Replay  # [rows, ...]: this layer's part of what the commit reads
     slots: Tensor  # [requests] state slots, bound with the cache
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -76,7 +76,6 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
             super()._forward_core(mixed_qkv, b, a, core_attn_out)
             return
         for run in step.runs:
-            requests, nodes = run.nodes.parent.shape
             verify_deltanet(
                 self.kernels,
                 self.delta_weights(),
@@ -87,7 +86,7 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
                 state=self.state,
                 slots=self.slots[run.requests],
                 nodes=run.nodes,
-                replay=self.replay.reshaped(requests, nodes, first_row=run.tokens.start).select(0),
+                replay=self.replay.select(run.tokens),
                 out=run.view(core_attn_out),
             )
         if step[self.prefix] is not None:

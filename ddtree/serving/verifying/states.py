@@ -1,6 +1,7 @@
 """The DeltaNet layers' states: where vLLM keeps them, and one commit for all layers."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,7 @@ from vllm.v1.worker.utils import AttentionGroup
 from ddtree.kernels.backend import Kernels
 from ddtree.kernels.deltanet.replay import Replay
 from ddtree.kernels.layered import Scattered
+from ddtree.kernels.nodes import Nodes
 from ddtree.target.deltanet import commit_deltanet
 
 from .deltanet import TreeDeltaNet
@@ -50,20 +52,10 @@ class States:
 
         weights = next(iter(layers.values())).delta_weights()
         # It has the rows of the step's trees, so its memory doesn't depend on how they are shared out.
-        self.replay = Replay.empty(
-            layers=len(layers),
-            requests=1,
-            nodes=runner.ladder.max_rows,
-            channels=len(weights.conv),
-            value_heads=len(weights.a_log),
-            key_heads=weights.key_heads,
-            key_dim=weights.key_dim,
-            dtype=runner.dtype,
-            device=runner.device,
-        )
+        self.replay = Replay.empty(len(layers), runner.ladder.max_rows, weights, runner.dtype, runner.device)
         for index, layer in enumerate(layers.values()):
             layer.kernels = kernels
-            layer.replay = self.replay.select(slice(index, index + 1))
+            layer.replay = self.replay.select(index)
 
     def bind(self, groups: list[AttentionGroup]) -> None:
         """Call whenever vLLM has built its caches and block tables. `groups` are its groups of layers."""
@@ -98,14 +90,12 @@ class States:
         bound = self.bound
         assert bound is not None
         batch = len(slots)
-        first_rows = self.runner.input_buffers.query_start_loc[:batch, None]
-        # Entries past `count` mean nothing, but they must still name rows that exist.
-        rows = (first_rows + path).clamp(max=self.runner.ladder.max_rows - 1)
-        replay = self.replay.by_row(batch)
+        starts = self.runner.input_buffers.query_start_loc[: batch + 1]
+        nodes = Nodes(path, path, None, context, 0, starts=starts)
+        commit = partial(commit_deltanet, self.kernels, self.replay, bound.tails, bound.states)
         if may_fork:
-            steps = self._fork(slots, context, count)
-            commit_deltanet(self.kernels, replay, bound.tails, bound.states, bound.block_end, rows, steps)
-        commit_deltanet(self.kernels, replay, bound.tails, bound.states, bound.running, rows, count)
+            commit(bound.block_end, nodes, path, self._fork(slots, context, count))
+        commit(bound.running, nodes, path, count)
 
     def _fork(self, slots: Tensor, context: Tensor, count: Tensor) -> Tensor:
         """Where a path runs past the end of a block, copy the old state into that block, for prefix caching.

@@ -50,7 +50,7 @@ def attention(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> 
 
 def _causal(shape: Shape, device: torch.device, dtype: torch.dtype) -> Callable[[], Any]:
     """torch's attention for a chain of as many rows, on a cache without pages."""
-    q, k, v, nodes, scale = arguments("tree_attention", shape, device, dtype)
+    q, k, v, nodes, scale, *_ = arguments("tree_attention", shape, device, dtype)
     span = nodes.max_context + shape.size
     q, k, v = (tensor.contiguous() for tensor in (q.transpose(1, 2), k[:, :, :span], v[:, :, :span]))
     mask = causal_lower_right(shape.size, span)
@@ -66,7 +66,7 @@ def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> 
     with_flash = flash.find(device)
     if with_flash is None or with_flash.version != 3:
         return contenders
-    q, k, v, nodes, scale = given
+    q, k, v, nodes, scale, *_ = given
     contenders["tree with flash 3"] = partial(with_flash, *given)
     contenders["flash 3"] = partial(
         with_flash.varlen,

@@ -1,13 +1,12 @@
-"""Cases of the mixture of experts, and of the gate of Gemma's MLP."""
+"""Cases of the kernels that treat each row on its own: norms, gates and the mixture of experts."""
 
 import torch
 
 from ..experts.experts_ref import Activation, ExpertWeights
-from .maker import Arguments, Maker, case
-from .shape import CHECKED
+from .maker import Arguments, Maker, Pass, case
 
 # Fewer choices than experts, and so many that a tile has its larger size.
-SIZES = (CHECKED.with_nodes(1), CHECKED)
+SIZES: tuple[Pass, ...] = (dict(size=1), dict())
 
 
 def _mixture(make: Maker, activation: Activation, biases: bool = False) -> Arguments:
@@ -54,5 +53,24 @@ def clamped_experts_with_biases(make: Maker) -> Arguments:
 
 
 @case()
-def gelu_gate(make: Maker) -> Arguments:
+def add_norm(make: Maker) -> Arguments:
+    hidden = make.shape.hidden
+    return make.rows(hidden), make.rows(hidden), make.normal(hidden, dtype=torch.float32), 1e-6
+
+
+@case()
+def gated_norm(make: Maker) -> Arguments:
+    heads, dim = make.shape.value_heads, make.shape.value_dim
+    return make.rows(heads, dim), make.rows(heads, dim), make.normal(dim), 1e-6
+
+
+@case()
+@case(kernel="gelu_gate")
+def silu_gate(make: Maker) -> Arguments:
     return make.rows(make.shape.mlp), make.rows(make.shape.mlp)
+
+
+@case()
+def sigmoid_gate(make: Maker) -> Arguments:
+    heads, dim = make.shape.heads, make.shape.dim
+    return make.rows(heads, dim), make.rows(heads, 2 * dim)[..., dim:]

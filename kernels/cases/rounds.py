@@ -1,4 +1,4 @@
-"""Cases of the sampling kernel and of the adaptive search."""
+"""Cases of the kernels around the models: a drafter's candidates, the tree, the draws and the walk."""
 
 import torch
 from torch import Tensor
@@ -16,9 +16,56 @@ from ..adaptive.grow_inputs import (
     TableRows,
 )
 from ..sampling.draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
-from .maker import Arguments, Maker, case
+from .maker import FOUR_REQUESTS, Arguments, Maker, case
 
 FAVOURED = 12  # tokens that are likely at every node, and that the trees are made of
+MOST_PEAKS = 100  # bfloat16 tells this many values from 8 to 16 apart
+FEW_NODES = dict(size=9)  # The reference sorts the vocabulary at each.
+
+
+@case()
+def top_tokens(make: Maker) -> Arguments:
+    """The highest logits differ, since the reference leaves the order of ties open."""
+    shape = make.shape
+    logits = make.normal(make.batch, 2, shape.vocab)
+    width = min(shape.width, shape.vocab, MOST_PEAKS)
+    columns = torch.randperm(shape.vocab, generator=make.generator)[:width].to(make.device)
+    logits[..., columns] = (8 + torch.arange(width) / 16).to(logits)
+    return logits, width
+
+
+@case(kernel="top_tokens")
+def capped_top_tokens_of_a_shortlist(make: Maker) -> Arguments:
+    multiplier = 0.5
+    softcap = 30.0
+    offsets = torch.arange(make.shape.vocab).to(make.device)
+    return *top_tokens(make), multiplier, softcap, offsets
+
+
+@case()
+def best_prefixes(make: Maker) -> Arguments:
+    shape = make.shape
+    size = make.batch, max(1, shape.max_depth), shape.states, shape.width
+    logq = make.integers(64, *size).float() / -16  # coarse, so that there are ties
+    tokens = make.integers(1000, *size)
+    next_state = make.integers(shape.states, *size)
+    anchor = make.integers(1000, make.batch)
+    return *(part.to(make.device) for part in (tokens, logq, next_state, anchor)), shape.size - 1
+
+
+@case()
+def ancestor_mask(make: Maker) -> Arguments:
+    return make.tree[0].to(make.device), make.shape.max_depth
+
+
+@case(FOUR_REQUESTS)
+def accept_walk(make: Maker) -> Arguments:
+    # Most tokens are 0, so that walks go deep and siblings tie.
+    tokens, drawn = (make.integers(8, 2, make.batch, make.shape.size) // 7).to(make.device)
+    nodes = make.nodes
+    if nodes.starts is not None:
+        drawn = nodes.write_rows(drawn.new_zeros(make.row_count), drawn)
+    return tokens, nodes.parent.contiguous(), drawn, make.shape.max_depth, nodes.starts
 
 
 def _per_request(make: Maker, *values: float, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -42,17 +89,17 @@ def _draw(make: Maker, settings: DrawSettings) -> Arguments:
     return logits, settings, tokens, make.nodes
 
 
-@case()
+@case(FEW_NODES)
 def draw_tokens(make: Maker) -> Arguments:
     return _draw(make, DrawSettings(_randomness(make), _filters(make)))
 
 
-@case(kernel="draw_tokens")
+@case(FEW_NODES, kernel="draw_tokens")
 def greedy_draw(make: Maker) -> Arguments:
     return _draw(make, DrawSettings())
 
 
-@case(kernel="draw_tokens")
+@case(FEW_NODES, kernel="draw_tokens")
 def draw_with_every_setting(make: Maker) -> Arguments:
     def per_token() -> Tensor:
         return make.normal(make.batch, make.shape.vocab, dtype=torch.float32)
