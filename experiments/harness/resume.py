@@ -67,7 +67,7 @@ def _read_back(configured: Any, saved: Any, kept_keys: Sequence[str], key: str =
     if key in kept_keys:
         return configured
     if isinstance(configured, Mapping) and isinstance(saved, Mapping):
-        return configured | {
+        return dict(configured) | {
             name: _read_back(configured[name], saved[name], kept_keys, f"{key}.{name}".lstrip("."))
             for name in configured.keys() & saved.keys()
         }

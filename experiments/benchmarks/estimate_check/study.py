@@ -43,7 +43,7 @@ def run(settings: CheckSettings, folder: Path) -> None:
     as_served = {}  # for each served tree, what its server would have recorded
     for name, served in (named(TreeSpec(**dict(tree))) for tree in check.served):
         as_served[name] = [
-            ServedTrace.thinned(trace, *replay(trace, [served]), served.budget) for trace in traces
+            ServedTrace.thinned(trace, replay(trace, [served])[0], served.budget) for trace in traces
         ]
 
     builders = dict(named(TreeSpec(tree, budget)) for tree in check.trees for budget in check.budgets)
