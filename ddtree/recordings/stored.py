@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,18 +40,16 @@ class Text:
     seed: int
     temperature: float
 
-    @property
+    @cached_property
     def identity(self) -> str:
         return digest(self.tokens.tolist())
 
     def write(self, file: Path, follows: str = "", shared: int = 0) -> None:
         """The first `shared` tokens are left out, being those of the file beside it that it `follows`."""
-        notes = {"prompt_length": self.prompt_length, "seed": self.seed, "temperature": self.temperature}
-        start = {"follows": follows, "shared": shared} if shared else {}
-        version = TURN_FORMAT if shared else TRACE_FORMAT
-        write_tensors(
-            file, {"tokens": self.tokens[shared:].int()}, version, text=self.identity, **notes, **start
-        )
+        notes = {name: getattr(self, name) for name in ("prompt_length", "seed", "temperature")}
+        notes |= {"follows": follows, "shared": shared} if shared else {}
+        tokens = {"tokens": self.tokens[shared:].int()}
+        write_tensors(file, tokens, TURN_FORMAT if shared else TRACE_FORMAT, text=self.identity, **notes)
 
     @classmethod
     def read(cls, file: Path) -> "Text":
@@ -100,9 +99,7 @@ class TraceFiles:
         with _reading(self.lattice):
             stored, notes = read_checked_tensors(self.lattice, LATTICE_FORMAT)
             if int(notes["width"]) < width:
-                raise DDTreeError(
-                    f"another run replaced {self.lattice} with fewer candidates; run this again"
-                )
+                raise DDTreeError(f"another run replaced {self.lattice} with fewer candidates; run again")
             lattice = plain_lattice(self.lattice, stored) if notes["format"] == "1" else unpack(stored)
         if not _follows(notes, text) or len(lattice.tokens) != len(text.tokens) - text.prompt_length:
             raise damaged(self.lattice, f"it follows another text than {self.text}")

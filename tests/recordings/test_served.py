@@ -152,15 +152,16 @@ def test_the_files_are_private_and_an_idle_server_leaves_none(tmp_path):
 def test_a_full_disk_drops_requests_says_so_once_and_recovers(tmp_path):
     feeder = Feeder(tmp_path)
     feeder.answer("before", 2)
+    long_prompt = list(range(2, 602))  # Its piece is lost too, and must be written again.
     with full_disk(tmp_path):
-        feeder.answer("lost")
+        feeder.answer("lost", tokens=long_prompt)
         feeder.admit("cut")
         for token in range(10, 11 + FRAME_ROUNDS):
             feeder.step("cut", [token])
         drain(feeder.writer)
     feeder.step("cut", [99])
     feeder.writer.leave("cut")
-    feeder.answer("after", 4)
+    feeder.answer("after", 4, long_prompt)
     assert [len(trace.emitted) for trace in ddtree.load_recording(tmp_path)] == [2, 4]
     (warning,) = feeder.warnings
     assert "No space left on device" in warning

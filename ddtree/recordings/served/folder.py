@@ -40,9 +40,7 @@ class ServedRecording(LazyTraces[LoggedRequest, ServedTrace]):
 
     def conversations(self) -> list[list[LoggedRequest]]:
         """The requests, each with the retries and the other turns of its conversation."""
-        groups = conversations(
-            self.requests, lambda request: (request.tokens(), request.opening.prompt_length)
-        )
+        groups = conversations(self.requests, lambda each: (each.tokens(), each.opening.prompt_length))
         return [[self.requests[index] for index in group] for group in groups]
 
     def was_seen_by(self, head: AdaptiveHead) -> bool:
@@ -102,9 +100,7 @@ def _start_folders(folder: Path) -> list[Path]:
         inside = [each for each in inside if each.name != "lost+found" and not each.name.startswith(".")]
         return list(filter(_is_start, [folder, *inside]))
     except PermissionError as error:
-        raise DDTreeError(
-            f"{error.filename} can't be read: a recording is private to the server's user"
-        ) from None
+        raise DDTreeError(f"{error.filename} can't be read: only the server's user may") from None
 
 
 def _is_start(folder: Path) -> bool:

@@ -28,7 +28,7 @@ from ddtree.recordings.served.format import (
 from ddtree.recordings.served.frames import encode_frame
 
 from .options import RecordOptions
-from .pieces import Pieces, Prefix
+from .pieces import Pieces
 
 PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
@@ -113,28 +113,28 @@ class Log:
         """Write what is new in `request`. If this raises, the log has none of that."""
         if not self._is_intact():
             self.folder = None
-            self._pieces = Pieces()
+            self._pieces.forget()
         if self.folder and request.folder == self.folder:
-            notes = Notes(request=request.number, start=request.written)
-            self._add(request, notes, None)
+            self._add(request, Notes(request=request.number, start=request.written))
         elif request.rounds:
             # What an earlier start has of the request is its prompt in this one, as after a preemption.
             opening = replace(request.opening, prompt_length=request.written or request.opening.prompt_length)
-            prefix = self._pieces.prefix_of(np.array(request.tokens[: opening.prompt_length], np.int32))
-            notes = Notes(
-                request=request.number, opening=opening, start=prefix.length, after=prefix.last_piece
-            )
-            self._add(request, notes, prefix)
+            start, after, piece = self._pieces.add(np.array(request.tokens[: opening.prompt_length], "i4"))
+            notes = Notes(request=request.number, opening=opening, start=start, after=after)
+            try:
+                self._add(request, notes, piece)
+            except Exception:
+                self._pieces.forget()
+                raise
 
     def has_room_again(self) -> bool:
         """For the write that reached the limit."""
         return self._has_room(self._refused_bytes)
 
-    def _add(self, request: LiveRequest, notes: Notes, prefix: Prefix | None) -> None:
+    def _add(self, request: LiveRequest, notes: Notes, piece: bytes = b"") -> None:
         names = request.rounds[0] if request.rounds else ()
         rounds = {name: np.stack([each[name] for each in request.rounds]) for name in names}
         frame = encode_frame(notes, {"text": np.array(request.tokens[notes.start :]), **rounds})
-        piece = prefix.frame if prefix else b""
         size = len(frame) + 2 * len(piece)
         if not self.folder:
             size += sum(map(len, self._first_files.values()))
@@ -147,8 +147,6 @@ class Log:
         if piece:
             self._write(folder / SPARE_FILE, piece)
         self._write(folder / LOG_FILE, piece + frame)
-        if prefix:
-            self._pieces.add(prefix)
         request.rounds = []
         request.written = len(request.tokens)
         request.folder = folder

@@ -9,12 +9,7 @@ from typing import Any
 
 from ddtree.errors import DDTreeError
 
-RECORD_OPTIONS: dict[str, Any] = {
-    "record": None,
-    "record_share": 1.0,
-    "record_max_gb": 10.0,
-    "record_salted": False,
-}
+RECORD_OPTIONS = {"record": None, "record_share": 1.0, "record_max_gb": 10.0, "record_salted": False}
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class RecordOptions:
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> "RecordOptions | None":
         """None if the server doesn't record."""
-        folder = options["record"]
+        folder, share, gigabytes, salted = (options[name] for name in RECORD_OPTIONS)
         if folder is None:
             for name, default in RECORD_OPTIONS.items():
                 if options[name] != default:
@@ -35,13 +30,10 @@ class RecordOptions:
             return None
         if not isinstance(folder, str) or not folder:
             raise DDTreeError(f'"record" must be the path of a folder, not {folder!r}')
-        share = options["record_share"]
         if type(share) not in (int, float) or not 0 < share <= 1:
             raise DDTreeError(f'"record_share" must be above 0 and at most 1, not {share!r}')
-        gigabytes = options["record_max_gb"]
         if type(gigabytes) not in (int, float) or not 0 < gigabytes < math.inf:
             raise DDTreeError(f'"record_max_gb" must be a number above 0, not {gigabytes!r}')
-        salted = options["record_salted"]
         if not isinstance(salted, bool):
             raise DDTreeError(f'"record_salted" must be true or false, not {salted!r}')
         return cls(Path(folder).expanduser().absolute(), share, round(gigabytes * 1e9), salted)

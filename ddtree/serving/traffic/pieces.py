@@ -5,7 +5,6 @@ So a prompt's whole blocks are kept in pieces, and a later prompt names the piec
 """
 
 import hashlib
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,24 +15,17 @@ BLOCK_TOKENS = 256
 MOST_BLOCKS = 2**18  # These take about 30 MB. Past them all are forgotten, and text is stored anew.
 
 
-@dataclass(frozen=True)
-class Prefix:
-    """The whole blocks of one prompt."""
-
-    length: int
-    last_piece: int | None  # in which they end
-    frame: bytes  # a new piece, with the blocks that the log lacks; empty if it has them all
-    new_blocks: dict[bytes, int]  # for `Pieces.add`
-
-
 class Pieces:
     """Which blocks one start's log has."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self._count = 0  # A number is never used again, since a write that fails may reach one of the logs.
         self._piece_of: dict[bytes, int] = {}  # by a digest of a block and of all before it
 
-    def prefix_of(self, prompt: np.ndarray) -> Prefix:
+    def add(self, prompt: np.ndarray) -> tuple[int, int | None, bytes]:
+        """The length of the prompt's whole blocks, the piece that they end in, and its frame if it is new."""
+        if len(self._piece_of) > MOST_BLOCKS:
+            self.forget()
         length = len(prompt) // BLOCK_TOKENS * BLOCK_TOKENS
         running = hashlib.sha256()
         digests = []
@@ -44,17 +36,12 @@ class Pieces:
         known = sum(digest in self._piece_of for digest in digests)
         after = self._piece_of[digests[known - 1]] if known else None
         if known == len(digests):
-            return Prefix(length, after, b"", {})
-        # A number is never used again, since a write that fails may have reached one of the two logs.
+            return length, after, b""
         self._count += 1
-        start = known * BLOCK_TOKENS
-        frame = encode_frame(
-            Notes(piece=self._count, start=start, after=after), {"text": prompt[start:length]}
-        )
-        return Prefix(length, self._count, frame, dict.fromkeys(digests[known:], self._count))
+        self._piece_of |= dict.fromkeys(digests[known:], self._count)
+        notes = Notes(piece=self._count, start=known * BLOCK_TOKENS, after=after)
+        return length, self._count, encode_frame(notes, {"text": prompt[notes.start : length]})
 
-    def add(self, prefix: Prefix) -> None:
-        """Once its frame is in both logs."""
-        self._piece_of |= prefix.new_blocks
-        if len(self._piece_of) > MOST_BLOCKS:
-            self._piece_of.clear()
+    def forget(self) -> None:
+        """For when the log may lack a piece. All text is then stored anew."""
+        self._piece_of.clear()
