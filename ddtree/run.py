@@ -1,7 +1,6 @@
 """`python -m ddtree.run [+experiment=NAME] [overrides]`"""
 
 import os
-import shlex
 import sys
 import traceback
 import warnings
@@ -19,6 +18,7 @@ from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.config import run_job
 from ddtree.experiments.harness.faults import explain
 from ddtree.experiments.harness.redact import redact
+from ddtree.experiments.harness.schema import as_override
 from ddtree.experiments.harness.store import RUN_FILE
 from ddtree.experiments.harness.studies import BENCHMARKS, study_folders
 
@@ -53,7 +53,7 @@ def main() -> None:
     @hydra.main(config_path="pkg://ddtree.conf", config_name="config", version_base="1.3")
     def job(config: DictConfig) -> None:
         folder = Path(HydraConfig.get().runtime.output_dir)
-        resume = shlex.quote(f'hydra.run.dir="{folder}"')
+        resume = as_override("hydra.run.dir", folder)
         # Hydra would answer an exception by printing the overrides, secrets and all.
         with _exit_on_fault(full_error == "1", f"interrupted; to resume, run the same command with {resume}"):
             run_job(config, folder)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ddtree.builders.adaptive.privacy import common_tokens
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
+from ddtree.experiments.harness.schema import as_override
 from ddtree.experiments.record.backend import Backend
 from ddtree.experiments.record.material import Material
 from ddtree.hub import CONFIG_FILES, locate
@@ -58,4 +59,5 @@ def write_shortlist(material: Material, backend: Backend, size: int, folder: Pat
     held_out = torch.cat([trace.output for recording in material.recordings for trace in recording])
     covered = torch.isin(held_out, token_ids).float().mean().item()
     print(f"Saved {file}. Its {size:,} tokens cover {covered:.1%} of the {len(held_out):,} held-out ones.")
-    print(f'Set drafter.shortlist={file}, or "shortlist": {json.dumps(str(file))} in speculator_options.')
+    override = as_override("drafter.shortlist", file)
+    print(f'Set {override}, or "shortlist": {json.dumps(str(file))} in speculator_options.')

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ddtree.builders.adaptive import HEAD_FILE
+from ddtree.experiments.harness.schema import as_override
 from ddtree.experiments.record.heads import save_head
 from ddtree.experiments.record.material import FitSettings, Material
 from ddtree.experiments.record.models import backend_of, lazy_models
@@ -21,7 +22,8 @@ def run(settings: FitSettings, folder: Path) -> None:
     drafter = Path(settings.needed_drafter()).expanduser().absolute()
     file = save_head(head, folder, drafter)
     is_found = file == drafter / HEAD_FILE
-    print(f"Saved {file}. " + ("tree=adaptive now uses it." if is_found else f"Set drafter.head={file}"))
+    advice = "tree=adaptive now uses it." if is_found else f"Set {as_override('drafter.head', file)}"
+    print(f"Saved {file}. {advice}")
     if head.from_traffic:
         print("It has learnt from people's text, so only its owner can read it. Don't pass it on.")
     if settings.fit.shortlist:

@@ -1,6 +1,9 @@
 """What settings are built from, and the one line that tells a user which key is wrong."""
 
+import re
+import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -41,6 +44,12 @@ class Section(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+
+def as_override(key: str, path: Path) -> str:
+    """KEY=PATH to paste into a command. An odd path is quoted, once for Hydra and once for the shell."""
+    is_plain = re.fullmatch(r"[\w/.-]+", str(path), re.ASCII)
+    return f"{key}={path}" if is_plain else shlex.quote(f'{key}="{path}"')
 
 
 def parse(model: type[Model], values: Mapping[str, Any]) -> Model:

@@ -11,6 +11,7 @@ from ddtree.drafters.load import Borrowed, check_fit, load_block_drafter
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.engine.preflight import check_pair
 from ddtree.experiments.harness.privacy import why_peoples_text
+from ddtree.experiments.harness.schema import as_override
 from ddtree.experiments.harness.store import open_run
 from ddtree.experiments.record.backend import EngineBackend
 from ddtree.experiments.record.mix import conversation_numbers
@@ -120,7 +121,7 @@ def _measure(
 
 
 def _print_next_steps(settings: TrainSettings, config: DraftConfig, drafter: Path) -> None:
-    print(f"\nSaved the drafter. Use it with drafter.path={drafter}, or serve it with:")
+    print(f"\nSaved the drafter. Use it with {as_override('drafter.path', drafter)}, or serve it with:")
     for flag in serving_flags(config, drafter):
         print(f"  {flag}")
     if settings.train.init:

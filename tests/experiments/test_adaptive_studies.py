@@ -1,6 +1,7 @@
 """Fitting a head and the speed benchmark, end to end on tiny models."""
 
 import json
+import shlex
 from itertools import accumulate
 
 import torch
@@ -10,7 +11,7 @@ from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import NGramTable
 from ddtree.experiments.fit.shortlist import choose_tokens
 from ddtree.training.answers import Answer
-from tests.cli import read_jsonl, run
+from tests.cli import read_jsonl, run, settings
 from tests.experiments.conftest import FIT
 from tests.tiny import EOS, VOCAB
 
@@ -19,16 +20,18 @@ def read(file):
     return json.loads(file.read_text())
 
 
-def test_a_fitted_head_lands_beside_the_drafter_and_is_never_overwritten(pair, tmp_path):
+def test_a_fitted_head_lands_beside_the_drafter_and_is_never_overwritten(pair, tmp_path, capsys):
     weights = (tmp_path / "drafter/model.safetensors").read_bytes()
     assert run("+experiment=fit", *pair, *FIT, "hydra.run.dir=first") == 0
     head = AdaptiveHead.load(tmp_path / "drafter" / HEAD_FILE, VOCAB)
     assert len(head.sources.table.keys) > 100
     assert (tmp_path / "drafter/model.safetensors").read_bytes() == weights
 
-    assert run("+experiment=fit", *pair, *FIT, "fit.answers=first/answers", "hydra.run.dir=second") == 0
+    assert run("+experiment=fit", *pair, *FIT, "fit.answers=first/answers", "hydra.run.dir='no (2)'") == 0
+    pasted = shlex.split(capsys.readouterr().out.rpartition("Set ")[2])
+    assert settings(*pasted).drafter.head == str(tmp_path / "no (2)" / HEAD_FILE)
     torch.testing.assert_close(
-        AdaptiveHead.load(tmp_path / "second" / HEAD_FILE, VOCAB).scorer.state_dict(),
+        AdaptiveHead.load(tmp_path / "no (2)" / HEAD_FILE, VOCAB).scorer.state_dict(),
         head.scorer.state_dict(),
     )
     other = run(

@@ -167,6 +167,13 @@ def test_rows_with_a_cache_salt_are_learnt_from_only_if_the_operator_asks(pair, 
         assert ("left out unless fit.salted=true" in capsys.readouterr().out) == (count == 1)
 
 
+def test_a_logged_answer_that_is_cut_for_fitting_is_counted(pair, tmp_path, capsys):
+    write_jsonl(tmp_path / "fit.jsonl", [{"prompt": [5], "response": [6] * length} for length in (3, 4)])
+    chosen = settings("+experiment=fit", *pair, *FIT, "data.answers=logged", "fit.max_tokens=3")
+    mix_prompts(chosen.fit, "fit", chosen)
+    assert "1 answers are cut to fit.max_tokens=3" in capsys.readouterr().out
+
+
 def test_an_earlier_releases_head_is_trusted_only_as_far_as_its_run_vouches_for_it(tmp_path):
     texts = [torch.tensor(text) for text in [SECRET, PHRASE, PHRASE, PHRASE]]
     table = NGramTable.count(

@@ -58,7 +58,7 @@ def test_a_killed_run_without_a_seed_resumes_to_the_unbroken_result(job):
 def test_ctrl_c_says_how_to_resume(job, capsys):
     with signal_at_write(1, signal.SIGINT):
         assert run(*job) == 130
-    assert f'hydra.run.dir="{Path("out").absolute()}"' in capsys.readouterr().err
+    assert f"hydra.run.dir={Path('out').absolute()}" in capsys.readouterr().err
 
 
 def test_a_run_is_not_resumed_onto_changes(job):
