@@ -28,7 +28,7 @@ def test_a_fitted_head_lands_beside_the_drafter_and_is_never_overwritten(pair, t
     assert (tmp_path / "drafter/model.safetensors").read_bytes() == weights
 
     assert run("+experiment=fit", *pair, *FIT, "fit.answers=first/answers", "hydra.run.dir='no (2)'") == 0
-    pasted = shlex.split(capsys.readouterr().out.rpartition("Set ")[2])
+    pasted = shlex.split(capsys.readouterr().out.rpartition("Set ")[2].splitlines()[0])
     assert settings(*pasted).drafter.head == str(tmp_path / "no (2)" / HEAD_FILE)
     torch.testing.assert_close(
         AdaptiveHead.load(tmp_path / "no (2)" / HEAD_FILE, VOCAB).scorer.state_dict(),

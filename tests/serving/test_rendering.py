@@ -284,10 +284,7 @@ RESPONSES = {
     "result in parts": {
         "input": [user("a"), CALL, OUTPUT | {"output": [{"type": "input_text", "text": "3"}]}]
     },
-    "custom": {
-        "input": [user("Fix"), CUSTOM_CALL, OUTPUT | {"type": "custom_tool_call_output"}],
-        "tools": [{"type": "custom", "name": "patch", "description": "Edits"}],
-    },
+    "custom": {"input": [user("Fix"), CUSTOM_CALL, OUTPUT | {"type": "custom_tool_call_output"}]},
     "namespace": {
         "input": [user("Add"), CALL | {"namespace": "math"}, OUTPUT],
         "tools": [{"type": "namespace", "name": "math", "description": "D", "tools": [FLAT_TOOL]}],
@@ -297,7 +294,8 @@ RESPONSES = {
     "effort": {"input": "Hi", "reasoning": {"effort": "low"}},
     "continued": {"input": [user("Hi"), WRITTEN | {"status": "incomplete"}]},
 }
-if not IS_0_35:
+if not IS_0_35:  # vLLM 0.35 words a custom tool otherwise, and ddtree follows 0.36.
+    RESPONSES["custom"]["tools"] = [{"type": "custom", "name": "patch", "description": "Edits"}]
     RESPONSES["grammar"] = {"input": "Hi", "tools": [{"type": "custom", "name": "run", "format": GRAMMAR}]}
 # This one thinks whatever the effort.
 ALWAYS_THINKS = "{{ 'low' if reasoning_effort == 'low' else 'max' }}" + PLAIN
