@@ -19,7 +19,7 @@ from ddtree.tree import DEFAULT_BUDGET
 from .acceptance import AcceptCurve, histogram, paired_gain, scores
 from .diagnosis import Findings, tally
 from .estimate import estimate
-from .replay import Prefix
+from .replay import FirstNodes
 from .replay import replay as replay_trace
 from .statistics import Estimate
 from .sweep.folder import SweepRecording, SweptFiles, sweep_recording
@@ -187,7 +187,7 @@ def _at_budget(tree: Any, budget: int) -> tuple[AnyTree, int | None, None]:
     if isinstance(tree, TreeSpec):
         return replace(tree, budget=budget), None, None
     is_object = callable(tree) and not _is_class(tree)
-    return Prefix(tree, budget) if is_object and tree.budget > budget else tree, budget, None
+    return FirstNodes(tree, budget) if is_object and tree.budget > budget else tree, budget, None
 
 
 def _start(recording: Iterable[Trace], trees: Sequence[tuple[Any, int | None, Width]], head: Head) -> _Pass:

@@ -16,7 +16,7 @@ ABSENT = MAX_BUDGET + 1  # in place of a node's index; above every budget
 EDGES_PER_CALL = 2**19  # bounds a builder's working memory
 
 
-class Prefix:
+class FirstNodes:
     """The first nodes of another builder's trees."""
 
     def __init__(self, whole: Builder, budget: int) -> None:

@@ -69,8 +69,8 @@ def terminal_text(summary: Summary) -> str:
     lines = [arms_table(summary.arms).text()]
     lines += [Report("", table_chapter(summary.table)).text() + "\n"] if summary.table else []
     unexplained = {name: arm for name, arm in summary.arms.items() if not _has_only_near_ties(arm)}
-    if section := _differences_chapter(unexplained, SHOWN_DIFFERENCES):
-        lines.append(Report("", [section]).text() + "\n")
+    if chapter := _differences_chapter(unexplained, SHOWN_DIFFERENCES):
+        lines.append(Report("", [chapter]).text() + "\n")
     elif any(arm.differences for arm in summary.arms.values()):
         lines.append(NEAR_TIES)
     if about := _about_replay(summary):

@@ -58,7 +58,7 @@ def compare(folders: Sequence[Path], out: Path) -> None:
     write_stored(out / COMPARISON_FILE, comparison, RESULT_FORMAT)
     report = comparison_report(comparison)
     report.write(out)
-    tables = [section for section in report.sections if section.table]
+    tables = [chapter for chapter in report.chapters if chapter.table]
     print(f"\n{Report(report.title, tables).text()}\n\nThe comparison is in {out}")
 
 

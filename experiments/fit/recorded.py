@@ -186,16 +186,16 @@ def _fit_adapter(parts: _Parts, fit: FitSection) -> Adapter | None:
     return kept_if_better(adapter.rounded(), parts.scorer)
 
 
-def _figures(held_out: ServedRecording, head: AdaptiveHead, budget: int, advice: Plan) -> FitResult:
+def _figures(held_out: ServedRecording, head: AdaptiveHead, budget: int, plan: Plan) -> FitResult:
     new = replay(held_out, "adaptive", budget, head=head)
     others = {
         "ddtree": replay(held_out, "ddtree", budget),
         "adaptive, unfitted": replay(held_out, "adaptive", budget, head="unfitted"),
     }
     if held_out.head:
-        others["adaptive with the server's head"] = replay(held_out, "adaptive", budget, head=held_out.head)
+        others["adaptive with the server's head"] = replay(held_out, "adaptive", budget)
     gains = {name: new.gain_over(other) for name, other in others.items()}
-    return FitResult(budget, new.accept_length_interval, gains, advice)
+    return FitResult(budget, new.accept_length_interval, gains, plan)
 
 
 def _gains_chapter(result: FitResult) -> Chapter:

@@ -66,7 +66,7 @@ def swap_advice(forecast: Forecast) -> str:
     first = forecast.paying[0]
     length = forecast.accept_gain[str(first.nodes)].times(forecast.accept_length)
     return (
-        'Serve the drafter with "method": "ddtree", and drop num_speculative_tokens. With '
+        'Serve a block drafter with "method": "ddtree", and drop num_speculative_tokens. With '
         f"{first.requests} at once, that is forecast to take the accept length from "
         f"{forecast.accept_length:.2f} to {length}, and to be {first} times as fast as the best fixed chain. "
         f"It pays with {', '.join(str(row.requests) for row in forecast.paying)} at once."
@@ -104,7 +104,7 @@ def server_report(result: ServerResult) -> Report:
     gains += [_measured(result.arms[model], proof) for model, proof in result.proofs.items()]
     text = ["Counters don't say why a round stopped; +experiment=sweep on the same pair does."]
     depths = Chapter("acceptance_vs_depth", "Acceptance versus depth", text, table=depth_table(curves))
-    summary = server_summary(result).sections or [Chapter("verdict", "No verdict", text)]
+    summary = server_summary(result).chapters or [Chapter("verdict", "No verdict", text)]
     return answer_first(TITLE, summary, gains, figure, [depths])
 
 

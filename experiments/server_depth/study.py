@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
 from ddtree.analysis.diagnosis import Verdict
 from ddtree.analysis.diagnosis.counters import NOT_JUDGED, judge_counters
@@ -16,7 +16,6 @@ from ddtree.analysis.forecast import forecast
 from ddtree.analysis.prices import H200, Prices
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.speeds import Cost
-from ddtree.analysis.statistics import Estimate
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
@@ -115,19 +114,14 @@ def _read_prices(file: Path) -> Prices:
     """From a table in the form of a sweep's tables/cost.csv."""
     try:
         with file.open(encoding="utf-8-sig", newline="") as lines:
-            costs = [
-                Cost(
-                    concurrency=int(row["concurrency"]),
-                    context=int(row["context"]),
-                    tree=row["tree"],
-                    nodes=int(row["nodes"]),
-                    block_size=int(row.get("block_size") or 0),
-                    ms=Estimate(float(row["ms"])),
-                )
-                for row in csv.DictReader(lines)
-            ]
+            rows = list(csv.DictReader(lines))
+        typed = [
+            row | {"block_size": row.get("block_size") or None, "ms": {"value": row["ms"]}} for row in rows
+        ]
+        costs = TypeAdapter(list[Cost]).validate_python(typed)
     except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
-        raise DDTreeError(f"server.costs must be a CSV file with {COST_COLUMNS}: {error!r}") from error
+        cause = " ".join(str(error).split()[:16])
+        raise DDTreeError(f"server.costs must be a CSV file with {COST_COLUMNS}: {cause}") from error
     prices = Prices.of(costs, f"the steps in {file.name}")
     if prices is None or not all(0 < cost.ms.value < np.inf and cost.concurrency > 0 for cost in costs):
         raise DDTreeError(

@@ -22,7 +22,7 @@ STORED = Path(__file__).parents[2] / "paper_figures"
 
 def figures(name):
     report = reports()[Path(name).name](json.loads((STORED / name).read_text()))
-    return {section.name: section.figure for section in report.sections if section.figure}
+    return {chapter.name: chapter.figure for chapter in report.chapters if chapter.figure}
 
 
 @pytest.mark.parametrize("name", ["smollm2_135m/sweep.json", "adaptive_135m/ablation.json"])
@@ -59,7 +59,8 @@ def test_any_number_of_curves_differ_in_grey_on_shared_depths_with_the_marks(res
     reach, given = plot_depth(results, cliff=4).axes
     assert len({line.get_marker() for line in reach.lines[:12]}) == 12 and not reach.collections
     assert reach.get_xlim() == given.get_xlim()
-    assert [(text.get_text(), text.xy[0]) for text in given.texts] == [("cliff", 3.5), ("block's end", 15.5)]
+    marks = [(line.get_label(), line.get_xdata()[0]) for line in given.lines[12:]]
+    assert marks == [("the cliff", 3.5), ("the block's end", 15.5)]
     result = results["mine 3"]
     assert list(reach.lines[0].get_ydata()) == pytest.approx(result.survival, abs=1e-4)
     assert given.lines[0].get_ydata()[1] == pytest.approx(result.survival[1] / result.survival[0], abs=1e-4)
@@ -95,7 +96,7 @@ def test_tables_compile_in_latex(tmp_path):
 
 def test_a_figure_is_drawn_for_a_column_in_truetype_with_no_title(tmp_path, monkeypatch):
     (tmp_path / "run").mkdir()
-    file = Path(shutil.copy(STORED / "default_run/summary.json", tmp_path / "run"))
+    file = Path(shutil.copy(STORED.parent / "tests/release/v0.2.0/run/summary.json", tmp_path / "run"))
     texts = set()
     redraw = "+experiment=paper_figures", f"paper.folder={tmp_path}", f"hydra.run.dir={tmp_path / 'log'}"
     original = RendererPdf.draw_text
@@ -106,7 +107,7 @@ def test_a_figure_is_drawn_for_a_column_in_truetype_with_no_title(tmp_path, monk
     pdf = (tmp_path / "run/acceptance_vs_depth.pdf").read_bytes()
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf
     assert float(re.search(rb"/MediaBox \[ 0 0 (\S+)", pdf)[1]) == 3.25 * 72
-    assert "depth" in texts and not any("SmolLM2" in text for text in texts)
+    assert "depth" in texts and not any("prompts" in text for text in texts)
 
     file.write_text(file.read_text().replace('"survival"', '"lost"'))
     assert f"{file} is damaged (arms.plain.survival" in run(*redraw)

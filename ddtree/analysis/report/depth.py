@@ -75,14 +75,15 @@ def plot_depth(
         if name == "given" and first_choices:
             label = "first choices, with no tree"
             plot_shares(panel, first_choices[:last], color="black", linewidth=0.8, label=label, band=False)
-        for depth, text in ((cliff, "cliff"), (block_end and block_end + 1, "block's end")):
-            if depth and first < depth <= last + 1:
-                _mark_before(panel, depth, text)
+        if cliff and first < cliff <= last:
+            panel.axvline(cliff - 0.5, label="the cliff", color="0.75", linewidth=3, zorder=1)
+        if block_end and first <= block_end <= last:
+            panel.axvline(block_end + 0.5, label="the block's end", **GUIDE)
         depth_axis(panel, last, xlim=(first - 0.4, last + 0.7), ylim=SHARE_LIMITS, ylabel=PANELS[name])
     if given_axes:
         given_axes[0].legend(handlelength=1.8)
     else:
-        legend_below(figure, "tokens a round")
+        legend_below(figure, "with the tokens a round")
     return figure
 
 
@@ -93,13 +94,18 @@ def depth_multiples(groups: Mapping[str, Curves], block_ends: Mapping[str, int])
     depths = 1, max(*map(_deepest, groups.values()), *block_ends.values())
     for (name, curves), reach, given in zip(groups.items(), panels[::2], panels[1::2], strict=True):
         plot_depth(curves, axes=(reach, given), depths=depths, bands=False, block_end=block_ends[name])
+        lengths = [f"{curve.accept_length:.2f}" for curve in curves.values()]
+        reach.legend(reach.lines[: len(curves)], lengths, handlelength=1.8, frameon=True, edgecolor="none")
         reach.set_xlabel("")
         reach.annotate(
             literal(name), (0.5, 1.04), xycoords="axes fraction", ha="center"
-        )  # stays without titles
+        )  # no title, so it stays
         for panel in (reach, given):
+            for line, label in zip(panel.lines, curves, strict=False):
+                line.set_label(literal(label))
             if not panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
                 panel.set(ylabel="", yticklabels=[])
+    legend_below(figure, "with the tokens a round in each panel")
     return figure
 
 
@@ -130,9 +136,3 @@ def _deepest(curves: Curves) -> int:
         sum(share.tried >= min(MIN_TRIES, 0.01 * curve.rounds) for share in curve.given)
         for curve in curves.values()
     )
-
-
-def _mark_before(panel: Axes, depth: int, text: str) -> None:
-    panel.axvline(depth - 0.5, **GUIDE)
-    position: dict[str, Any] = {"xytext": (-1, 0), "textcoords": "offset points", "ha": "right", "va": "top"}
-    panel.annotate(text, (depth - 0.5, 1), rotation=90, fontsize=6, color=GUIDE["color"], **position)

@@ -136,6 +136,6 @@ def _splits(kinds: Mapping[str, Mapping[str, Overview]]) -> Figure | None:
         depth_axis(panel, max(depths), ylabel=PANELS["given"], ylim=SHARE_LIMITS)
         names = [literal(label[:LABEL_LENGTH]) for label in drawn]
         columns = 3 if max(map(len, names)) < 12 else 2
-        below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.22)}
+        below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.27)}
         panel.legend(panel.lines, names, title=literal(kind), ncols=columns, **below)
     return figure

@@ -46,24 +46,24 @@ summary { cursor: pointer; color: #555; font-size: .9rem; }
 </head>
 <body>
 <h1>{{ report.title }}</h1>
-{% for section in report.sections %}
-<h2>{{ section.title }}</h2>
-{% for line in section.text %}
+{% for chapter in report.chapters %}
+<h2>{{ chapter.title }}</h2>
+{% for line in chapter.text %}
 <p>{{ line }}</p>
 {% endfor %}
-{% for line in section.code %}
+{% for line in chapter.code %}
 <pre>{{ line }}</pre>
 {% endfor %}
-{% if section.figure %}
-<img alt="{{ section.title }}" width="{{ (section.figure.get_figwidth() * 140) | int }}"
-     src="data:image/png;base64,{{ images[section.name] }}">
+{% if chapter.figure %}
+<img alt="{{ chapter.title }}" width="{{ (chapter.figure.get_figwidth() * 140) | int }}"
+     src="data:image/png;base64,{{ images[chapter.name] }}">
 {% endif %}
-{% if section.table %}
-<details{{ ' open' if section.table.rows | length <= folded else '' }}>
-<summary>tables/{{ section.name }}.csv</summary>
+{% if chapter.table %}
+<details{{ ' open' if chapter.table.rows | length <= folded else '' }}>
+<summary>tables/{{ chapter.name }}.csv</summary>
 <div class="table"><table>
-<tr>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
-{% for row in section.table.cells() %}
+<tr>{% for name in chapter.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
+{% for row in chapter.table.cells() %}
 <tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}
 </table></div>
@@ -88,30 +88,30 @@ class Chapter:
 @dataclass(frozen=True)
 class Report:
     title: str
-    sections: Sequence[Chapter]
+    chapters: Sequence[Chapter]
 
     def text(self) -> str:
         """All but the figures, for a terminal."""
         lines = []
         wrapper = textwrap.TextWrapper(108, "  ", "    ", break_on_hyphens=False)
-        for section in self.sections:
-            lines += ["", section.title, *map(wrapper.fill, section.text)]
-            lines += ["", section.table.text()] if section.table else []
-            lines += section.code
+        for chapter in self.chapters:
+            lines += ["", chapter.title, *map(wrapper.fill, chapter.text)]
+            lines += ["", chapter.table.text()] if chapter.table else []
+            lines += chapter.code
         return "\n".join(lines).strip()
 
     def write(self, folder: Path, page: bool = True) -> None:
         """Figures as PNG and PDF, tables in three formats and, with `page`, a self-contained report.html."""
         folder.mkdir(parents=True, exist_ok=True)
         images = {}
-        for section in self.sections:
-            if section.figure:
-                save(section.figure, folder / section.name)
-                png = (folder / f"{section.name}.png").read_bytes()
-                images[section.name] = base64.b64encode(png).decode()
-            if table := section.table:
+        for chapter in self.chapters:
+            if chapter.figure:
+                save(chapter.figure, folder / chapter.name)
+                png = (folder / f"{chapter.name}.png").read_bytes()
+                images[chapter.name] = base64.b64encode(png).decode()
+            if table := chapter.table:
                 for suffix, text in (("csv", table.csv()), ("md", table.markdown()), ("tex", table.latex())):
-                    write_text(folder / "tables" / f"{section.name}.{suffix}", text)
+                    write_text(folder / "tables" / f"{chapter.name}.{suffix}", text)
         if page:
             template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(PAGE)
             write_text(

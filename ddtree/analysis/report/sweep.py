@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from ..acceptance import AcceptCurve
+from ..diagnosis.trend import MIN_TRIED
 from ..speeds import PointResult, Setting, nearest
 from ..statistics import CountedShare
 from ..sweep.result import SweepResult, Traffic
@@ -60,13 +61,16 @@ def sweep_summary(result: SweepResult) -> Report:
 
 def sweep_report(result: SweepResult) -> Report:
     curves = _curves(result)
-    drafted = result.diagnosis.drafted if result.diagnosis else []
+    drafted = (
+        [row for row in result.diagnosis.drafted if row.first_tried >= MIN_TRIED] if result.diagnosis else []
+    )
+    nodes = {curve.nodes for curve in result.curves}
     figure = plot_depth(
         curves,
         block_end=result.drafter.depth,
         cliff=result.verdict.depth if result.verdict else None,
         first_choices=[CountedShare.from_share(row.first_choice, row.first_tried) for row in drafted],
-        title=result.title,
+        title=f"{result.title}, {min(nodes)} nodes" if len(nodes) == 1 else result.title,
     )
     method = [
         Chapter("acceptance_vs_depth", "Acceptance versus depth", [READING], table=depth_table(curves)),
@@ -78,7 +82,7 @@ def sweep_report(result: SweepResult) -> Report:
         _settings(result),
     ]
     gains = plan_chapter(result.plan).text[:1] if result.plan else gains_in_words(result.table)
-    return answer_first(result.title, sweep_summary(result).sections, gains, figure, method)
+    return answer_first(result.title, sweep_summary(result).chapters, gains, figure, method)
 
 
 def points_csv(result: SweepResult) -> str:
@@ -108,8 +112,7 @@ def _labels(settings: Sequence[Setting]) -> list[str]:
 
 
 def _pooled(points: Sequence[PointResult]) -> Curves:
-    curves = (AcceptCurve.pooled(point.rounds, point.survival) for point in points)
-    return dict(zip(_labels(points), curves, strict=True))
+    return {point.tree: AcceptCurve.pooled(point.rounds, point.survival) for point in points}
 
 
 def _curves(result: SweepResult) -> Curves:
@@ -136,7 +139,7 @@ def _multiples(result: SweepResult, axis: str, value_of: Callable[[Setting], obj
         ends = {name: result.drafter.at(points[0].block_size).depth for name, points in groups.items()}
         figure = depth_multiples({name: _pooled(points) for name, points in groups.items()}, ends)
         table = _points_table([point for points in groups.values() for point in points], "accept length")
-        text = ["The other sizes are those of the first plot. Legends give the tokens a round."]
+        text = ["The other sizes are the nearest to those of the first plot."]
         yield Chapter(f"depth_by_{axis.replace(' ', '_')}", f"By {axis}", text, figure, table)
 
 

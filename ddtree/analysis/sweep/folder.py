@@ -86,7 +86,8 @@ def _head(folder: Path) -> Path | None:
     copy = folder / HEAD_FILE
     if copy.exists():
         return copy
-    run = read_stored(folder / "run.json", _Began, 1)
+    record = folder / "run.json"
+    run = read_stored(record, _Began, 1) if record.exists() else _Began({}, {})
     used = run.revisions.get("head", "unfitted")
     if used == "unfitted":
         return None
