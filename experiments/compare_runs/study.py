@@ -49,7 +49,7 @@ def compare(folders: Sequence[Path], out: Path) -> None:
             replace(
                 each,
                 name=name,
-                settings={key: _shown(each.settings.get(key)) for key in differing},
+                settings={key: _shown(each.settings.get(key) if each.settings else "") for key in differing},
                 trees=[replace(tree, gain=_gain(each, tree, runs[0])) for tree in each.trees],
             )
             for name, each in zip(_names(folders), runs, strict=True)
@@ -75,6 +75,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 def _differing_keys(runs: Sequence[ComparedRun]) -> list[str]:
     """A key that only some runs have is another study's or version's, unless its group takes any key."""
+    runs = [each for each in runs if each.settings]  # A server's counters have none.
     keys = dict.fromkeys(key for each in runs for key in each.settings if not key.startswith(UNTELLING))
     shared = [
         key for key in keys if key.startswith(OPEN_GROUPS) or all(key in each.settings for each in runs)

@@ -232,7 +232,7 @@ def test_a_sweep_is_reported_and_can_be_redrawn(sweep, single, tmp_path):
         words in first_screen
         for words in (
             "Verdict",
-            "times that",
+            "times chain",
             "<pre>",
         )
     )

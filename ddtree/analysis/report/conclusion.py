@@ -40,7 +40,7 @@ def gains_in_words(table: Sequence[Score]) -> list[str]:
     phrases = [
         f"{row.tree} at budget {row.budget} has {row.accept_length:.2f}"
         + (
-            f", {Estimate(row.gain, row.gain_low, row.gain_high)} times that"
+            f", {Estimate(row.gain, row.gain_low, row.gain_high)} times {row.baseline}'s"
             if row.tree != row.baseline
             else ""
         )

@@ -29,6 +29,7 @@ Curves = Mapping[str, AcceptCurve]  # by label
 MIN_TRIES = 10  # A share of fewer is mostly noise, and is not drawn.
 MOST_BANDS = 3  # More would hide each other.
 SHARE_LIMITS = (-0.02, 1.02)
+LEGEND_TITLE = "numbers: tokens a round"
 PANELS = {"reach": "share of rounds\nthis deep", "given": "acceptance, given\nthe depth before"}
 
 
@@ -83,7 +84,7 @@ def plot_depth(
     if given_axes:
         given_axes[0].legend(handlelength=1.8)
     else:
-        legend_below(figure, "with the tokens a round")
+        legend_below(figure, LEGEND_TITLE)
     return figure
 
 
@@ -105,7 +106,7 @@ def depth_multiples(groups: Mapping[str, Curves], block_ends: Mapping[str, int])
                 line.set_label(literal(label))
             if not panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
                 panel.set(ylabel="", yticklabels=[])
-    legend_below(figure, "with the tokens a round in each panel")
+    legend_below(figure, LEGEND_TITLE)
     return figure
 
 

@@ -9,6 +9,7 @@ from matplotlib.ticker import NullLocator
 
 from ..speeds import PLAIN, Cost, PointResult, Setting, nearest, times_by_load
 from ..statistics import Estimate
+from .depth import MOST_BANDS
 from .style import curve_styles, legend_below, literal, new_figure, plot_band, styled
 
 Lines = Mapping[str, Sequence[PointResult]]  # by label
@@ -34,7 +35,7 @@ def against_budget(lines: Lines, costs: Sequence[Cost] = (), ylabel: str = "toke
     _plot(first, lines, lambda point: point.interval, ylabel)
     for panel, ((requests, _), ms) in zip(others, times.items(), strict=True):
         gains = {shape: ms[PLAIN.shape].value / time.value for shape, time in ms.items()}
-        label = f"predicted speed-up, {requests} at once"
+        label = f"predicted speed-up\n{requests} at once"
         _plot(panel, lines, lambda point, gains=gains: point.interval.times(gains[point.shape]), label)
         panel.axhline(1, **PLAIN_LINE)
     legend_below(figure)
@@ -67,7 +68,12 @@ def _budget(point: Setting) -> int:
 def _plot(panel: Axes, lines: Lines, measure: Callable[..., Estimate], ylabel: str) -> None:
     for (label, points), style in zip(lines.items(), curve_styles(lines), strict=True):
         plot_band(
-            panel, list(map(_budget, points)), list(map(measure, points)), label=literal(label), **style
+            panel,
+            list(map(_budget, points)),
+            list(map(measure, points)),
+            label=literal(label),
+            band=len(lines) <= MOST_BANDS,
+            **style,
         )
     ticks: list[int] = []  # at the budgets that were swept, as far as their labels have room
     for budget in sorted({_budget(point) for points in lines.values() for point in points}, reverse=True):
