@@ -43,7 +43,9 @@ def test_a_sweep_is_drawn_at_each_width_and_block_size_and_at_its_own_budgets():
         panels = drawn[f"depth_by_{axis}"].axes
         assert len(panels) == 2 * len({point[axis] for point in points})
         assert len({panel.get_xlim() for panel in panels}) == 1
-        assert len({tuple(panel.lines[1].get_ydata()) for panel in panels}) == len(panels)
+        held = {"tree": "ddtree", "budget": 15} | ({"block_size": 16} if axis == "width" else {"width": None})
+        shares = [point["survival"][:3] for point in points if held.items() <= point.items()]
+        assert [list(panel.lines[1].get_ydata()[:3]) for panel in panels[::2]] == shares
     budgets = sorted({point["budget"] for point in points})
     for line in drawn["budget"].axes[0].lines:
         assert list(line.get_xdata()) == budgets and list(line.get_ydata()) == sorted(line.get_ydata())
