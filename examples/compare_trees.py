@@ -10,8 +10,8 @@ import ddtree
 
 folder = Path(sys.argv[1])
 recording = ddtree.load_recording(folder)
-trees = {"ddtree": "ddtree", "chain": "chain", "adaptive": "adaptive"}
-trees |= {f"Entropy {distrust}": partial(Entropy, distrust=distrust) for distrust in (0.2, 1.0)}
+mine = {f"Entropy {distrust}": partial(Entropy, distrust=distrust) for distrust in (0.2, 1.0)}
+trees = {"ddtree": "ddtree", "chain": "chain", "adaptive": "adaptive", **mine}
 
 table = ddtree.compare(recording, trees, budgets=[7, 15])  # Gains are over the first tree.
 print(table[["tree", "budget", "source", "accept_length", "gain", "gain_low", "gain_high"]].to_string())

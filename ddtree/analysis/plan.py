@@ -126,8 +126,10 @@ class Planner:
                 self.chain_tokens, requests, context
             )
 
-        waits = {tree: sum(tokens[load] / best(tree, load) for load in loads) for tree in ("chain", *trees)}
-        served_wait = sum(tokens[load] / served(load) for load in loads)
+        waits = {
+            tree: np.sum([tokens[load] / best(tree, load) for load in loads], 0) for tree in ("chain", *trees)
+        }
+        served_wait = np.sum([tokens[load] / served(load) for load in loads], 0)
         tree = _simplest_of_the_fastest({tree: waits[tree] for tree in trees})
         return replace(
             unpriced(tree),

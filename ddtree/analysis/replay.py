@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,8 +28,9 @@ class FirstNodes:
 
     def __call__(self, lattice: Lattice, history: History, kernels: Kernels) -> Tree:
         tree = self.whole(lattice, history, kernels)
-        columns = tree.tokens, tree.parent, tree.depth, tree.score
-        return Tree(*(column[:, : self.budget + 1] for column in columns), self.max_depth)
+        tensors = {name: value for name, value in vars(tree).items() if isinstance(value, Tensor)}
+        first: dict[str, Any] = {name: tensor[:, : self.budget + 1] for name, tensor in tensors.items()}
+        return replace(tree, **first, max_depth=self.max_depth)
 
 
 @torch.inference_mode()

@@ -79,7 +79,7 @@ class StandIn:
         rates = (reached[1:] / reached[:-1].clip(1e-9)).clip(1e-3, 1 - 1e-3)
         rng = np.random.default_rng(0)
         ease = _draw_ease(FITTED_TOKENS, len(rates), rng)
-        luck = draw_luck(*ease.shape, rng)
+        luck = draw_luck(FITTED_TOKENS, len(rates), rng)
         # Rounds start after a miss, so more often in hard stretches. Where they start depends on the levels.
         stand_in = cls(_levels(ease, rates))
         for _ in range(2):
@@ -90,7 +90,7 @@ class StandIn:
 
     def trace(self, length: int, rng: np.random.Generator) -> Trace:
         logits = self.levels + _draw_ease(length, len(self.levels), rng)
-        luck = draw_luck(*logits.shape, rng)
+        luck = draw_luck(length, len(self.levels), rng)
         missed = luck >= _sigmoid(logits)
         after_a_miss = missed.cumsum(1) > missed
         true_chances = rank_chances(_sigmoid(np.where(after_a_miss, logits - self.setback, logits)))

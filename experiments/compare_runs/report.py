@@ -77,7 +77,7 @@ def _labels(runs: Sequence[ComparedRun]) -> list[str]:
 
 
 def _row(run: ComparedRun, tree: TreeResult) -> dict[str, object]:
-    row = {"run": run.name, "tree": tree.tree, "nodes": tree.nodes}
+    row: dict[str, object] = {"run": run.name, "tree": tree.tree, "nodes": tree.nodes}
     row["accept length"] = tree.acceptance.accept_length_interval
     if tree.tokens_per_s is not None:
         row["tokens/s"] = tree.tokens_per_s
