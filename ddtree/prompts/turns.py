@@ -18,7 +18,7 @@ UNSURE_TOKENS = 8  # A text that is cut inside a word or a marker may start with
 class TurnPrompt:
     kept: int  # tokens from the start of the previous turn's prompt
     added: list[int]  # the tokens after those
-    context: list[Message]  # enough of its messages for the template to write the answer
+    context: Sequence[Message]  # enough of its messages for the template to write the answer
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Transcriber:
             return None
         return TurnPrompt(len(ids) - (len(old) - same), new[same:], context)
 
-    def answer(self, messages: list[Message], answer: Message, is_cut: bool) -> list[int]:
+    def answer(self, messages: Sequence[Message], answer: Message, is_cut: bool) -> list[int]:
         """What the model wrote, which is what the template adds to the prompt when it is given the answer."""
         prompt = self._render(messages)
         whole = self._render([*messages, answer], add_generation_prompt=False)
@@ -105,7 +105,7 @@ class Transcriber:
     def tokenize(self, text: str) -> list[int]:
         return encode(text, self.tokenizer, self.max_length, add_special_tokens=False) if text else []
 
-    def _render(self, messages: list[Message], **changes: Any) -> str:
+    def _render(self, messages: Sequence[Message], **changes: Any) -> str:
         arguments = {name: value for name, value in self.arguments.items() if name != "add_special_tokens"}
         return render(messages, self.tokenizer, **arguments | changes)
 

@@ -89,7 +89,7 @@ class Encoder:
             if highest >= self.vocab_size:
                 raise DDTreeError(f"its settings name token {highest}, which the target doesn't have")
             key = sha256_of([example.prompt, example.tools])[:KEY_CHARS]
-            answers = list(example.answers.values()) or [None]
+            answers: list[LoggedAnswer | None] = [*example.answers.values()] or [None]
             for prompt, logged in zip(self._prompts(example, max_prompt), answers, strict=False):
                 length = prompt.kept + len(prompt.added)
                 if max_prompt and length > max_prompt:

@@ -1,7 +1,7 @@
 """A row's keys beside its prompt. Each of a request's is used, known to be harmless, or warned of."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +68,7 @@ class RowSettings:
 def sort_keys(entry: Entry, reading: Reading) -> tuple[dict[str, tuple[str, Any]], list[str]]:
     """The row's settings by their keys, each with vLLM's name and its value, and the keys that go unread."""
     is_api = reading.dialect in ("chat", "completions", "responses", "anthropic")
-    in_request = entry.enveloped or (entry.keys if is_api else ())
+    in_request: Collection[str] = entry.enveloped or (entry.keys if is_api else ())
     settings, unread = {}, []
     for key, plain, cell in _keys(entry, reading):
         name = reading.keys.get(plain, SPELLINGS.get(plain.replace("_", ""), plain))

@@ -146,9 +146,10 @@ class Settings(Section):
     def tree_spec(self) -> TreeSpec:
         return self.spec_of(self.tree.name, self.tree.budget, self.tree.width, self.drafter.block_size)
 
-    def spec_of(self, tree: str, *sizes: Any) -> TreeSpec:
+    def spec_of(self, tree: str, budget: Any = None, width: Any = None, block_size: Any = None) -> TreeSpec:
         """Any tree of the run. `tree.options` go to the configured one, at every size."""
-        return TreeSpec(tree, *sizes, options=self.tree.options if tree == self.tree.name else {})
+        options = self.tree.options if tree == self.tree.name else {}
+        return TreeSpec(tree, budget, width, block_size, options=options)
 
     def arm_spec(self, arm: str) -> TreeSpec:
         """The main job's tree or a baseline. A chain baseline takes the whole block, whatever the budget."""

@@ -103,7 +103,7 @@ class Start:
     def read(cls, folder: Path) -> "Start | None":
         """None if nothing says any more which server it was."""
         frames, gaps = _read_log(folder / LOG_FILE, "the requests there are left out, or end before them")
-        spare = []
+        spare: list[Frame] = []
         # A log of format 1 has no spare, and its frames have no checksum in their notes.
         if (folder / SPARE_FILE).exists() or any(frame.notes.checksum is not None for frame in frames):
             spare, _ = _read_log(folder / SPARE_FILE, f"it only repeats parts of {LOG_FILE}")

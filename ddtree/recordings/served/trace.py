@@ -48,7 +48,7 @@ class ServedTrace(Trace):
         starts = torch.from_numpy(rounds.anchors)
         lattice = from_stored({name: column[starts] for name, column in to_stored(trace.lattice).items()})
         ones = np.ones_like(rounds.emitted)
-        kept = vars(trace) | {"lattice": lattice}
+        kept: dict[str, Any] = vars(trace) | {"lattice": lattice}
         return cls(**kept, starts=starts, emitted=rounds.emitted, nodes=nodes * ones, load=ones)
 
     @property
