@@ -72,7 +72,7 @@ class RowReader:
             reading.tools,
             origin=f"{self.doubts.name}, {line}",
             dialect=reading.dialect,
-            settings=read_settings(dict(used.values())),
+            settings=read_settings(dict(used.values())) if used else RowSettings(),
             fields=labels_of(entry),
             cut_turns=len(reading.later_turns) - len(later),
             is_salted=bool(entry.get("cache_salt") or entry.get("extra_body.cache_salt")),

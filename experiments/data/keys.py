@@ -1,7 +1,7 @@
 """A row's keys beside its prompt. Each of a request's is used, known to be harmless, or warned of."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +28,9 @@ SPELLINGS = {name.replace("_", ""): name for name in (*SAMPLING, *RENDERING, *UN
 SPELLINGS |= {"maxoutputtokens": "max_tokens", "maxnewtokens": "max_tokens", "stopsequences": "stop"}
 HOLDERS = ("extra_body", "sampling_params", "generation_config", "generationconfig")  # objects of settings
 # With these values a setting changes nothing. vLLM renders the tools with either choice.
-NEUTRAL = {"n": [1], "response_format": [{"type": "text"}], "tool_choice": ["auto", "none"]}
-NEUTRAL |= {"use_beam_search": [False], "skip_special_tokens": [True], "parallel_tool_calls": [True]}
+NEUTRAL: dict[str, list[Any]] = {"n": [1], "use_beam_search": [False], "skip_special_tokens": [True]}
+NEUTRAL |= {"parallel_tool_calls": [True], "response_format": [{"type": "text"}]}
+NEUTRAL |= {"tool_choice": ["auto", "none"]}
 # vLLM lets no request choose the template or how its text is tokenized.
 SERVER_ARGUMENTS = words("chat_template tokenize padding max_length tokenizer_kwargs return_tensors")
 
@@ -68,7 +69,7 @@ class RowSettings:
 def sort_keys(entry: Entry, reading: Reading) -> tuple[dict[str, tuple[str, Any]], list[str]]:
     """The row's settings by their keys, each with vLLM's name and its value, and the keys that go unread."""
     is_api = reading.dialect in ("chat", "completions", "responses", "anthropic")
-    in_request: Collection[str] = entry.enveloped or (entry.keys if is_api else ())
+    in_request = entry.enveloped or (entry.keys if is_api else ())
     settings, unread = {}, []
     for key, plain, cell in _keys(entry, reading):
         name = reading.keys.get(plain, SPELLINGS.get(plain.replace("_", ""), plain))
