@@ -19,6 +19,7 @@ class HostPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name, device_type, dispatch_key, dist_backend = "cpu", "cpu", "CPU", "gloo"
     simple_compile_backend = "eager"
+    ray_device_key = "GPU"  # Ray only counts them, so a test may declare some.
 
     import_kernels = set_device = manual_seed_all = check_runner_kv_caches_multi_layer = constant(None)
     support_hybrid_kv_cache = support_static_graph_mode = opaque_attention_op = constant(True)
