@@ -1,10 +1,10 @@
 """The one model of what a step costs, shared by a server's scheduler and by every predicted speed.
 
-A size counts drafted nodes: a request of size n takes n + 1 rows, and size 0 is plain decoding.
+A size is a step's mean drafted nodes a request: B requests take B (size + 1) rows. Size 0 is plain decoding.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,6 +13,21 @@ import numpy as np
 READING_SHARE = 1.05e-6
 ROW_SHARE = 3.9e-8
 
+# The sizes that a server chooses among. Under load a node more or less changes the speed by about 2%, so the
+# small ones lie close. With the root, the others fill the tiles of a matrix product.
+SIZES = (3, 4, 5, 6, 7, 9, 11, 15, 31, 63, 127, 255, 511)
+SMALL_REACH, LARGE_REACH = 15, 63  # With the root, they fill the DeltaNet kernel's smallest and largest tile.
+
+
+def reach_of(size: int, requests: int) -> int:
+    """The most nodes that one request gets when a step's rows are shared.
+
+    Sharing pays below 15 nodes. Above that it only hands on the rows that a chain can't use.
+    """
+    if requests == 1 or size == 0:
+        return size
+    return max(size, SMALL_REACH if size <= SMALL_REACH else LARGE_REACH)
+
 
 @dataclass(frozen=True)
 class StepCosts:
@@ -20,14 +35,14 @@ class StepCosts:
 
     seconds: Mapping[int, Mapping[int, float]]  # by size, then by a rising count of requests
     context: int = 0  # the tokens that each timed request had
+    # By size, where a long context was timed too: the seconds that each token of a request's context adds.
+    per_token: Mapping[int, float] = field(default_factory=dict)
 
     def at(self, size: int, requests: int, context: int = 0) -> float:
         """The seconds of a step. What wasn't timed is estimated from what was."""
         seconds = self._timed(size, requests) if size in self.seconds else self._between(size, requests)
-        if context > self.context:
-            share = max(READING_SHARE, ROW_SHARE * (size + 1))
-            seconds += requests * (context - self.context) * share * self._timed(0, 1)
-        return seconds
+        estimate = max(READING_SHARE, ROW_SHARE * (size + 1)) * self._timed(0, 1)
+        return seconds + requests * max(context - self.context, 0) * self.per_token.get(size, estimate)
 
     def covers(self, size: int, requests: int) -> bool:
         """Whether a step at least this large was timed."""
@@ -50,7 +65,9 @@ class StepCosts:
     def __str__(self) -> str:
         counts = sorted({count for row in self.seconds.values() for count in row})
         lines = ["requests  " + "".join(f"{count:8}" for count in counts)]
+        lines[0] += "  for 100k of context" if self.per_token else ""
         for size, row in sorted(self.seconds.items()):
             cells = (f"{row[count] * 1000:8.1f}" if count in row else " " * 8 for count in counts)
-            lines.append(f"{size:4} nodes" + "".join(cells).rstrip())
+            longer = f"{self.per_token[size] * 1e8:+21.1f}" if size in self.per_token else ""
+            lines.append(f"{size:4} nodes{''.join(cells)}{longer}".rstrip())
         return "\n".join(lines)

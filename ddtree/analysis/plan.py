@@ -59,8 +59,8 @@ def server_prices(server: Server) -> Prices:
     }
     return Prices(
         f"the steps that the server timed at its start ({server.device})",
-        chains=StepCosts(chains, server.step_context),
-        trees=StepCosts(server.step_seconds, server.step_context),
+        chains=StepCosts(chains, server.step_context, server.token_seconds),
+        trees=StepCosts(server.step_seconds, server.step_context, server.token_seconds),
     )
 
 

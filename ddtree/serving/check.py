@@ -73,7 +73,7 @@ def describe(config: "VllmConfig") -> str:
     builder = method.builder(head)
     if method.recording:
         check_folder(method.recording.folder, create=False)
-    ladder = method.ladder(config.scheduler_config)
+    ladder = method.ladder(config)
     return "\n".join(
         [
             f"vLLM:    {installed_vllm()}",

@@ -17,9 +17,10 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput, async_copy_to_np
-from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCudaGraphManager
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
+from vllm.v1.worker.gpu.model_runner import BatchReqState, ExecuteModelState, GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -40,6 +41,7 @@ from .verifying.deltanet import pages_without_drafts, tree_layers
 from .verifying.masks import RowMasks
 from .verifying.model_state import TREE_STATES, TreeModelState
 from .verifying.sampler import TreeSampler
+from .verifying.sharing import Sharing
 from .verifying.step import cut_to_fit
 from .verifying.verifier import Verifier
 
@@ -124,8 +126,9 @@ class TreeRunner(GPUModelRunner):
         self.fallbacks: Counter[str] = Counter()  # since the start, by cause
         self.step_costs: StepCosts | None = None
         self.recorder: TrafficRecorder | None = None
+        self.sharing: Sharing | None = None  # the latest step's, if it had room for more nodes than it took
         # For the scheduler. The arrays are [B, ...], and valid once the step's tokens have reached the host.
-        self.paths: np.ndarray | None = None
+        self.tiers: np.ndarray | None = None
         self.first_choices: np.ndarray | None = None
         self.unsent_costs: StepCosts | None = None
         self.unsent_serving: Serving | None = None
@@ -189,6 +192,43 @@ class TreeRunner(GPUModelRunner):
     def execute_model(self, scheduler_output: SchedulerOutput, *args: object, **kwargs: object) -> object:
         return super().execute_model(cut_to_fit(scheduler_output, self.ladder), *args, **kwargs)
 
+    def gather_batch_req_state(
+        self, scheduler_output: SchedulerOutput, dummy_run: bool
+    ) -> tuple[BatchReqState | None, int | None]:
+        """Trees of any sizes replay the graph of equal ones, so vLLM is told that they are such."""
+        state, rows_each = super().gather_batch_req_state(scheduler_output, dummy_run)
+        self.sharing = None
+        if state is None or state.num_draft_tokens_np is None:
+            return state, rows_each
+        room = state.num_draft_tokens_np  # [B]
+        nodes = int(room.sum())
+        size = getattr(scheduler_output, "tree_size", room.max())  # vLLM's warm-up has no scheduler.
+        if size < room.max():
+            starts, most_logits = self.input_buffers.query_start_loc, get_max_chunk_logits(self.vocab_size)
+            self.sharing = Sharing(self.speculator.trees, room, size, starts, most_logits)
+            nodes = self.sharing.nodes
+        has_only_trees = room.all() and state.decode_graph_eligible
+        if has_only_trees and (graph_size := self.ladder.graph_size(len(room), nodes, room.max())):
+            return state._replace(num_tokens=len(room) * (graph_size + 1)), graph_size + 1
+        return state._replace(num_tokens=self._count_rows(state)), None
+
+    def prepare_inputs(
+        self,
+        scheduler_output: SchedulerOutput,
+        state: BatchReqState,
+        graph: BatchExecutionDescriptor,
+        num_active_loras: int,
+    ) -> InputBatch:
+        state = state._replace(num_tokens=self._count_rows(state))
+        # With this, the sampler takes the requests' bounds from the device.
+        self.rejection_sampler.enable_adaptive_verification = bool(self.sharing and self.sharing.by_chance)
+        with patch(self, "adaptive_verification", self.sharing):
+            return super().prepare_inputs(scheduler_output, state, graph, num_active_loras)
+
+    def _count_rows(self, state: BatchReqState) -> int:
+        left_out = self.sharing.room.sum() - self.sharing.nodes if self.sharing else 0
+        return int(state.num_scheduled_tokens.sum() - left_out)
+
     def drop_requests(self) -> None:
         """Forget all requests, and any step that they left half done."""
         self.model_state.pending = None
@@ -204,7 +244,7 @@ class TreeRunner(GPUModelRunner):
             self.recorder.admit(scheduler_output.scheduled_new_reqs)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncOutput | None:
-        self.paths = self.first_choices = None
+        self.tiers = self.first_choices = None
         step = self.execute_model_state
         output = super().sample_tokens(grammar_output)
         if output is None or step is None:
@@ -214,7 +254,7 @@ class TreeRunner(GPUModelRunner):
         self.fallbacks["nonfinite_draft"] = self.speculator.finite_watch.not_finite
         output.model_runner_output = TreeOutput(
             **TreeOutput.inherited_from(output.model_runner_output),
-            paths=self.paths,
+            tiers=self.tiers,
             first_choices=self.first_choices,
             fallbacks=dict(self.fallbacks),
             step_costs=self.unsent_costs,
@@ -232,7 +272,8 @@ class TreeRunner(GPUModelRunner):
         sampled = super().sample(hidden_states, input_batch, grammar_output)
         if pending:  # These copies are queued before that of the tokens, which vLLM waits for.
             trees = self.speculator.trees
-            self.paths = async_copy_to_np(trees.path[input_batch.idx_mapping])
+            paths = trees.path[input_batch.idx_mapping]
+            self.tiers = async_copy_to_np(self.sharing.in_tiers(paths) if self.sharing else paths)
             self.first_choices = async_copy_to_np(trees.first_choices[input_batch.idx_mapping])
         return sampled
 

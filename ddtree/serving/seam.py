@@ -6,7 +6,7 @@ docs/architecture.md has the steps for porting to a new release. This module imp
 
 import inspect
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from importlib import import_module
 from pkgutil import resolve_name
 
@@ -67,6 +67,9 @@ PATCHES = (
         "forward",
         "Trees attend in our kernel. `register_backend` can't do it for one engine alone: it holds for the "
         "whole process, and vLLM keeps the first choice in a private cache.",
+    ),
+    Use(
+        RUNNER, "adaptive_verification", "A step's rows are shared through its hooks, at a size that is ours."
     ),
     Use(ATTENTION, "query_quant", "A tree's queries keep the model's dtype beside an FP8 cache."),
     Use(
@@ -159,6 +162,9 @@ FIELDS = {
         *BATCH_KEPT,
         *BATCH_CLEARED,
     ],
+    f"{GPU}.model_runner:BatchReqState": """req_ids num_scheduled_tokens num_tokens num_draft_tokens_np
+        idx_mapping_np prefill_len_np num_computed_prefill_tokens_np is_prefilling_np has_prefill
+        prefill_runs_as_decode_np decode_graph_eligible max_seq_len_np""".split(),
     "vllm.v1.core.sched.output:SchedulerOutput": """scheduled_new_reqs scheduled_cached_reqs
         num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens scheduled_encoder_inputs
         finished_req_ids free_encoder_mm_hashes encoder_input_updates iteration_details preempted_req_ids
@@ -222,7 +228,7 @@ def _change_in(use: Use) -> str | None:
 def _new_fields(structure: str, known: list[str]) -> str | None:
     """A field that we don't know would be left as it is for other rows, or at its default."""
     try:
-        names = [field.name for field in fields(resolve_name(structure))]
+        names = inspect.signature(resolve_name(structure)).parameters
     except (ImportError, AttributeError):
         return f"{structure} is gone"
     unknown = [name for name in names if name not in known]

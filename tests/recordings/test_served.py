@@ -96,7 +96,14 @@ class Feeder:
         columns = {"tokens": candidates, "logq": np.full(candidates.shape, -2.0)} if drafts else {}
         sampled = np.array([[0] * len(tokens), tokens])
         self.writer.step(
-            Stepped({name: 1}, np.array([0, nodes]), sampled, np.array([0, len(tokens)]), columns, wait)
+            Stepped(
+                {name: 1},
+                np.array([0, nodes] if nodes else []),
+                sampled,
+                np.array([0, len(tokens)]),
+                columns,
+                wait,
+            )
         )
 
     def answer(self, name, rounds=3, tokens=PROMPT):

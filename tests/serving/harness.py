@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,24 @@ SETTINGS = dict(
 
 def prompt(length, seed=0):
     return torch.randint(3, tiny.VOCAB, (length,), generator=torch.manual_seed(100 * seed + length)).tolist()
+
+
+def sharing(size, requests, **keys):
+    """For `Models.serve`: steps share `size` nodes a request, and replay one imitated graph."""
+    table = dict(
+        num_speculative_tokens_per_batch_size=[(1, requests, size)], enable_adaptive_verification=True
+    )
+    graphs = dict(
+        mode=0, cudagraph_mode="FULL_DECODE_ONLY", decode_cudagraph_capture_request_sizes=[requests]
+    )
+    return dict(
+        speculation=table | dict(speculator_options=dict(size="auto")) | keys,
+        enforce_eager=False,
+        compilation_config=graphs,
+        max_num_seqs=requests,
+        max_num_batched_tokens=64,
+        additional_config=dict(skips_warm_up=True),
+    )
 
 
 class Models:
@@ -93,6 +112,12 @@ class Served:
     @property
     def rounds(self):
         return self.llm.collective_rpc(lambda worker: worker.probe.rounds)[0]
+
+    def sizes_by_step(self):
+        return [[len(r.tokens) for r in step] for _, step in groupby(self.rounds, key=lambda r: r.step)]
+
+    def vary_the_doubt(self):
+        self.llm.collective_rpc(lambda worker: worker.probe.doubt.fill_(2))
 
     def logprobs(self, text):
         return self.model(torch.tensor([text])).logits[0].log_softmax(-1)

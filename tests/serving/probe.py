@@ -12,9 +12,10 @@ TEXTS = 16
 
 @dataclass
 class Round:
+    step: int
     request: str
     context: int
-    tokens: list[int]  # of the scheduled nodes, without the root
+    tokens: list[int]  # of the verified nodes, without the root
     parent: list[int]
     path: list[int]
     mixed: bool  # beside requests without a tree
@@ -30,6 +31,8 @@ class Probe:
     def __init__(self, runner):
         self.runner, self.speculator = runner, runner.speculator
         self.texts = torch.full((TEXTS, runner.max_model_len), -1)
+        self.doubt = torch.zeros(())  # Above 0, the steered drafter is surer at some anchors than at others.
+        self.steps = 0
         self.rounds, self.drafts, self.unsteered = [], [], None
         self.lattice, self.speculator.lattice = self.speculator.lattice, self.steer
         self.propose, self.speculator.propose = self.speculator.propose, self.watch
@@ -57,6 +60,7 @@ class Probe:
         rank = torch.arange(own.tokens.shape[3])
         tokens = (true[..., None] + rank - (positions % 3 == 0).long()[..., None]) % vocab
         logq = torch.where(rank == 0, -0.3, torch.where(rank == 1, -0.8, -9.0))
+        logq = logq * (1 + self.doubt * ((history.position + text) % 3) ** 3).view(-1, 1, 1, 1)
         steered = tokens[:, :, None], logq, 0
         mixed = (torch.where(known.view(-1, 1, 1, 1), *pair) for pair in zip(steered, columns, strict=True))
         return Lattice(*mixed, own.entropy).narrow(width)
@@ -66,12 +70,16 @@ class Probe:
             return self.propose(input_batch, *args, **kwargs)
         batch, trees, states = input_batch, self.speculator.trees, self.runner.req_states
         sizes = batch.num_draft_tokens_per_req
+        self.steps += 1
         for row, slot in enumerate(batch.idx_mapping_np):
-            if sizes is not None and (size := sizes[row]):
+            if sizes is not None and sizes[row]:
+                size = int(batch.cu_num_logits.diff()[row]) - 1
                 path = trees.path[slot, : trees.count[slot]].tolist()
                 context = int(states.num_computed_tokens.gpu[slot]) - len(path)
                 tree = states.draft_tokens[slot, :size].tolist(), trees.parent[slot, : size + 1].tolist()
-                self.rounds.append(Round(batch.req_ids[row], context, *tree, path, not sizes.all()))
+                self.rounds.append(
+                    Round(self.steps, batch.req_ids[row], context, *tree, path, not sizes.all())
+                )
         tokens = self.propose(batch, *args, **kwargs)
         for row, slot in enumerate(batch.idx_mapping_np if kwargs["num_speculative_tokens"] else ()):
             text = states.all_token_ids.gpu[slot, : states.num_computed_tokens.gpu[slot] + 1].tolist()

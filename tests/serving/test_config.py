@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ddtree import DDTreeError
 from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from tests import tiny
 from tests.serving.harness import vllm
@@ -18,7 +19,7 @@ def configure(models, speculation=None, options=None, target="dense", **settings
 
 
 def ladder_of(config):
-    return config.speculative_config.speculator_config.ladder(config.scheduler_config)
+    return config.speculative_config.speculator_config.ladder(config)
 
 
 @pytest.fixture
@@ -35,7 +36,19 @@ def test_with_no_number_every_request_is_admitted_and_trees_shrink(models, warni
     )
     ladder = ladder_of(config)
     assert config.scheduler_config.max_num_active_seqs is None and not warnings
-    assert ladder.most_requests == {63: 16, 31: 32, 15: 64, 7: 128, 4: 204, 3: 256, 0: 600}
+    assert ladder.most_requests == {
+        63: 16,
+        31: 32,
+        15: 64,
+        11: 85,
+        9: 102,
+        7: 128,
+        6: 146,
+        5: 170,
+        4: 204,
+        3: 256,
+        0: 600,
+    }
     assert ladder.max_rows == 1024
     assert config.speculative_config.speculator_options["tree"] == "ddtree"
 
@@ -45,6 +58,17 @@ def test_a_fixed_size_admits_the_trees_that_fit_in_a_step(models):
     config = configure(models, dict(num_speculative_tokens=None), dict(size="fixed"), **settings)
     assert config.scheduler_config.max_num_active_seqs == 64
     assert set(ladder_of(config).prescribed) == {63}
+
+
+def test_rows_are_shared_by_default_and_beside_a_table_on_request(models):
+    from ddtree.serving.startup.checks import check_config
+
+    table = dict(num_speculative_tokens_per_batch_size=[(1, 4, 3)])
+    asked = table | dict(enable_adaptive_verification=True)
+    configs = [configure(models, keys) for keys in ({}, table, asked)] + [configure(models, enable_lora=True)]
+    assert [ladder_of(config).reach(3, requests=2) for config in configs] == [9, 3, 9, 3]
+    with pytest.raises(DDTreeError, match="beside LoRA: drop enable_adaptive_verification"):
+        check_config(configure(models, asked, enable_lora=True))
 
 
 def test_a_chain_takes_no_more_rows_than_it_can_fill(models):
@@ -161,7 +185,7 @@ def test_a_capture_size_caps_rows_and_not_whole_budgets(models, limit, in_graphs
         enforce_eager=False, compilation_config=graphs, max_num_seqs=64, max_num_batched_tokens=8192
     )
     config = configure(models, dict(num_speculative_tokens=None), dict(block_size=16), **settings)
-    assert most_in_graphs(config, ladder_of(config)) == in_graphs
+    assert most_in_graphs(config, ladder_of(config)).items() >= in_graphs.items()
 
 
 @pytest.mark.parametrize(

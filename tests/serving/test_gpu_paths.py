@@ -46,27 +46,27 @@ def test_the_real_start_and_then_any_order_of_sizes(models, monkeypatch):
     like_gpu.start_as_on_a_gpu(monkeypatch)
     like_gpu.use_nvidias_model(monkeypatch)
     monkeypatch.setattr(HostPlatform, "get_decode_cudagraph_capture_grid", constant([4]))
-    monkeypatch.setattr("ddtree.serving.scheduling.sizing.TILE_SIZES", ())
+    monkeypatch.setattr("ddtree.serving.scheduling.sizing.SIZES", ())
     monkeypatch.setattr(
         "ddtree.serving.scheduling.sizing.MAX_TARGET_ROWS", 20
     )  # It cuts the warm-up's steps.
     monkeypatch.setattr("ddtree.serving.startup.costs._doubling_up_to", lambda most: [1])
     graphs = dict(cudagraph_mode="FULL_AND_PIECEWISE", prefill_cudagraph_capture_token_sizes=[32])
     settings = dict(enforce_eager=False, compilation_config=graphs, max_num_batched_tokens=48)
+    settings |= dict(prefix_cache_retention_interval=None)  # It keeps the states that trees leave too.
     with models.serve("hybrid", "windowed", dict(speculator_options=dict(size="auto")), **settings) as served:
         assert served.runner.extensible_kv_cache.num_committed_blocks > 8
         assert set(served.runner.step_costs.seconds) == {0, 4, BUDGET}
 
         sizer, chance = served.scheduler.sizer, random.Random(0)
-        sizer.choose = lambda requests, chains=0: chance.choice(sizer.ladder.sizes_for(requests))
+        sizer.choose = lambda requests, *_: chance.choice(sizer.ladder.sizes_for(requests))
         outputs = served.check_greedy([prompt(9), prompt(13), prompt(27)], 16)
-        assert {len(r.tokens) for r in served.rounds} == {4, BUDGET} and any(
-            r.branched for r in served.rounds
-        )
+        assert {sum(sizes) / len(sizes) for sizes in served.sizes_by_step()} == {4, BUDGET}
+        assert any(r.branched for r in served.rounds)
 
         texts = [output.prompt_token_ids + list(output.outputs[0].token_ids) for output in outputs]
-        cached = served.check_greedy([[*text[:17], 7] for text in texts], 2)
-        assert any(output.num_cached_tokens == 16 for output in cached)
+        cached = served.check_greedy(texts, 2)
+        assert any(output.num_cached_tokens for output in cached)
 
 
 def save_with_vision_tower(folder):

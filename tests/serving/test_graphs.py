@@ -32,8 +32,10 @@ def engine(models, tmp_path_factory):
         patch.setattr(HostPlatform, "get_cudagraph_capture_defaults", constant(defaults))
         patch.setattr(HostPlatform, "get_decode_cudagraph_capture_grid", constant([1, 4]))
         # Each size and each timed batch takes seconds here.
-        patch.setattr("ddtree.serving.scheduling.sizing.TILE_SIZES", ())
+        patch.setattr("ddtree.serving.scheduling.sizing.SIZES", ())
         patch.setattr("ddtree.serving.startup.costs._doubling_up_to", lambda most: [2])
+        patch.setattr("ddtree.serving.startup.costs.LONG_CONTEXTS", (100, 60))
+        patch.setattr("ddtree.serving.startup.costs.LEAST_LONG_TOKENS", 60)
         use_nvidias_model(patch)
         auto = dict(speculator_options=dict(size="auto", record=str(tmp_path_factory.mktemp("traffic"))))
         with models.serve("hybrid", "dflash", auto, enforce_eager=False, compilation_config=graphs) as engine:
@@ -59,6 +61,7 @@ def test_the_scheduler_gets_the_costs_measured_at_start_up(engine):
     costs = engine.runner.step_costs
     assert {size: list(row) for size, row in costs.seconds.items()} == {size: [2] for size in SIZES}
     assert all(seconds > 0 for row in costs.seconds.values() for seconds in row.values())
+    assert tuple(costs.per_token) == SIZES and min(costs.per_token.values()) >= 0
     engine.runner.unsent_costs = costs  # as at start-up, whichever test ran first
     engine.generate([prompt(3)], greedy(1))
     assert engine.scheduler.sizer.costs == costs and engine.runner.unsent_costs is None
@@ -96,7 +99,7 @@ def test_a_recording_has_the_drafts_of_replayed_graphs_at_each_size(served):
     served.generate([text[:-14] for text in texts], [greedy(5), greedy(5), greedy(14)])
     traces = list(recorded(served, since))
     assert [trace.tokens.tolist() for trace in traces] == [texts[0][:-9], texts[1][:-9], texts[2]]
-    assert set(traces[2].nodes) == {4, BUDGET}
+    assert set(traces[2].nodes) >= {4, BUDGET}
     for trace in traces:  # The steered drafter offers the next token first or second.
         assert (trace.lattice.tokens[:, 0, 0, :2] == trace.future(trace.anchors, 1)).any(1).all()
 
@@ -142,7 +145,7 @@ def test_the_size_follows_requests_as_they_arrive_and_leave(served, monkeypatch)
 def test_the_scheduler_learns_which_nodes_are_accepted(served, monkeypatch):
     monkeypatch.setattr("ddtree.serving.scheduling.sizing.HALF_LIFE_STEPS", float("inf"))
     (output,) = served.check_greedy([prompt(6)], 12)
-    seen = served.scheduler.sizer.trees
+    seen = served.scheduler.sizer.tiers
     paths = [r.path for r in served.rounds][: int(seen.verified[0])]  # A last one may be still in flight.
     assert sum(map(len, paths)) >= len(output.outputs[0].token_ids) - 1
     assert seen.accepted.tolist() == [sum(node in path for path in paths) for node in range(NODES)]

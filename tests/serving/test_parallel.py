@@ -3,7 +3,8 @@ from dataclasses import astuple, replace
 import pytest
 
 from ddtree.serving.scheduling.sizing import StepCosts
-from tests.serving.harness import greedy, prompt
+from tests.serving.cpu.graphs import Graph
+from tests.serving.harness import greedy, prompt, sharing
 
 
 def disagree(worker):
@@ -38,7 +39,19 @@ def test_two_ranks_verify_one_tree_and_accept_one_path(models, tmp_path):
         served.generate([prompt(5)], greedy(4, temperature=1.0))  # with no seed
         first, second = served.llm.collective_rpc(lambda worker: worker.probe.rounds)
     assert len(list(tmp_path.glob("*/requests.log"))) == 1  # Only the first rank records.
-    assert sizer.trees.accepted[1:].all()
+    assert sizer.tiers.accepted[1:].all()
+    assert any(r.branched for r in first)
+    assert list(map(astuple, first)) == list(map(astuple, second))
+
+
+def test_two_ranks_share_a_steps_rows_alike(models):
+    settings = sharing(size=3, requests=2, draft_tensor_parallel_size=2)
+    with models.serve("hybrid", "dflash", tensor_parallel_size=2, **settings) as served:
+        served.llm.collective_rpc(lambda worker: worker.probe.doubt.fill_(2 - 2 * worker.rank))
+        served.check_greedy([prompt(5), prompt(11)], 10)
+        assert any(len(set(sizes)) > 1 for sizes in served.sizes_by_step())
+        first, second = served.llm.collective_rpc(lambda worker: worker.probe.rounds)
+        assert all(served.llm.collective_rpc(lambda _: Graph.replays))
     assert any(r.branched for r in first)
     assert list(map(astuple, first)) == list(map(astuple, second))
 

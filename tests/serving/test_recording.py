@@ -30,7 +30,7 @@ SERVER = """
 import json, pathlib, sys, vllm
 job = pathlib.Path(sys.argv[1])
 from ddtree.serving.scheduling import sizing
-sizing.TILE_SIZES = ()  # Each size takes seconds to time here.
+sizing.SIZES = ()  # Each size takes seconds to time here.
 engine, prompts, length = json.loads(job.read_text())
 llm = vllm.LLM(**engine)
 params = vllm.SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
@@ -78,7 +78,7 @@ def served(models, loop):
     settings = dict(async_scheduling=True, num_gpu_blocks_override=6, **LIMITS)
     with pytest.MonkeyPatch.context() as patch:
         # Each size and each timed batch takes seconds here.
-        patch.setattr("ddtree.serving.scheduling.sizing.TILE_SIZES", ())
+        patch.setattr("ddtree.serving.scheduling.sizing.SIZES", ())
         patch.setattr("ddtree.serving.startup.costs._doubling_up_to", lambda most: [1])
         with models.serve("dense", "dflash", speculation, **settings) as engine:
             yield engine

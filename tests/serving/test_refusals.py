@@ -89,7 +89,6 @@ def test_checkpoints_that_are_not_drafters_for_a_tree(models, tmp_path):
         ("model_config.enable_trace_replay", True, "--enable-trace-replay"),
         ("compilation_config.cudagraph_mode", configs.CUDAGraphMode.FULL, "cudagraph_mode"),
         ("compilation_config.pass_config.fuse_attn_quant", True, "fuse_attn_quant"),
-        ("speculative_config.enable_adaptive_verification", True, "enable_adaptive_verification"),
         ("speculative_config.rejection_sample_method", "synthetic", "rejection_sample_method"),
         ("speculative_config.prefill_context_kv_only", True, "prefill_context_kv_only"),
     ],

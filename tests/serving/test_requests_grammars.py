@@ -34,7 +34,12 @@ def served(request, models, tmp_path_factory):
     save_tokenizer(folder / "target", ["<think>", "</think>", "<tool_call>", "</tool_call>"])
     drafter = tiny.save_drafter(folder / "drafter", tiny.drafter_config(vocab_size=VOCAB))
     settings = dict(reasoning_parser="qwen3", async_scheduling=request.param)
-    arguments = models.arguments("dense", speculation=dict(model=str(drafter)), **settings)
+    sizes = dict(
+        num_speculative_tokens_per_batch_size=[(1, 1, BUDGET), (2, 4, 5)],
+        speculator_options=dict(size="auto"),
+    )
+    speculation = sizes | dict(model=str(drafter), enable_adaptive_verification=True)
+    arguments = models.arguments("dense", speculation=speculation, **settings)
     llm = vllm.LLM(**arguments | dict(model=str(folder / "target")))
     yield Served(llm, folder / "target", model, drafter)
     llm.llm_engine.engine_core.shutdown()
@@ -81,6 +86,24 @@ def test_once_masks_apply_a_chain_costs_only_its_own_rows(served):
         assert done.parent == list(range(-1, len(done.tokens)))
 
 
+def test_a_tree_gets_the_rows_that_a_chain_cannot_use(served):
+    """The chain's masks must follow its rows, which only the device knows."""
+    encode = served.llm.get_tokenizer().encode
+    free, masked = served.greedy(encode("Go"), 2 * ANSWER), encode("Hi</think>")
+    for position in range(ANSWER):
+        allowed = encode(CLASSES[position % 3])
+        masked.append(allowed[served.logprobs(masked)[-1, allowed].argmax()])
+    served.expect([free, masked])
+    served.vary_the_doubt()
+    grammar = vllm.sampling_params.StructuredOutputsParams(regex=PATTERN)
+    params = [greedy(2 * ANSWER), greedy(ANSWER, logprobs=None, structured_outputs=grammar)]
+    outputs = served.generate([free[: -2 * ANSWER], masked[:-ANSWER]], params)
+    served.llm.collective_rpc(lambda worker: worker.probe.doubt.zero_())
+    assert [o.prompt_token_ids + list(o.outputs[0].token_ids) for o in outputs] == [free, masked]
+    pairs = [sizes for sizes in served.sizes_by_step() if len(sizes) == 2]  # The chain is first.
+    assert all(sum(sizes) == 10 for sizes in pairs) and min(pairs)[0] < DEPTH == max(pairs)[0]
+
+
 def test_only_the_verified_rows_masks_are_sent(served, monkeypatch):
     """One request decodes while the other's prompt ends, so their rows differ."""
     make_masks, sent = served.scheduler.get_grammar_bitmask, []
@@ -103,7 +126,7 @@ def test_only_the_verified_rows_masks_are_sent(served, monkeypatch):
 
 
 def test_the_log_names_the_first_fall_back_and_the_others_are_counted(served, logged):
-    served.runner.fallbacks["grammar"] = 0
+    served.runner.fallbacks["grammar"] = served.scheduler.tally.fallbacks["grammar"] = 0
     answer(served, "A", None)
     answer(served, "B", 2)
     served.generate([[5, 6]], greedy(2, presence_penalty=1.0))

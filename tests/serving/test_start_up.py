@@ -37,7 +37,7 @@ def test_a_users_scheduler_and_a_failed_timing_still_serve_trees(models, monkeyp
         served.check_greedy([prompt(5)], 8)
         assert any(r.branched for r in served.rounds) and {len(r.tokens) for r in served.rounds} == {BUDGET}
         assert served.scheduler.tally.fallbacks["untimed"] == 1
-        assert any(line.startswith("Timing steps of 3 nodes (size 1 of ") for line in logged)
+        assert any(line.startswith("Timing steps of 3 nodes (size 2 of ") for line in logged)
         assert isinstance(served.scheduler, Counting) and served.scheduler.steps > 2
     assert pickle.loads(pickle.dumps(with_trees(AsyncScheduler))).args == (AsyncScheduler,)
 

@@ -70,6 +70,7 @@ class Server:
     device: str
     step_seconds: dict[int, dict[int, float]]  # by nodes, then by requests; empty if nothing was timed
     step_context: int  # the tokens that each timed request had
+    token_seconds: dict[int, float] = field(default_factory=dict)  # by nodes: what a token of context adds
     weights: dict[str, str] = field(default_factory=dict)  # digests of the "target" and the "drafter"
     head_checksum: int | None = None  # the CRC-32 of the head's copy
 

@@ -49,7 +49,7 @@ class TreeSpeculator(BlockSpeculator):
         super().__init__(vllm_config, device)
         self.config = config = self.speculative_config.speculator_config
         self.req_states = req_states
-        self.ladder = config.ladder(vllm_config.scheduler_config)
+        self.ladder = config.ladder(vllm_config)
         self.builder = config.builder(self._load_head() if config.tree.is_adaptive else None)
         self.builds_in_graph = config.tree.is_built_in  # A user's builder may wait for the device.
         self.chain_builder = config.chain_builder()
@@ -63,8 +63,8 @@ class TreeSpeculator(BlockSpeculator):
         self.histories = Histories(req_states, self.ladder.most_drafted)
         self.lattice_columns: dict[str, Tensor] = {}  # the latest draft, in batch order; see `drafted`
         self.first_choices = torch.zeros_like(self.trees.first_choices)  # in batch order
-        # [B, 3, N]: tokens, parents and depths in batch order. The base class returns `draft_tokens`.
-        self.built = torch.zeros(self.max_num_reqs, 3, nodes, dtype=torch.int64, device=device)
+        # [B, 4, N] in batch order, as `_build` packs them. The base class returns `draft_tokens`.
+        self.built = torch.zeros(self.max_num_reqs, 4, nodes, dtype=torch.int64, device=device)
         self.built[:, :2] = -1
         self.draft_tokens = self.built[:, 0, 1:]
 
@@ -193,13 +193,18 @@ class TreeSpeculator(BlockSpeculator):
         self.trees.first_choices[batch.idx_mapping] = self.first_choices[:requests]
         self.trees.parent[batch.idx_mapping] = built[:, 1]
         self.trees.depth[batch.idx_mapping] = built[:, 2]
+        self.trees.chance[batch.idx_mapping] = built[:, 3].view(torch.float64)
 
     def _build(self, builder: Builder, requests: int) -> Tensor:
-        """[B, 3, N], padded to the budget. vLLM counts a token of -1 as not drafted."""
+        """[B, 4, N]: tokens, parents, depths and the bits of chances, in one tensor that ranks can agree on.
+
+        It is padded to the budget. vLLM counts a token of -1 as not drafted.
+        """
         lattice = self.drafted(requests).narrow(builder.width)
         tree = builder(lattice, self.histories.first(requests), self.kernels)
-        packed = torch.stack([tree.tokens, tree.parent, tree.depth], 1)
+        chance = tree.score.exp().nan_to_num().double().view(torch.int64)
+        packed = torch.stack([tree.tokens, tree.parent, tree.depth, chance], 1)
         if missing := self.trees.size - packed.shape[2]:
             packed = F.pad(packed, (0, missing))
-        packed[:, :2].masked_fill_(packed[:, 2:] == 0, -1)
+        packed[:, :2].masked_fill_(packed[:, 2:3] == 0, -1)
         return packed

@@ -19,6 +19,7 @@ class Trees:
         with device:
             self.parent = torch.full((slots + 1, size), -1)
             self.depth = torch.zeros_like(self.parent)
+            self.chance = torch.zeros_like(self.parent, dtype=torch.float64)  # of being accepted
             self.path = torch.zeros(slots + 1, max_depth + 1, dtype=torch.int64)
             self.first_choices = torch.zeros(slots, block_depth, dtype=torch.int64)  # the drafter's chain
             self.count = torch.zeros(slots + 1, dtype=torch.int64)

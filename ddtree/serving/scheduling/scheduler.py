@@ -14,6 +14,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 
 from ddtree.errors import DDTreeError
 
@@ -29,7 +30,7 @@ logger = init_logger(f"vllm.{__name__}")
 class TreeOutput(ModelRunnerOutput):
     """A step's output, with what the choice of sizes and the metrics rest on."""
 
-    paths: np.ndarray | None = None  # [B, P]: each request's accepted nodes, from its root
+    tiers: np.ndarray | None = None  # [B, P]: those of each request's accepted nodes, from its root
     first_choices: np.ndarray | None = None  # [B, depth]: the drafter's chain in the same round
     fallbacks: dict[str, int] = field(default_factory=dict)  # since the start, by cause
     # These two come once, in the first output after the start.
@@ -45,7 +46,7 @@ class TreeScheduler(GrammarMasks, Scheduler):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         config = self.vllm_config.speculative_config.speculator_config
-        self.sizer = Sizer(config.ladder(self.scheduler_config))
+        self.sizer = Sizer(config.ladder(self.vllm_config))
         self.tally = RoundTally(logger.info)
         # Without such a table, vLLM pads a new request's only token to the whole budget.
         self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
@@ -56,30 +57,41 @@ class TreeScheduler(GrammarMasks, Scheduler):
             for request in self.running
             if not request.is_prefill_chunk and not self._needs_no_more_steps(request)
         ]
+        size = self._choose(decoding) if decoding else 0
         if decoding:
-            size = self._choose([request.request_id for request in decoding])
-            for request in decoding:
-                request.spec_token_ids = request.spec_token_ids[:size]
+            self._cut_drafts(decoding, size)
         step = super().schedule(*args, **kwargs)
+        # A table may name more nodes than a step has room for.
+        step.tree_size = min(size, max(map(len, step.scheduled_spec_decode_tokens.values()), default=0))
         if any(request.request_id in step.num_scheduled_tokens for request in decoding):
-            self.tally.count_step(max(map(len, step.scheduled_spec_decode_tokens.values()), default=0))
+            self.tally.count_step(step.tree_size)
         return step
+
+    def _cut_drafts(self, decoding: list[Request], size: int) -> None:
+        """Leave each request the nodes that it may get. The worker takes `size` of them on average."""
+        ladder = self.sizer.ladder
+        tokens = min(ladder.max_tokens, self.max_num_scheduled_tokens)
+        reach = ladder.room(size, len(decoding), tokens, self.block_size)
+        for request in decoding:
+            is_chain = request.request_id in self.masked_requests
+            request.spec_token_ids = request.spec_token_ids[
+                : min(reach, ladder.chain_size) if is_chain else reach
+            ]
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         """The drafter builds whole trees, unless the next step would verify none."""
         for request in scheduler_output.scheduled_new_reqs:
             # The worker's recording must know this, and vLLM doesn't send it the salt.
             request.is_salted = bool(self.requests[request.req_id].cache_salt)
-        request_ids = list(scheduler_output.num_scheduled_tokens)
-        if request_ids:
-            self.sizer.fade()
-            if self._choose(request_ids) == 0:
+        if requests := [self.requests[request_id] for request_id in scheduler_output.num_scheduled_tokens]:
+            self.sizer.tiers.fade()
+            if self._choose(requests) == 0:
                 scheduler_output.num_spec_tokens_to_schedule = 0
         super()._update_after_schedule(scheduler_output)
 
     def update_from_output(self, scheduler_output: SchedulerOutput, output: ModelRunnerOutput) -> object:
         if isinstance(output, TreeOutput):
-            self._learn(scheduler_output.scheduled_spec_decode_tokens, output)
+            self._learn(scheduler_output, output)
             self._count(scheduler_output.scheduled_spec_decode_tokens, output)
         for request_id in scheduler_output.finished_req_ids:
             self.tally.forget(request_id)
@@ -92,27 +104,21 @@ class TreeScheduler(GrammarMasks, Scheduler):
             self.tally.log_when_due()
         return stats
 
-    def _choose(self, request_ids: list[str]) -> int:
-        chains = len(self.masked_requests.intersection(request_ids))
-        return self.sizer.choose(len(request_ids), chains)
+    def _choose(self, requests: list[Request]) -> int:
+        context = sum(request.num_tokens for request in requests) // len(requests)
+        only_chains = all(request.request_id in self.masked_requests for request in requests)
+        return self.sizer.choose(len(requests), context, only_chains)
 
-    def _learn(self, drafts: dict[str, list[int]], output: TreeOutput) -> None:
+    def _learn(self, step: SchedulerOutput, output: TreeOutput) -> None:
         if output.step_costs is not None:
             self.sizer.costs = output.step_costs
-        if output.paths is None:
+        if output.tiers is None:
             return
-        for request_id, tokens, path in zip(
-            output.req_ids, output.sampled_token_ids, output.paths, strict=True
+        for request_id, tokens, tiers in zip(
+            output.req_ids, output.sampled_token_ids, output.tiers, strict=True
         ):
-            if request_id not in drafts:
-                continue
-            size = len(drafts[request_id])
-            accepted = path[: len(tokens)]
-            if request_id in self.masked_requests:
-                # Its first masked round may still have been a tree, so only the path's length counts.
-                self.sizer.chains.observe(size, range(min(len(accepted), self.sizer.ladder.chain_size + 1)))
-            else:
-                self.sizer.trees.observe(size, accepted)
+            if tokens and request_id in step.scheduled_spec_decode_tokens:
+                self.sizer.tiers.observe(step.tree_size, tiers[: len(tokens)])
 
     def _count(self, drafts: dict[str, list[int]], output: TreeOutput) -> None:
         if output.serving is not None:
@@ -122,9 +128,8 @@ class TreeScheduler(GrammarMasks, Scheduler):
         for row, (request_id, tokens) in enumerate(
             zip(output.req_ids, output.sampled_token_ids, strict=True)
         ):
-            if (
-                tokens and request_id in self.requests
-            ):  # A step may have been in flight when its request ended.
+            # A step may have been in flight when its request ended.
+            if tokens and request_id in self.requests:
                 self.tally.count_tokens(request_id, tokens, chains[row] if request_id in drafts else None)
 
 

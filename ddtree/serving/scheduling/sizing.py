@@ -1,8 +1,8 @@
-"""How many nodes each request verifies in a step. This module imports neither vLLM nor torch.
+"""How many nodes a step verifies. This module imports neither vLLM nor torch.
 
 A step's rows are nearly free up to some count and cost in proportion beyond it, so the best size falls as
 requests are added. Every prefix of a tree is a tree, so the size can be chosen after drafting.
-A size counts drafted nodes: a request of size n takes n + 1 rows, and size 0 is plain decoding.
+A size is a step's mean drafted nodes a request: B requests take B (size + 1) rows. Size 0 is plain decoding.
 """
 
 import math
@@ -11,10 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...costs import StepCosts
+from ...costs import SIZES, StepCosts, reach_of
 
-# With the root, these fill the tiles of a matrix product.
-TILE_SIZES = (3, 7, 15, 31, 63, 127, 255, 511)
 # Passes larger than these are bound by arithmetic on any GPU, so `auto` spends no memory on them.
 MAX_TARGET_ROWS = 1024
 MAX_DRAFTER_ROWS = 2048
@@ -33,6 +31,7 @@ class Ladder:
     chain_size: int  # nodes in a whole chain
     max_tokens: int  # the scheduler's bound on a step's rows
     prescribed: Sequence[int] | None = None  # the size for each count of requests, if the user has set it
+    shared_up_to: int = 0  # the nodes of a whole tree if requests share a step's rows, else 0
 
     @classmethod
     def automatic(
@@ -40,7 +39,7 @@ class Ladder:
     ) -> "Ladder":
         """For trees of up to `budget` nodes, from blocks of `block_size` rows that predict `depth` tokens."""
         chain_size = min(depth, budget)
-        sizes = {budget, chain_size, *(size for size in TILE_SIZES if size < budget)}
+        sizes = {budget, chain_size, *(size for size in SIZES if size < budget)}
         most_drafted = min(max_requests, MAX_DRAFTER_ROWS // block_size)
         rows = min(max_tokens, MAX_TARGET_ROWS)
         most_requests = {size: max(1, min(most_drafted, rows // (size + 1))) for size in sorted(sizes)}
@@ -65,6 +64,29 @@ class Ladder:
     def sizes_for(self, requests: int) -> list[int]:
         return sorted(size for size, most in self.most_requests.items() if requests <= most)
 
+    def reach(self, size: int, requests: int) -> int:
+        """The most nodes that one request can get in a step of this size."""
+        return max(size, min(reach_of(size, requests), self.shared_up_to))
+
+    def room(self, size: int, requests: int, tokens: int, block_size: int) -> int:
+        """The nodes to schedule for each request, in a step of up to `tokens`.
+
+        vLLM counts them all against the step, used or not. So prompts keep half of it if the trees' true rows
+        leave that much, in whole cache blocks, since a hybrid takes no other chunks.
+        """
+        blocks_left = (tokens - requests * (size + 1)) // block_size
+        for_prompts = block_size * min(blocks_left, math.ceil(tokens / 2 / block_size))
+        spare = (tokens - max(for_prompts, 0)) // requests - 1
+        return max(size, min(self.reach(size, requests), spare))
+
+    def graph_size(self, requests: int, nodes: int, most_nodes: int) -> int | None:
+        """The smallest size whose graph holds these trees: `nodes` in all, and up to `most_nodes` in one."""
+        for size in self.sizes_for(requests):
+            has_rows = nodes <= requests * size and requests * (size + 1) <= self.max_rows
+            if has_rows and most_nodes <= self.reach(size, requests):
+                return size
+        return None
+
     @property
     def most_drafted(self) -> int:
         """The largest batch that has trees."""
@@ -77,21 +99,21 @@ class Ladder:
         return min(max(rows, default=1), self.max_tokens)
 
 
-class Acceptance:
-    """How often the walk has lately accepted each node, by the node's place in its tree.
+class Tiers:
+    """How often the walk has lately accepted a node of each tier: the smallest size that verifies the node.
 
-    A node that is seldom verified is taken to be as good as the one before it, which is the most that it can
-    be in a best-first tree. Old rounds fade, so a size that might pay is tried again now and then.
+    A tier that is seldom verified is taken to be as good as the one before it, which is the most that it can
+    be in best-first trees. Old rounds fade, so a size that might pay is tried again now and then.
     """
 
     def __init__(self, budget: int) -> None:
-        self.verified = np.zeros(budget + 1)  # rounds, by node
+        self.verified = np.zeros(budget + 1)  # rounds, by tier
         self.accepted = np.zeros(budget + 1)
 
-    def observe(self, size: int, path: Sequence[int]) -> None:
-        """One request's round: it verified `size` nodes, and accepted those on `path`."""
+    def observe(self, size: int, tiers: Sequence[int]) -> None:
+        """One request's round in a step of `size`, with the tier of each node that it accepted."""
         self.verified[: size + 1] += 1
-        self.accepted[path] += 1
+        np.add.at(self.accepted, np.minimum(tiers, size), 1)
 
     def fade(self) -> None:
         """Call once a step."""
@@ -118,42 +140,18 @@ class Sizer:
     def __init__(self, ladder: Ladder, costs: StepCosts | None = None) -> None:
         self.ladder = ladder
         self.costs = costs
-        self.trees = Acceptance(max(ladder.most_requests))
-        self.chains = Acceptance(ladder.chain_size)
+        self.tiers = Tiers(max(ladder.most_requests))
 
-    def choose(self, requests: int, chains: int = 0) -> int:
-        """The size for a step of `requests`, of which `chains` can use only a chain.
-
-        All get the same size, because only such a step replays as one graph.
-        """
-        ladder = self.ladder
+    def choose(self, requests: int, context: int = 0, only_chains: bool = False) -> int:
+        """The size for a step of `requests`, whose contexts have a mean of `context` tokens."""
+        ladder, costs = self.ladder, self.costs
+        largest = ladder.chain_size if only_chains else max(ladder.most_requests)
         if ladder.prescribed is not None:
-            size = ladder.prescribed[requests]
-            return min(size, ladder.chain_size) if chains == requests else size
+            return min(ladder.prescribed[requests], largest)
 
-        sizes = ladder.sizes_for(requests)
-        if chains == requests:
-            sizes = [size for size in sizes if size <= ladder.chain_size]
-        seconds = self._seconds(sizes, requests)
-        if not seconds:
+        sizes = [size for size in ladder.sizes_for(requests) if size <= largest]
+        timed = [size for size in sizes if costs and size in costs.seconds]
+        if not costs or not timed:
             return max(size for size in sizes if size == 0 or requests * (size + 1) <= FREE_ROWS)
-        tree_lengths = self.trees.accept_lengths()
-        chain_lengths = self.chains.accept_lengths()
-
-        def tokens_per_second(size: int) -> float:
-            tokens = (requests - chains) * tree_lengths[size]
-            tokens += chains * chain_lengths[min(size, ladder.chain_size)]
-            return tokens / seconds[size]
-
-        return max(seconds, key=tokens_per_second)
-
-    def fade(self) -> None:
-        """Call once a step."""
-        self.trees.fade()
-        self.chains.fade()
-
-    def _seconds(self, sizes: list[int], requests: int) -> dict[int, float]:
-        """The cost of each of `sizes` that has been measured."""
-        if self.costs is None:
-            return {}
-        return {size: self.costs.at(size, requests) for size in sizes if size in self.costs.seconds}
+        lengths = self.tiers.accept_lengths()
+        return max(timed, key=lambda size: lengths[size] / costs.at(size, requests, context))

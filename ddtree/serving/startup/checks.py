@@ -15,6 +15,7 @@ from ddtree.errors import DDTreeError
 from ..verifying.attention import FP8_DTYPES
 from ..verifying.deltanet import TreeDeltaNet
 from ..verifying.model_state import TREE_STATES
+from .config import KEPT_SHARING
 from .connectors import check_connector
 from .kernels import reference_bytes
 
@@ -28,6 +29,8 @@ def check_config(config: VllmConfig) -> None:
     _check_parallelism(config.parallel_config)
     _check_cache(config)
     _check_speculation(config.speculative_config)
+    if config.lora_config and KEPT_SHARING in config.speculative_config.speculator_options:
+        _refuse("adaptive verification beside LoRA", "drop enable_adaptive_verification")
     if config.aux_output_config.enabled:
         _refuse("routed-expert output", "drop --enable-return-routed-experts")
     if config.model_config.enable_trace_replay:
@@ -94,8 +97,6 @@ def _check_cache_dtype(cache_dtype: str, model_dtype: torch.dtype) -> None:
 
 
 def _check_speculation(spec: SpeculativeConfig) -> None:
-    if spec.enable_adaptive_verification:
-        _refuse("adaptive verification", "drop enable_adaptive_verification")
     if spec.rejection_sample_method not in ("standard", "block"):
         _refuse(f"{spec.rejection_sample_method} acceptance", "drop rejection_sample_method")
     if spec.prefill_context_kv_only:

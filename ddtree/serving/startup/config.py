@@ -1,9 +1,10 @@
 """What vLLM's front end, scheduler and workers know about the method."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vllm.config import SchedulerConfig, SpeculativeConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.spec_decode.dynamic.utils import (
     build_dynamic_sd_schedule_lookup,
@@ -24,7 +25,9 @@ logger = init_logger(f"vllm.{__name__}")
 
 LONGEST_USUAL_CHAIN = 16
 SHARED_EXPERTS_SIZE = 7  # as many rows as vLLM's usual short chain, which a tree of that size can't lose to
-KEPT_TABLE = "kept_table"  # an option of our own making: the user's sizes, where vLLM would drop them
+# Options of our own making, for settings that vLLM must not act on itself.
+KEPT_TABLE = "kept_table"  # the user's sizes, where vLLM would drop them
+KEPT_SHARING = "kept_sharing"  # `enable_adaptive_verification`
 SIZES = ("auto", "fixed")
 TREE_OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto", "options": None}
 OPTIONS = TREE_OPTIONS | DRAFT_OPTIONS | RECORD_OPTIONS
@@ -46,7 +49,7 @@ class TreeConfig(BlockConfig):
     @classmethod
     def apply_options(cls, spec: SpeculativeConfig) -> None:
         given = spec.speculator_options or {}
-        if unknown := sorted(given.keys() - OPTIONS.keys() - {KEPT_TABLE}):
+        if unknown := sorted(given.keys() - OPTIONS.keys() - {KEPT_TABLE, KEPT_SHARING}):
             raise DDTreeError(f"unknown speculator_options {unknown}; choose from {', '.join(OPTIONS)}")
         spec.speculator_options = OPTIONS | given
         RecordOptions.read(spec.speculator_options)
@@ -106,19 +109,20 @@ class TreeConfig(BlockConfig):
     def chain_builder(self) -> Builder:
         return TreeSpec("chain", self.num_speculative_tokens).builder(self.depth)
 
-    def ladder(self, scheduler_config: SchedulerConfig) -> Ladder:
+    def ladder(self, config: VllmConfig) -> Ladder:
         budget = self.builder().budget  # A chain or a fixed tree may not use all that it is given.
-        max_requests = scheduler_config.max_num_active_seqs or scheduler_config.max_num_seqs
-        max_tokens = scheduler_config.max_num_batched_tokens
-        automatic = Ladder.automatic(budget, self.depth, self.num_query_tokens, max_requests, max_tokens)
-        if self.table:
-            sizes = build_dynamic_sd_schedule_lookup(self.table, max_requests, budget)
-        elif self.options["size"] == "fixed":
+        max_requests = config.scheduler_config.max_num_active_seqs or config.scheduler_config.max_num_seqs
+        max_tokens = config.scheduler_config.max_num_batched_tokens
+        ladder = Ladder.automatic(budget, self.depth, self.num_query_tokens, max_requests, max_tokens)
+        if self.sizing != "auto":
             sizes = [budget] * (max_requests + 1)
-        else:
-            return automatic
-        prescribed = Ladder.from_table(sizes, self.depth, max_tokens)
-        return prescribed.with_room_for(automatic) if self.times_for_recording else prescribed
+            if self.table:
+                sizes = build_dynamic_sd_schedule_lookup(self.table, max_requests, budget)
+            prescribed = Ladder.from_table(sizes, self.depth, max_tokens)
+            ladder = prescribed.with_room_for(ladder) if self.times_for_recording else prescribed
+        # LoRA assigns its adapters to rows on the host, which doesn't know how shared rows fall.
+        shares_rows = (self.sizing == "auto" or KEPT_SHARING in self.options) and not config.lora_config
+        return replace(ladder, shared_up_to=budget if shares_rows else 0)
 
     def max_num_draft_seqs(self, max_num_batched_tokens: int) -> int:
         """Every running request needs room for its block, and for its tree if that can't shrink."""
@@ -159,6 +163,9 @@ class TreeConfig(BlockConfig):
             raise DDTreeError(f'"size" must be "auto" or "fixed", not {size!r}')
         if size == "fixed" and self.table:
             raise DDTreeError('"size": "fixed" contradicts num_speculative_tokens_per_batch_size: drop one')
+        if spec.enable_adaptive_verification:  # vLLM's own would take a tree for a chain.
+            spec.enable_adaptive_verification = False
+            self.options[KEPT_SHARING] = True
         if self.shares_experts and self.table:
             self._keep_table()
         elif self.shares_experts and size == "auto":

@@ -25,6 +25,8 @@ from .capture import most_in_graphs
 logger = init_logger(f"vllm.{__name__}")
 
 PROMPT_TOKENS = 4
+LONG_CONTEXTS = (65536, 16384, 4096)  # The first that fits is timed, in enough requests to make 64k tokens.
+LEAST_LONG_TOKENS = 32768  # The attention of fewer is lost in the clock's noise.
 TIMED_STEPS = 3
 STEPS = TIMED_STEPS + 1  # The first one's end starts the clock.
 
@@ -36,7 +38,8 @@ def measure_step_costs(worker: Worker) -> StepCosts:
     sizes = runner.ladder.most_requests
     in_graphs = most_in_graphs(runner.vllm_config, runner.ladder)
     seconds = {}
-    for number, (size, most_requests) in enumerate(sizes.items(), 1):
+    per_token: dict[int, float] = {}
+    for number, (size, most_requests) in enumerate(sorted(sizes.items()), 1):
         trial = Trial(worker, size)
         most = min(most_requests, trial.most_requests)
         if not most:
@@ -47,9 +50,22 @@ def measure_step_costs(worker: Worker) -> StepCosts:
         if 0 < in_graphs[size] < most:  # A step's cost jumps where its graphs end.
             loads |= {in_graphs[size], in_graphs[size] + 1}
         seconds[size] = {requests: trial.seconds(requests) for requests in sorted(loads)}
+        if (slope := _seconds_per_token(trial, most)) is not None:
+            # No size attends faster than a smaller one, whatever the clock's noise says.
+            per_token[size] = max([slope, 0, *per_token.values()])
     # Under torchrun each rank has a scheduler of its own, and they must all choose the same sizes.
-    costs: StepCosts = get_tp_group().broadcast_object(StepCosts(seconds))
+    costs: StepCosts = get_tp_group().broadcast_object(StepCosts(seconds, PROMPT_TOKENS, per_token))
     return costs
+
+
+def _seconds_per_token(short: "Trial", most_requests: int) -> float | None:
+    """What each token of a request's context adds to a step. None if too few fit to tell."""
+    for context in LONG_CONTEXTS:
+        long = Trial(short.worker, short.size, context)
+        requests = min(most_requests, long.most_requests, LONG_CONTEXTS[0] // context)
+        if requests * context >= LEAST_LONG_TOKENS:
+            return (long.seconds(requests) - short.seconds(requests)) / (requests * context)
+    return None
 
 
 def _doubling_up_to(most: int) -> list[int]:
@@ -71,8 +87,9 @@ class Trial:
         self.runner = runner = worker.model_runner
         self.size = size
         self.context = max(context, PROMPT_TOKENS)
-        self.longest_round = min(size, runner.speculator.trees.max_depth) + 1 if size else 1
-        self.length = self.context + (STEPS - 1) * self.longest_round + size + 2
+        reach = runner.ladder.reach(size, runner.max_num_reqs) if size else 0  # A plain engine has no ladder.
+        self.longest_round = min(reach, runner.speculator.trees.max_depth) + 1 if size else 1
+        self.length = self.context + (STEPS - 1) * self.longest_round + reach + 2
         count_blocks = warmup._warmup_block_counter(runner)
         groups = runner.kv_cache_config.kv_cache_groups
         self.blocks = [count_blocks(self.length, group) for group in groups]  # of one request, by group
@@ -135,7 +152,9 @@ class Trial:
         running.req_ids = request_ids
         running.num_computed_tokens = [self.context + steps_done * self.longest_round] * len(request_ids)
         running.new_block_ids = [None] * len(request_ids)
-        step.num_scheduled_tokens = dict.fromkeys(request_ids, self.size + 1)
+        reach = self.runner.ladder.reach(self.size, len(request_ids)) if self.size else 0
+        step.num_scheduled_tokens = dict.fromkeys(request_ids, reach + 1)
+        step.tree_size = self.size
         if self.size:
-            step.scheduled_spec_decode_tokens = dict.fromkeys(request_ids, [-1] * self.size)
+            step.scheduled_spec_decode_tokens = dict.fromkeys(request_ids, [-1] * reach)
         return step

@@ -53,7 +53,7 @@ def reference_bytes(config: VllmConfig) -> int:
     It gathers every request's keys and values at the longest context, which in a graph is the model's limit.
     """
     model = config.model_config
-    ladder = config.speculative_config.speculator_config.ladder(config.scheduler_config)
+    ladder = config.speculative_config.speculator_config.ladder(config)
     heads = model.get_num_attention_heads(config.parallel_config)
     # For each position, in float32: K and V for every query head, and every row's scores and their softmax.
     values = 2 * heads * (ladder.most_drafted * model.get_head_size() + ladder.max_rows)

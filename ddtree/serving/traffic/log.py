@@ -70,8 +70,8 @@ class LiveRequest:
     written: int = 0  # tokens
     folder: Path | None = None  # of the start that they are in
 
-    def take(self, tokens: list[int], nodes: int, load: int) -> bool:
-        """Add a step's tokens, and say whether the request has ended.
+    def take(self, tokens: list[int], nodes: int | None, load: int) -> bool:
+        """Add a step's tokens, and say whether the request has ended. With no tree, `nodes` is None.
 
         The worker may sample past the end, since only the scheduler looks for it, and a step late.
         """
@@ -79,7 +79,7 @@ class LiveRequest:
         stop = next((index for index, token in enumerate(tokens) if token in self.stop_ids), None)
         if stop is not None:
             tokens = tokens[: stop + 1]
-        if self.draft and nodes and tokens:
+        if self.draft and nodes is not None and tokens:
             facts = {"position": len(self.tokens) - 1, "emitted": len(tokens), "nodes": nodes, "load": load}
             self.rounds.append({**self.draft, **{name: np.array(fact) for name, fact in facts.items()}})
         self.tokens += tokens

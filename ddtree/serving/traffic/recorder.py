@@ -23,6 +23,7 @@ from ddtree.recordings.splits import MARKERS
 from ..scheduling.sizing import StepCosts
 from ..startup.costs import PROMPT_TOKENS
 from ..startup.draft_config import draft_config
+from ..verifying.step import count_trees
 from .log import LiveRequest, Log
 from .options import RecordOptions
 from .writer import Stepped, Writer
@@ -116,10 +117,10 @@ class TrafficRecorder:
         for column in drafts.values():
             column.record_stream(copy_stream)  # Its memory isn't reused before the copy has read it.
 
-        nodes = batch.num_draft_tokens_per_req
+        trees = count_trees(batch)
         step = Stepped(
             rows=rows,
-            nodes=np.zeros(batch.num_reqs, int) if nodes is None else nodes.copy(),
+            nodes=output.num_verified_tokens_per_req_np[:trees] if trees else np.empty(0),
             sampled=output.sampled_token_ids,
             counts=output.num_sampled_tokens_np,
             drafts=on_host,
@@ -177,6 +178,7 @@ def _describe(runner: "TreeRunner", costs: StepCosts | None) -> Server:
         device=f"{ranks} x {device}" if ranks > 1 else device,
         step_seconds={size: dict(row) for size, row in costs.seconds.items()} if costs else {},
         step_context=PROMPT_TOKENS,
+        token_seconds=dict(costs.per_token) if costs else {},
         weights={role: digest for role, digest in weights.items() if digest},
     )
 

@@ -25,7 +25,7 @@ class Stepped:
     """One step of B requests, of which n are recorded. The arrays are valid once `wait` returns."""
 
     rows: Mapping[str, int]  # the n requests' rows among the B
-    nodes: np.ndarray  # [B]: how many each verified
+    nodes: np.ndarray  # how many each verified, for the leading requests that had a tree
     sampled: np.ndarray  # [B, most]
     counts: np.ndarray  # [B]: of `sampled`; 0 in the middle of a prompt
     drafts: Columns  # the n lattices that were drafted after these tokens; empty if none were
@@ -126,7 +126,8 @@ class Writer:
             if request is None or not step.counts[row]:
                 continue
             tokens = step.sampled[row, : step.counts[row]].tolist()
-            has_ended = request.take(tokens, int(step.nodes[row]), load=len(step.counts))
+            nodes = int(step.nodes[row]) if row < len(step.nodes) else None
+            has_ended = request.take(tokens, nodes, load=len(step.counts))
             # A copy lets go of the step's pinned memory.
             request.draft = {name: column[index].copy() for name, column in step.drafts.items()}
             if has_ended:

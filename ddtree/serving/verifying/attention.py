@@ -50,9 +50,9 @@ class TreeAttention:
         if step is None:
             self.backend(layer, self._for_backend(query), key, value, kv_cache, metadata, output, **options)
             return output
-        for run in step.runs:
-            nodes = replace(run.nodes, table=self.table[run.requests], window=layer.sliding_window or 0)
-            self._attend(run.view(query), kv_cache, nodes, run.view(output))
+        table = self.table[: len(step.nodes.context)]
+        nodes = replace(step.nodes, table=table, window=layer.sliding_window or 0)
+        self._attend(query[step.trees], kv_cache, nodes, output[step.trees])
         if metadata is not None:
             if key is not None and value is not None:  # A layer that shares a cache has neither.
                 key, value = key[step.rest], value[step.rest]

@@ -75,20 +75,19 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
         if step is None:
             super()._forward_core(mixed_qkv, b, a, core_attn_out)
             return
-        for run in step.runs:
-            verify_deltanet(
-                self.kernels,
-                self.delta_weights(),
-                raw=run.view(mixed_qkv),
-                a=run.view(a),
-                b=run.view(b),
-                tail=self.tail,
-                state=self.state,
-                slots=self.slots[run.requests],
-                nodes=run.nodes,
-                replay=self.replay.select(run.tokens),
-                out=run.view(core_attn_out),
-            )
+        verify_deltanet(
+            self.kernels,
+            self.delta_weights(),
+            raw=mixed_qkv[step.trees],
+            a=a[step.trees],
+            b=b[step.trees],
+            tail=self.tail,
+            state=self.state,
+            slots=self.slots[: len(step.nodes.context)],
+            nodes=step.nodes,
+            replay=self.replay,
+            out=core_attn_out[step.trees],
+        )
         if step[self.prefix] is not None:
             rest = step.rest
             super()._forward_core(mixed_qkv[rest], b[rest], a[rest], core_attn_out[rest])

@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 from vllm.v1.worker.utils import AttentionGroup
 
-from .step import Step, rest_of, tree_sizes
+from .step import Step, count_trees, rest_of
 
 if TYPE_CHECKING:
     from ..runner import TreeRunner
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Pending:
     """What a step with trees keeps until its commit."""
 
-    positions: Tensor  # [nodes]: vLLM's own, which are consecutive
+    positions: Tensor  # [the trees' rows]: vLLM's own, which are consecutive
     context_bounds: np.ndarray  # [trees]
 
 
@@ -51,30 +51,31 @@ class TreeModelState(DefaultModelState):
         batch, verifier = input_batch, self.runner.verifier
         caches = attn_groups, kv_cache_config
         self.pending = None
-        if for_capture and batch.num_tokens > batch.num_reqs:  # a dummy batch of trees of one size
-            sizes = [batch.num_tokens // batch.num_reqs] * batch.num_reqs
-            return Step({}, verifier.lay_out(batch.idx_mapping[:0], sizes, self.max_model_len))
-        sizes = tree_sizes(batch)
-        if not sizes:
+        trees = count_trees(batch)
+        if for_capture and batch.num_tokens > batch.num_reqs:  # a dummy batch of equal trees
+            reach = self.runner.ladder.reach(batch.num_tokens // batch.num_reqs - 1, batch.num_reqs)
+            nodes = verifier.lay_out(batch.idx_mapping[:0], batch.num_reqs, reach, self.max_model_len)
+            return Step({}, nodes, batch.num_tokens)
+        if not trees:
             return super().prepare_attn(
                 batch, cudagraph_mode, block_tables, slot_mappings, *caches, for_capture
             )
 
-        trees = len(sizes)
-        nodes = sum(sizes)
+        rows = int(batch.query_start_loc_np[trees])
         context_bounds = batch.num_computed_tokens_np[:trees]
-        runs = verifier.lay_out(batch.idx_mapping[:trees], sizes, int(context_bounds.max()))
-        self.pending = Pending(batch.positions[:nodes].clone(), context_bounds)
-        batch.input_ids[:nodes].clamp_(min=0)
-        for run in runs:  # The KV slots have already been derived from the consecutive positions.
-            torch.add(run.nodes.context[:, None], run.nodes.depth, out=run.view(batch.positions))
+        reach = int(batch.num_draft_tokens_per_req.max())
+        nodes = verifier.lay_out(batch.idx_mapping[:trees], trees, reach, int(context_bounds.max()))
+        self.pending = Pending(batch.positions[:rows].clone(), context_bounds)
+        batch.input_ids[:rows].clamp_(min=0)
+        # The KV slots have already been derived from the consecutive positions.
+        slot, node = batch.expanded_idx_mapping[:rows], batch.expanded_local_pos[:rows]
+        batch.positions[:rows] += verifier.trees.depth[slot, node] - node
         if trees == batch.num_reqs:
-            return Step({}, runs)
-        rest = rest_of(batch, trees, nodes)
+            return Step({}, nodes, rows)
+        rest = rest_of(batch, trees, rows)
         tables = tuple(table[trees:].clone() for table in block_tables)
-        return Step(
-            super().prepare_attn(rest, cudagraph_mode, tables, slot_mappings[:, nodes:], *caches), runs
-        )
+        metadata = super().prepare_attn(rest, cudagraph_mode, tables, slot_mappings[:, rows:], *caches)
+        return Step(metadata, nodes, rows)
 
     def remove_request(self, req_id: str) -> None:
         """vLLM calls this for a request that has finished, was cancelled or is preempted."""

@@ -118,7 +118,7 @@ class TreeSampler(RejectionSampler):
         trees = self.trees
         rows = bounds[:-1, None] + torch.arange(trees.size, device=drawn.device)  # [B, N]
         tokens = F.pad(self.sampler.req_states.draft_tokens[slots], (1, 0))
-        tokens = torch.where(rows < bounds[1:, None], tokens, -1)  # The other nodes were not scheduled.
+        tokens = torch.where(rows < bounds[1:, None], tokens, -1)  # The other nodes were not verified.
         tokens = self.chains.drop_wrongly_masked(tokens, slots)
         drawn = drawn[rows.clamp(max=len(drawn) - 1)]
         path, count = self.kernels.accept_walk(tokens, trees.parent[slots], drawn, trees.max_depth)

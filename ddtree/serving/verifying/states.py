@@ -85,16 +85,13 @@ class States:
         for group in self.groups:
             torch.gather(group.table, 1, self.column[:, None], out=group.running[:, None])
 
-    def commit(self, slots: Tensor, context: Tensor, path: Tensor, count: Tensor, may_fork: bool) -> None:
+    def commit(self, slots: Tensor, nodes: Nodes, path: Tensor, count: Tensor, may_fork: bool) -> None:
         """Advance the state of the request in slots[b] by count[b] nodes of path [B, P]."""
         bound = self.bound
         assert bound is not None
-        batch = len(slots)
-        starts = self.runner.input_buffers.query_start_loc[: batch + 1]
-        nodes = Nodes(path, path, None, context, 0, starts=starts)
         commit = partial(commit_deltanet, self.kernels, self.replay, bound.tails, bound.states)
         if may_fork:
-            commit(bound.block_end, nodes, path, self._fork(slots, context, count))
+            commit(bound.block_end, nodes, path, self._fork(slots, nodes.context, count))
         commit(bound.running, nodes, path, count)
 
     def _fork(self, slots: Tensor, context: Tensor, count: Tensor) -> Tensor:

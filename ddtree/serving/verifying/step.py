@@ -1,14 +1,11 @@
 """Splitting one of vLLM's batches into its trees and the rest.
 
-vLLM sorts requests with drafts first, and by their size, since the scheduler may keep only a prefix of a
-tree. So the trees are a few runs of equal size, usually one, and each run is a dense view of the tokens.
+vLLM sorts requests with drafts first, so the trees are the batch's first rows.
 """
 
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -19,26 +16,14 @@ from ..scheduling.sizing import Ladder
 from ..seam import BATCH_BY_REQUEST, BATCH_BY_TOKEN, BATCH_CLEARED
 
 
-@dataclass(frozen=True)
-class Run:
-    """Neighbouring requests whose trees have the same size."""
-
-    requests: slice
-    tokens: slice
-    nodes: Nodes
-
-    def view(self, x: Tensor) -> Tensor:
-        """From the batch's [tokens, ...] to this run's [B, N, ...]."""
-        return x[self.tokens].unflatten(0, self.nodes.parent.shape)
-
-
 class Step(dict[str, object]):
     """vLLM's attention metadata by layer, built for the requests without a tree, and the trees beside it."""
 
-    def __init__(self, rest: dict[str, object], runs: list[Run]) -> None:
+    def __init__(self, rest: dict[str, object], nodes: Nodes, rows: int) -> None:
         super().__init__(rest)
-        self.runs = runs
-        self.rest = slice(runs[-1].tokens.stop, None)  # tokens
+        self.nodes = nodes
+        self.trees = slice(rows)  # of the batch's tokens
+        self.rest = slice(rows, None)
 
     def __missing__(self, layer: str) -> None:
         return None  # Every request has a tree.
@@ -52,6 +37,8 @@ def current_step() -> Step | None:
 
 def cut_to_fit(scheduled: SchedulerOutput, ladder: Ladder) -> SchedulerOutput:
     """vLLM's warm-up makes steps of its own, with whole trees for more requests than the buffers hold."""
+    if hasattr(scheduled, "tree_size"):  # It is ours.
+        return scheduled
     drafts = scheduled.scheduled_spec_decode_tokens
     if scheduled.num_spec_tokens_to_schedule and len(scheduled.num_scheduled_tokens) > ladder.most_drafted:
         scheduled = replace(scheduled, num_spec_tokens_to_schedule=0)
@@ -68,26 +55,14 @@ def cut_to_fit(scheduled: SchedulerOutput, ladder: Ladder) -> SchedulerOutput:
     )
 
 
-def tree_sizes(batch: InputBatch) -> list[int]:
-    """The node count, with the root, of each leading request that has drafts."""
+def count_trees(batch: InputBatch) -> int:
+    """How many of the leading requests have drafts."""
     if not batch.num_draft_tokens:
-        return []
-    sizes = batch.num_draft_tokens_per_req[: np.count_nonzero(batch.num_draft_tokens_per_req)] + 1
-    if not np.array_equal(sizes, batch.num_scheduled_tokens[: len(sizes)]) or sizes.min() < 2:
+        return 0
+    drafts = batch.num_draft_tokens_per_req[: np.count_nonzero(batch.num_draft_tokens_per_req)]
+    if not drafts.all() or not np.array_equal(drafts + 1, batch.num_scheduled_tokens[: len(drafts)]):
         raise RuntimeError("ddtree expects requests with drafts first, each with one token before its drafts")
-    return list(map(int, sizes))
-
-
-def equal_runs(sizes: list[int]) -> list[tuple[slice, slice, int]]:
-    """The requests, the tokens and the size of each run."""
-    runs = []
-    request = token = 0
-    for size, members in groupby(sizes):
-        count = len(list(members))
-        runs.append((slice(request, request + count), slice(token, token + count * size), size))
-        request += count
-        token += count * size
-    return runs
+    return len(drafts)
 
 
 def rest_of(batch: InputBatch, requests: int, tokens: int) -> InputBatch:

@@ -25,23 +25,13 @@ from ..drafting.trees import Trees
 from .attention import TreeAttention
 from .deltanet import TreeDeltaNet
 from .states import States
-from .step import Run, equal_runs
 
 if TYPE_CHECKING:
     from ..runner import TreeRunner
 
 
 @dataclass(frozen=True)
-class Shapes:
-    """The first N nodes of B trees, as `Nodes` describes them."""
-
-    parent: Tensor  # [B, N]
-    depth: Tensor  # [B, N]
-    visible: Tensor  # [B, N, N]
-
-
-@dataclass(frozen=True)
-class Pages:
+class SharedTable:
     """The attention layers that share one block table."""
 
     group: AttentionGroup
@@ -69,13 +59,13 @@ class Verifier:
         self.slots = torch.full((self.capacity,), trees.spare, device=runner.device)  # request slots
         self.context = torch.zeros_like(self.slots, dtype=torch.int32)
         self.states = States(runner, self.deltanets, kernels) if self.deltanets else None
-        # By node count. A graph needs dense tensors, which a prefix of the largest trees' buffer is not.
-        self.shapes = {
-            size + 1: self._shapes_of(self.slots[:most], size + 1)
-            for size, most in runner.ladder.most_requests.items()
-            if size
-        }
-        self.pages: list[Pages] = []
+        # Each step's trees are the first rows and nodes of these.
+        self.parent = trees.parent[self.slots]  # [R, N]
+        self.depth = trees.depth[self.slots]  # [R, N]
+        self.visible = torch.zeros(
+            self.capacity, trees.size, trees.size, dtype=torch.bool, device=runner.device
+        )
+        self.tables: list[SharedTable] = []
         self.graphs: dict[tuple[object, ...], Callable[[], object]] = {}  # by a method and its arguments
 
     def bind(self) -> None:
@@ -84,7 +74,7 @@ class Verifier:
         groups = [group for groups in self.runner.attn_groups for group in groups]
         for group in groups:
             if attentions := [self.attentions[name] for name in group.layer_names if name in self.attentions]:
-                self.pages.append(self._pages_of(group, attentions))
+                self.tables.append(self._table_of(group, attentions))
         if self.states:
             self.states.bind(groups)
             if 0 < self.states.block_size < self.trees.size:  # The scheduler would skip a path's last block.
@@ -96,12 +86,12 @@ class Verifier:
 
     def unbind(self) -> None:
         """Let go of vLLM's caches, so that their memory can be freed."""
-        self.pages = []
+        self.tables = []
         self.graphs = {}
         if self.states:
             self.states.bound = None
 
-    def _pages_of(self, group: AttentionGroup, attentions: list[TreeAttention]) -> Pages:
+    def _table_of(self, group: AttentionGroup, attentions: list[TreeAttention]) -> SharedTable:
         source = self.runner.block_tables.input_block_tables[group.kv_cache_group_id][: self.capacity]
         table = torch.zeros_like(group.map_to_kernel_block_table(source))
         for attention in attentions:
@@ -109,44 +99,26 @@ class Verifier:
         # A cache that several layers read must move only once.
         layers = [attention.layer for attention in attentions]
         caches = [layer.kv_cache for layer in layers if not layer.kv_sharing_target_layer_name]
-        return Pages(group, source, table, Scattered(caches) if caches else None)
+        return SharedTable(group, source, table, Scattered(caches) if caches else None)
 
     def capture(self) -> None:
         """Call while no request is running."""
         self.slots.fill_(self.trees.spare)
         batches = sorted({self._padded(batch) for batch in range(1, self.capacity + 1)})
         forks = (False, True) if self.states and self.states.block_size else (False,)
-        jobs = [partial(self._refill, nodes) for nodes in (None, *self.shapes)]
+        jobs = [partial(self._refill, batch) for batch in batches]
         jobs += [partial(self._commit, batch, may_fork) for batch in batches for may_fork in forks]
         self.graphs = {(job.func, *job.args): capture(job, self.runner.device) for job in jobs}
 
-    def lay_out(self, slots: Tensor, sizes: list[int], max_context: int) -> list[Run]:
-        """Fill the buffers for the batch's leading trees. `slots` are theirs, or empty for a dummy batch.
+    def lay_out(self, slots: Tensor, requests: int, reach: int, max_context: int) -> Nodes:
+        """Fill the buffers for the batch's leading `requests`, which have up to `reach` drafted nodes each.
 
-        A full graph holds one run of a size from the ladder, so only the first run needs fixed buffers.
+        `slots` are theirs, or empty for a dummy batch.
         """
         self.slots.fill_(self.trees.spare)
         self.slots[: len(slots)] = slots
-        spans = equal_runs(sizes)
-        first_requests, _, first_size = spans[0]
-        fixed = self.shapes.get(first_size)
-        if fixed and first_requests.stop > len(fixed.parent):
-            fixed = None
-        self._run(self._refill, first_size if fixed else None)
-
-        runs: list[Run] = []
-        for requests, tokens, size in spans:
-            shapes = fixed if fixed and not runs else self._shapes_of(self.slots[requests], size)
-            count = requests.stop - requests.start
-            nodes = Nodes(
-                parent=shapes.parent[:count],
-                depth=shapes.depth[:count],
-                visible=shapes.visible[:count],
-                context=self.context[requests],
-                max_context=max_context,
-            )
-            runs.append(Run(requests, tokens, nodes))
-        return runs
+        self._run(self._refill, self._padded(requests))
+        return self._nodes(requests, reach + 1, max_context)
 
     def commit(self, context_bounds: np.ndarray) -> None:
         """Keep the accepted paths of the trees last laid out, whose contexts the host can only bound."""
@@ -165,24 +137,27 @@ class Verifier:
     def _padded(self, batch: int) -> int:
         return int(min(1 << (batch - 1).bit_length(), self.capacity))
 
-    def _shapes_of(self, slots: Tensor, nodes: int) -> Shapes:
-        parent = self.trees.parent[slots, :nodes]
-        visible = self.kernels.ancestor_mask(parent, min(self.trees.max_depth, nodes - 1))
-        return Shapes(parent, self.trees.depth[slots, :nodes], visible)
+    def _nodes(self, requests: int, size: int, max_context: int) -> Nodes:
+        return Nodes(
+            parent=self.parent[:requests, :size],
+            depth=self.depth[:requests, :size],
+            visible=self.visible[:requests, :size, :size],
+            context=self.context[:requests],
+            max_context=max_context,
+            starts=self.runner.input_buffers.query_start_loc[: requests + 1],
+        )
 
-    def _refill(self, nodes: int | None) -> None:
+    def _refill(self, batch: int) -> None:
         """vLLM gives the rows past its batch no tokens and the null block, so they need no special case."""
-        if nodes is not None:
-            fixed = self.shapes[nodes]
-            shapes = self._shapes_of(self.slots[: len(fixed.parent)], nodes)
-            fixed.parent.copy_(shapes.parent)
-            fixed.depth.copy_(shapes.depth)
-            fixed.visible.copy_(shapes.visible)
+        slots = self.slots[:batch]
+        self.parent[:batch] = self.trees.parent[slots]
+        self.depth[:batch] = self.trees.depth[slots]
+        self.visible[:batch] = self.kernels.ancestor_mask(self.parent[:batch], self.trees.max_depth)
         buffers = self.runner.input_buffers
         lengths = buffers.seq_lens[: self.capacity]
         torch.sub(lengths, buffers.query_start_loc[: self.capacity + 1].diff(), out=self.context)
-        for pages in self.pages:
-            pages.table.copy_(pages.group.map_to_kernel_block_table(pages.source))
+        for shared in self.tables:
+            shared.table.copy_(shared.group.map_to_kernel_block_table(shared.source))
         if self.states:
             self.states.locate(lengths)
 
@@ -191,11 +166,9 @@ class Verifier:
         slots = self.slots[:batch]
         path = self.trees.path[slots]
         count = self.trees.count[slots]
-        context = self.context[:batch]
-        # Moving keys and values needs no more of a tree than where its root is.
-        roots = Nodes(path[:, :0], path[:, :0], path[:, :0, None], context, self.runner.max_model_len)
-        for pages in self.pages:
-            if pages.caches:
-                self.kernels.move_kv(pages.caches, replace(roots, table=pages.table[:batch]), path, count)
+        nodes = self._nodes(batch, self.trees.size, self.runner.max_model_len)
+        for shared in self.tables:
+            if shared.caches:
+                self.kernels.move_kv(shared.caches, replace(nodes, table=shared.table[:batch]), path, count)
         if self.states:
-            self.states.commit(slots, context, path, count, may_fork)
+            self.states.commit(slots, nodes, path, count, may_fork)

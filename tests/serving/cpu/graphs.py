@@ -94,6 +94,12 @@ def kernel(function):
 
 
 def install():
+    from vllm.distributed.parallel_state import GroupCoordinator
+
+    GroupCoordinator.graph_capture = lambda group, context=None: nullcontext(context)
+    for name in ("all_reduce", "all_gather_into_tensor", "all_gather_single"):
+        if hasattr(torch.distributed, name):
+            setattr(torch.distributed, name, kernel(getattr(torch.distributed, name)))
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture
     torch.cuda.device = lambda device: nullcontext()
     torch.cuda.get_sync_debug_mode = torch.cuda.set_sync_debug_mode = lambda *args: 0

@@ -30,6 +30,7 @@ class HostPlatform(Platform):
     get_current_memory_usage = constant(0)
     get_device_total_memory = constant(2**33)
     graph_pool_handle = constant((0, 1))
+    get_punica_wrapper = constant("vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU")  # LoRA's products
 
     @classmethod
     def pre_register_and_update(cls, parser=None):

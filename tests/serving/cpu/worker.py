@@ -39,7 +39,8 @@ class OnHost:
 
     def compile_or_warm_up_model(self):
         if not self.model_config.enforce_eager:
-            warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+            if "skips_warm_up" not in self.vllm_config.additional_config:  # It takes a minute here.
+                warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
             with Recorder():
                 self.model_runner.capture_model()
         return CompilationTimes(language_model=0.0, encoder=0.0)
