@@ -12,14 +12,16 @@ from itertools import product
 import numpy as np
 
 from ddtree.builders import TreeSpec
-from ddtree.recordings import Trace
+from ddtree.costs import SIZES, SMALL_REACH
+from ddtree.recordings import Rounds, Trace
 
 from .prices import CLEAR_GAIN, USUAL_BUDGETS, Prices, Size
-from .replay import replay
+from .replay import build_at, follow, replay
 from .stand_in import StandIn
 from .statistics import Estimate
 
-BUDGETS = (*USUAL_BUDGETS, 127)
+BUDGETS = tuple(size for size in SIZES if size <= 127)
+CHAIN_SIZES = range(1, 16)  # vLLM's chains may have any length
 CONTEXTS = (1024, 32768, 131072)
 TEXTS, TEXT_TOKENS = 8, 2000
 WIDEST = 1.115  # A range reaches this factor either way from the middle of the two stand-ins.
@@ -27,7 +29,7 @@ WIDEST = 1.115  # A range reaches this factor either way from the middle of the 
 
 @dataclass(frozen=True, kw_only=True)
 class Speed(Estimate):
-    """The speed of `ddtree` over that of the best fixed chain, each at its best size."""
+    """The speed of `ddtree` over that of the best chain, each at its best size and sharing a step's rows."""
 
     requests: int
     context: int
@@ -51,10 +53,12 @@ class Forecast:
         ]
 
 
-def usual_rounds(trace: Trace, budgets: Sequence[int] = USUAL_BUDGETS) -> dict[Size, int]:
+def usual_rounds(
+    trace: Trace, budgets: Sequence[int] = USUAL_BUDGETS, chains: Sequence[int] = USUAL_BUDGETS
+) -> dict[Size, int]:
     """The rounds that the chain and `ddtree` take through a trace, at each of their sizes."""
     _, depth, _, width = trace.lattice.tokens.shape
-    sizes = [("chain", nodes) for nodes in sorted({depth, *(min(budget, depth) for budget in budgets)})]
+    sizes = [("chain", nodes) for nodes in sorted({depth, *(min(nodes, depth) for nodes in chains)})]
     sizes += [("ddtree", budget) for budget in budgets]
     builders = [
         TreeSpec(tree, nodes, width if tree == "ddtree" else None).builder(depth) for tree, nodes in sizes
@@ -81,8 +85,30 @@ def _replayed_gains(stand_in: StandIn) -> dict[Size, float]:
     rng = np.random.default_rng(1)
     rounds: Counter[Size] = Counter()
     for _ in range(TEXTS):
-        rounds.update(usual_rounds(stand_in.trace(TEXT_TOKENS, rng), BUDGETS))
+        rounds.update(usual_rounds(stand_in.trace(TEXT_TOKENS, rng), BUDGETS, (*CHAIN_SIZES, *BUDGETS)))
     return {size: rounds["chain", len(stand_in.levels)] / count for size, count in rounds.items()}
+
+
+def sharing_gains(trace: Trace, tree: str, loads: Sequence[int]) -> dict[tuple[Size, int], float]:
+    """By size and load: the accept length when requests share a step's rows, over that with equal shares.
+
+    For a chain that is vLLM's adaptive verification. Each size's rounds are dealt into steps at random.
+    """
+    depth = trace.lattice.tokens.shape[1]
+    built = build_at(trace, TreeSpec(tree, SMALL_REACH).builder(depth), trace.anchors)
+    paths = follow(built, trace.future(trace.anchors, depth)).numpy()  # [A, depth]
+    scores = built.score[:, 1:].numpy()  # [A, N]
+    gains = {}
+    for nodes in range(1, scores.shape[1]):
+        equal = (paths <= nodes).sum(1)
+        rounds = np.random.default_rng(0).permutation(Rounds.walk(equal.item, len(equal)).anchors)
+        for requests in loads:
+            steps = np.resize(rounds, (len(rounds) // requests + 1, requests))
+            lowest = np.sort(scores[steps].reshape(len(steps), -1))[:, -requests * nodes]
+            counts = (scores[steps] >= lowest[:, None, None]).sum(2)  # [steps, requests]
+            shared = (paths[steps] <= counts[..., None]).sum(2)
+            gains[(tree, nodes), requests] = (1 + shared.mean()) / (1 + equal[steps].mean())
+    return gains
 
 
 def forecast(survival: Sequence[float], prices: Prices) -> Forecast:
@@ -90,12 +116,18 @@ def forecast(survival: Sequence[float], prices: Prices) -> Forecast:
     gains = accept_gains(survival)
     accept_length = 1 + sum(survival)
     lengths = {size: accept_length * gain for size, gain in gains.items() if size[1] != BUDGETS[-1]}
+    trace = StandIn.fitted(survival).trace(TEXTS * TEXT_TOKENS, np.random.default_rng(2))
+    sharing = sharing_gains(trace, "chain", prices.loads) | sharing_gains(trace, "ddtree", prices.loads)
+    by_load = {
+        requests: {size: length * sharing.get((size, requests), 1) for size, length in lengths.items()}
+        for requests in prices.loads
+    }
     return Forecast(
         accept_length=accept_length,
         depth=len(survival),
         accept_gain={str(budget): Estimate(*gains["ddtree", budget].round(3).tolist()) for budget in BUDGETS},
         speed=[
-            _speed(lengths, prices, requests, context)
+            _speed(by_load[requests], prices, requests, context)
             for context, requests in product(CONTEXTS, prices.loads)
         ],
         costs=prices.source,

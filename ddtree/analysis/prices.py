@@ -65,23 +65,48 @@ class Prices:
         return best[1], speeds[best]
 
 
-def _h200(milliseconds: Mapping[int, Sequence[float]]) -> StepCosts:
-    rows = {0: (14.8, 15.0, 15.4, 15.8, 16.4), **milliseconds}
-    return StepCosts(
-        {size: {2**i: ms / 1000 for i, ms in enumerate(row)} for size, row in rows.items()}, 1024
-    )
+# Milliseconds on an H200 at Qwen3.6-27B's shapes. First all of the target's matrix products, by their rows.
+PRODUCTS = {1: 12.9, 16: 13.4, 32: 13.4, 64: 13.8, 128: 14.6, 256: 21.6}
+# Then whole steps of 1, 2, 4, 8 and 16 requests in vLLM 0.35, the builder included. The chains are `dflash`.
+PLAIN_STEPS = (14.8, 15.0, 15.4, 15.8, 16.4)
+CHAIN_STEPS = {7: (17.8, 18.2, 19.2, 21.3, 26.3), 15: (18.2, 19.2, 21.6, 25.8, 39.6)}
+TREE_STEPS = {15: (19.2, 19.9, 21.8, 26.1, 39.0), 63: (20.7, 23.8, 34.2, 60.2, 146.9)}
+LOADS = np.array([1, 2, 4, 8, 16, 32, 64])
+# An estimate for what a tree's step has gained since: building 63 nodes at any size, and sorting them all.
+SHARING = 0.1
 
 
-# Steps of 1, 2, 4, 8 and 16 requests in vLLM 0.35; the chains are its own `dflash`. A tree of 7 was not
-# timed, and is charged the chain of 7 plus all that a tree of 15 cost over its chain.
-H200 = Prices(
-    "an H200's steps at Qwen3.6-27B's shapes",
-    chains=_h200({7: (17.8, 18.2, 19.2, 21.3, 26.3), 15: (18.2, 19.2, 21.6, 25.8, 39.6)}),
-    trees=_h200(
-        {
-            7: (18.8, 18.9, 19.4, 21.6, 26.3),
-            15: (19.2, 19.9, 21.8, 26.1, 39.0),
-            63: (20.7, 23.8, 34.2, 60.2, 146.9),
+def _products(size: int) -> np.ndarray:
+    """By load. Past the measured rows they cost in proportion."""
+    rows = LOADS * (size + 1)
+    return np.interp(rows, list(PRODUCTS), list(PRODUCTS.values())) * np.maximum(1, rows / max(PRODUCTS))
+
+
+def _rest(size: int, steps: Sequence[float]) -> np.ndarray:
+    """By load: a step without its products. Past the measured loads it goes on rising as it did last."""
+    rest = steps - _products(size)[: len(steps)]
+    slope = (rest[-1] - rest[-2]) / (LOADS[len(steps) - 1] - LOADS[len(steps) - 2])
+    return np.append(rest, rest[-1] + slope * (LOADS[len(steps) :] - LOADS[len(steps) - 1]))
+
+
+def _h200() -> Prices:
+    """The measured steps, and estimates for other sizes and loads: their rest is linear in the size."""
+    chain_7, chain_15 = (_rest(*measured) for measured in CHAIN_STEPS.items())
+    tree_15, tree_63 = (_rest(*measured) for measured in TREE_STEPS.items())
+    chains = {size: chain_7 + (chain_15 - chain_7) * (size - 7) / 8 for size in range(1, 16)}
+    # A small tree is charged its chain, and all that a tree of 15 cost over a chain of 15.
+    trees = {size: chains[size] + np.maximum(tree_15 - chain_15, 0) for size in range(1, 15)}
+    trees |= {size: tree_15 + (tree_63 - tree_15) * (size - 15) / 48 for size in (15, 31, 63)}
+
+    def steps(rests: Mapping[int, np.ndarray], extra: float) -> StepCosts:
+        ms = {0: _products(0) + _rest(0, PLAIN_STEPS)}
+        ms |= {size: _products(size) + rest + extra for size, rest in rests.items()}
+        seconds = {
+            size: dict(zip(LOADS.tolist(), (row / 1000).tolist(), strict=True)) for size, row in ms.items()
         }
-    ),
-)
+        return StepCosts(seconds, context=1024)
+
+    return Prices("an H200's steps at Qwen3.6-27B's shapes", steps(chains, 0), steps(trees, SHARING))
+
+
+H200 = _h200()

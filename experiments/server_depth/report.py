@@ -68,7 +68,7 @@ def swap_advice(forecast: Forecast) -> str:
     return (
         'Serve a block drafter with "method": "ddtree", and drop num_speculative_tokens. With '
         f"{first.requests} at once, that is forecast to take the accept length from "
-        f"{forecast.accept_length:.2f} to {length}, and to be {first} times as fast as the best fixed chain. "
+        f"{forecast.accept_length:.2f} to {length}, and to be {first} times as fast as vLLM's best chain. "
         f"It pays with {', '.join(str(row.requests) for row in forecast.paying)} at once."
     )
 
@@ -120,8 +120,8 @@ def _forecast_chapters(forecast: Forecast, suffix: str) -> Iterator[Chapter]:
     ]
     yield Chapter(f"accept_gain{suffix}", "Forecast: a tree's accept length", text, table=Table(gains))
     text = [
-        f"Over the best fixed chain, without prefill. Priced with {forecast.costs}; server.costs takes your "
-        "own. Sizes that were not timed are interpolated, and attention on longer contexts is estimated."
+        f"Over vLLM's best chain, without prefill. Priced with {forecast.costs}; server.costs takes your "
+        "own. Sizes and loads that were not timed are estimated, and so is attention on longer contexts."
     ]
     speeds: dict[int, dict[str, object]] = {}
     for row in forecast.speed:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ddtree.analysis.diagnosis.tally import true_ranks
-from ddtree.analysis.forecast import accept_gains
+from ddtree.analysis.forecast import accept_gains, forecast, sharing_gains
 from ddtree.analysis.prices import H200
 from ddtree.analysis.stand_in import StandIn
 from ddtree.recordings import Rounds
@@ -80,10 +80,25 @@ def test_the_range_from_the_chains_curve_holds_the_measured_gain(case):
         assert low <= gain <= high <= 1.25 * low, budget
 
 
-def test_steps_that_were_not_timed_are_estimated_from_those_that_were():
-    trees = H200.trees
-    assert [trees.at(63, requests) for requests in (3, 32)] == pytest.approx([0.029, 2 * 0.1469])
-    assert [trees.at(size, 16) for size in (3, 31)] == pytest.approx([0.01995, 0.07497], abs=1e-5)
+def test_measured_steps_keep_their_cost_and_the_others_are_estimated():
+    chains, trees = H200.chains, H200.trees
+    assert [chains.at(7, 8), chains.at(15, 16), chains.at(0, 1)] == pytest.approx([0.0213, 0.0396, 0.0148])
+    assert [trees.at(15, 1), trees.at(63, 4)] == pytest.approx([0.0193, 0.0343])  # with the cost of sharing
+    # 64 requests of 8 rows take twice the products of 256 rows, and the rest grows by 0.525 ms a request.
+    assert chains.at(7, 64) == pytest.approx((2 * 21.6 + 11.7 + 48 * 0.525) / 1000)
+    assert all(trees.at(size, n) > chains.at(size, n) for size in range(1, 15) for n in H200.loads)
     added = [1000 * (trees.at(size, 1, 101_024) - trees.at(size, 1)) for size in (15, 63, 127)]
     assert added == pytest.approx([1.5, 3.6, 7.1], rel=0.05)
-    assert trees.covers(31, 16) and not trees.covers(127, 1) and not trees.covers(7, 17)
+    assert trees.covers(31, 64) and not trees.covers(127, 1) and not trees.covers(7, 65)
+
+
+def test_under_load_the_chain_to_beat_shares_its_rows_and_so_do_the_trees(monkeypatch):
+    monkeypatch.setattr("ddtree.analysis.forecast.TEXTS", 3)
+    curve = with_accept_length(4.5)
+    assert min(row.value for row in forecast(curve, H200).speed) > 0.98
+
+    def only_for_chains(trace, tree, loads):
+        return sharing_gains(trace, tree, loads) if tree == "chain" else {}
+
+    monkeypatch.setattr("ddtree.analysis.forecast.sharing_gains", only_for_chains)
+    assert min(row.value for row in forecast(curve, H200).speed) < 0.94
