@@ -21,11 +21,11 @@ from .grow_evidence import COLUMNS, DRAFTED, WINDOW
 from .grow_inputs import Edges, Limits, Requests, ScorerWeights, TableRows
 from .grow_offers import KEYS, offer_children, pick_edges
 
-RIVALS = tl.constexpr(128)  # scores that are compared with a tile at once
+RIVALS = tl.constexpr(64)  # scores that are compared with a tile at once
 
 
 class _Levels(NamedTuple):
-    """The nodes found so far, each field [B, levels, beam]. A level's nodes come first, and best first."""
+    """The nodes so far, each field [B, levels, beam]. A level's nodes come first, and best first."""
 
     score: Tensor  # -inf where there is no node
     token: Tensor
@@ -44,15 +44,13 @@ class _Trails(NamedTuple):
 @triton.jit
 def _count_ahead(scores, index, rivals_ptr, rival_count):
     """For each score, the rivals that are higher, or equal with a lower index. -inf is no rival."""
-    ahead = tl.zeros(scores.shape, tl.int32)
+    ahead = tl.zeros((COLUMNS, RIVALS), tl.int32)
     for first in range(0, rival_count, RIVALS):
         rival = first + tl.arange(0, RIVALS)
         rivals = tl.load(rivals_ptr + rival, rival < rival_count, float("-inf"))[None, :]
         ties_ahead = (rivals == scores[:, None]) & (rival[None, :] < index[:, None])
-        ahead += tl.sum(
-            (((rivals > scores[:, None]) | ties_ahead) & (rivals > float("-inf"))).to(tl.int32), 1
-        )
-    return ahead
+        ahead += (((rivals > scores[:, None]) | ties_ahead) & (rivals > float("-inf"))).to(tl.int32)
+    return tl.sum(ahead, 1)
 
 
 @triton.jit
@@ -141,9 +139,13 @@ def grow_tree(
     def empty(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return edges.logq.new_empty(batch, *shape, dtype=dtype)
 
-    nodes = _Levels(empty(levels, beam, dtype=torch.float32), empty(levels, beam), empty(levels, beam))
-    nodes.score.fill_(-torch.inf)
-    nodes.score[:, 0, 0].zero_()
+    # One launch fills both. `highest` is each token's best logq at any depth, which no node changes.
+    filled = edges.logq.new_full((batch * (vocab_size + levels * beam),), -torch.inf)
+    scores, highest = filled.split([batch * levels * beam, batch * vocab_size])
+    highest.view(batch, -1).scatter_reduce_(1, edges.tokens.flatten(1), edges.logq.flatten(1), "amax")
+    nodes = _Levels(scores, empty(levels, beam), empty(levels, beam))
+    if not limits.max_depth:  # Otherwise the first level's launch gives the root its score.
+        scores.view(batch, -1)[:, 0].zero_()
     trails = _Trails(
         state=empty(2, beam),
         mean_q=empty(2, beam, dtype=torch.float32),
@@ -178,6 +180,7 @@ def grow_tree(
             trails=trails,
             edges=edges,
             picks_ptr=picks,
+            highest_ptr=highest,
             requests=requests,
             table=table,
             scorer=scorer,

@@ -112,28 +112,16 @@ def text_evidence(tokens, text_ptr, length, matches, matches_ptr):
 
     `matches_ptr` holds `matches`, so that they can be read a chunk at a time.
     """
-    votes = tl.zeros((COLUMNS,), tl.int32)
-    strongest = tl.zeros((COLUMNS,), tl.int32)
-    uses = tl.zeros((COLUMNS,), tl.int32)
+    # Tiles last through the loop and are reduced once, since each reduction costs barriers.
+    votes = tl.zeros((COLUMNS, CHUNK), tl.int32)
+    strongest = tl.zeros((COLUMNS, CHUNK), tl.int32)
+    uses = tl.zeros((COLUMNS, CHUNK), tl.int32)
     for first in range(0, length, CHUNK):
-        distance = first + tl.arange(0, CHUNK)
-        same = tokens[:, None] == tl.load(text_ptr + distance, distance < length, -1).to(tl.int32)[None, :]
+        distance = (first + tl.arange(0, CHUNK))[None, :]
+        same = tokens[:, None] == tl.load(text_ptr + distance, distance < length, -1).to(tl.int32)
         lengths = tl.load(matches_ptr + distance, distance < length, 0).to(tl.int32)
-        votes += tl.sum(tl.where(same, _vote(lengths)[None, :], 0), 1)
-        strongest = tl.maximum(strongest, tl.max(tl.where(same, _strength(lengths, distance)[None, :], 0), 1))
-        uses += tl.sum(same.to(tl.int32), 1)
+        votes += tl.where(same, _vote(lengths), 0)
+        strongest = tl.maximum(strongest, tl.where(same, _strength(lengths, distance), 0))
+        uses += same.to(tl.int32)
     all_votes = tl.maximum(tl.sum(_vote(matches)), 1)
-    return votes.to(tl.float32) / all_votes.to(tl.float32), strongest, uses
-
-
-@triton.jit
-def highest_anywhere(tokens, edges, first_edge, edge_count):
-    """For each proposal, the drafter's highest probability for it at any depth."""
-    highest = tl.full((COLUMNS,), float("-inf"), tl.float32)
-    for first in range(0, edge_count, CHUNK):
-        edge = first + tl.arange(0, CHUNK)
-        drafted = tl.load(edges.tokens + first_edge + edge, edge < edge_count, -1).to(tl.int32)
-        logq = tl.load(edges.logq + first_edge + edge, edge < edge_count, float("-inf"))
-        same = tokens[:, None] == drafted[None, :]
-        highest = tl.maximum(highest, tl.max(tl.where(same, logq[None, :], float("-inf")), 1))
-    return tl.exp(highest)
+    return tl.sum(votes, 1).to(tl.float32) / all_votes.to(tl.float32), tl.max(strongest, 1), tl.sum(uses, 1)

@@ -53,7 +53,7 @@ class TableRows(NamedTuple):
 
     keys: Tensor  # [E] int64, sorted, the last above every hash
     seen: Tensor  # [E] float32
-    tokens: Tensor  # [E, FOLLOWERS] int64
+    tokens: Tensor  # [E, FOLLOWERS] int32
     probs: Tensor  # [E, FOLLOWERS] float32
 
 
@@ -76,3 +76,7 @@ class Limits(NamedTuple):
     width: int  # the most children of a node
     beam: int  # the most nodes on one level
     max_depth: int
+
+    def cut(self, nodes: int) -> "Limits":
+        """Limits that give just the first `nodes` nodes of this tree, with less work."""
+        return Limits(min(self.budget, nodes), self.width, min(self.beam, nodes), min(self.max_depth, nodes))

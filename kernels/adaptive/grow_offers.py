@@ -78,7 +78,8 @@ def _collect(same, chances, first, count):
 
 
 @triton.jit(
-    do_not_specialize=["level", "levels", "depth", "states", "edge_count", "length", "table_size", "width"]
+    do_not_specialize=["level", "levels", "depth", "states", "edge_count", "length", "table_size", "width"],
+    do_not_specialize_on_alignment=["highest_ptr"],
 )
 def offer_children(
     offers_ptr,
@@ -87,6 +88,7 @@ def offer_children(
     trails,
     edges,
     picks_ptr,
+    highest_ptr,
     requests,
     table,
     scorer,
@@ -107,7 +109,7 @@ def offer_children(
     request = tl.program_id(1).to(tl.int64)
     beam = tl.num_programs(0)
     node = (request * levels + level) * beam + tl.program_id(0)
-    score = tl.load(nodes.score + node)
+    score = tl.where(level + tl.program_id(0) == 0, 0.0, tl.load(nodes.score + node))
     if score == float("-inf"):
         return
 
@@ -139,6 +141,7 @@ def offer_children(
     tl.store(trails.keys + trail * KEYS + order, keys)
     tl.store(matches_ptr + tl.arange(0, WINDOW), matches)
     tl.debug_barrier()  # Other warps read the matches back.
+    tl.store(nodes.score + node, score, level == 0)  # Nothing else writes the root's.
 
     column = tl.arange(0, COLUMNS)
     tokens, chances = _drafted(
@@ -151,27 +154,25 @@ def offer_children(
         follower = (
             _by_order(rows, (column - DRAFTED) // FOLLOWERS) * FOLLOWERS + (column - DRAFTED) % FOLLOWERS
         )
-        tokens += tl.load(table.tokens + follower, in_table, 0).to(tl.int32)
+        tokens += tl.load(table.tokens + follower, in_table, 0)
         chances += tl.load(table.probs + follower, in_table, 0.0)
         feature = tl.arange(0, FEATURES)
         seen = tl.load(table.seen + _by_order(rows, feature), feature < ORDERS, 0.0)
     tokens, offered = evidence_of.add_copies(tokens, chances > 0, text_ptr, length, matches)
 
-    # A token that several sources offer keeps its first place, and collects what each says of it.
+    # A token that several sources offer keeps its first column, and collects what each says of it.
     same = (tokens[:, None] == tokens[None, :]) & offered[None, :]
     valid = tl.min(tl.where(same, column[None, :], COLUMNS), 1) == column
-    share, strength, uses = evidence_of.text_evidence(
-        tokens, text_ptr, length if CONTEXT else 0, matches, matches_ptr
-    )
+    position = tl.load(requests.position + request)
+    searched = tl.minimum(length, position.to(tl.int32) + 1) if CONTEXT else 0  # The rest is padding.
+    share, strength, uses = evidence_of.text_evidence(tokens, text_ptr, searched, matches, matches_ptr)
     temperature = tl.load(requests.temperature + request)
     noise = tl.zeros((COLUMNS,), tl.float32)
     if NOISE is not None:
-        position = tl.load(requests.position + request) + level
-        noise = NOISE(tl.load(requests.seed + request), position, tokens) * temperature
-    lattice_size = depth * states * edge_count
+        noise = NOISE(tl.load(requests.seed + request), position + level, tokens) * temperature
     evidence = Evidence(
         _collect(same, chances, 0, DRAFTED),
-        evidence_of.highest_anywhere(tokens, edges, request * lattice_size, lattice_size),
+        tl.exp(tl.load(highest_ptr + request * vocab_size + tokens, tokens < vocab_size, float("-inf"))),
         share,
         _collect(same, chances, DRAFTED, FOLLOWERS),
         _collect(same, chances, DRAFTED + FOLLOWERS, FOLLOWERS),

@@ -1,7 +1,7 @@
 """Choosing the text that the adaptive tree searches in one round, in plain torch.
 
 A short request is searched whole. A long one gives its RECENT last tokens, and a passage around each of the
-earlier places that end most like it does. The tree's search then costs the same at any length.
+earlier positions that end most like it does. The tree's search then costs the same at any length.
 """
 
 import torch

@@ -129,7 +129,7 @@ def grow_tree(make: Maker) -> Arguments:
     edges = Edges(zeros(*lattice).long(), zeros(*lattice), zeros(*lattice).long())
     text = zeros(make.batch, WINDOW, dtype=torch.int64)
     requests = Requests(text, make.indices(shape.contexts), *_randomness(make))
-    table = TableRows(zeros(1).long(), zeros(1), zeros(1, FOLLOWERS).long(), zeros(1, FOLLOWERS))
+    table = TableRows(zeros(1).long(), zeros(1), zeros(1, FOLLOWERS).int(), zeros(1, FOLLOWERS))
     scorer = ScorerWeights(
         token=zeros(HIDDEN, TOKEN_FEATURES),
         token_bias=zeros(HIDDEN),

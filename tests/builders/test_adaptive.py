@@ -121,6 +121,17 @@ def test_the_triton_kernels_equal_the_compiled_search(
     assert_same_trees(tree, builder(*given, TORCH))
 
 
+@pytest.mark.parametrize("nodes", [0, 5])
+def test_fewer_nodes_are_the_first_of_the_whole_tree(nodes):
+    builder = make_builder("adaptive", 4, 40, None, random_head())
+    given = random_round(builder.width, 1, 0.7, (20,), 22)
+    whole = builder(*given, TORCH)
+    tree = replace(builder, head=builder.head.to(DEVICE))(*on(DEVICE, *given), triton_kernels(), nodes)
+    assert tree.max_depth == nodes
+    for field in ("tokens", "parent", "depth", "score"):
+        torch.testing.assert_close(getattr(tree, field).cpu(), getattr(whole, field)[:, : nodes + 1])
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_triton_kernels_pass_the_block_and_pad_a_tree_that_runs_out():
     builder = make_builder("adaptive", 1, 12, None, AdaptiveHead.unfitted(VOCAB))

@@ -18,7 +18,7 @@ from .noise import COMPILED_NOISES
 LATTICE_WIDTH = 64  # The noise can lift a token from far down.
 PAST_THE_BLOCK = 9  # levels that only the context and the table can fill
 
-Search = Callable[[Lattice, History], Tree]
+Search = Callable[..., Tree]  # of a lattice, a history and `limits`
 
 
 @dataclass(frozen=True)
@@ -45,24 +45,30 @@ class Adaptive:
         beam = min(self.budget, max(16, self.budget // 2))
         return Limits(self.budget, self.children, beam, self.max_depth)
 
-    def __call__(self, lattice: Lattice, history: History, kernels: Kernels) -> Tree:
-        """On a GPU the first call checks the kernels, so it can't be made while a graph is captured."""
+    def __call__(
+        self, lattice: Lattice, history: History, kernels: Kernels, nodes: int | None = None
+    ) -> Tree:
+        """The trees, or only their first `nodes` drafted nodes.
+
+        On a GPU the first call checks the kernels, so it can't be made while a graph is captured.
+        """
         form = lattice.logq.device, kernels.name
         if form not in self._searches:
             self._searches[form] = self._choose_search(*form)
         lattice = lattice.narrow(self.width)
         if self.head.adapter:
             lattice = self.head.adapter.adapt(lattice, history.anchor)
-        return self._searches[form](lattice, history)
+        limits = self.limits if nodes is None else self.limits.cut(nodes)
+        return self._searches[form](lattice, history, limits=limits)
 
     def _choose_search(self, device: torch.device, kernels: str) -> Search:
         if kernels == "triton":
             from .on_gpu import grow, kernels_work  # needs Triton
 
             if device.type != "cuda" or kernels_work(self.head, device):
-                return partial(grow, head=self.head, limits=self.limits)
+                return partial(grow, head=self.head)
         elif device.type == "cpu" and self.head.sources.noise in COMPILED_NOISES:
             from .search import HeadArrays, search  # slow to import
 
-            return partial(search, head=HeadArrays.of(self.head), limits=self.limits)
-        return partial(beam_search, head=self.head, limits=self.limits)
+            return partial(search, head=HeadArrays.of(self.head))
+        return partial(beam_search, head=self.head)

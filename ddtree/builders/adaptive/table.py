@@ -43,7 +43,7 @@ class NGramTable:
 
     keys: Tensor  # [E] int64
     seen: Tensor  # [E] float32: how many texts had the context
-    tokens: Tensor  # [E, FOLLOWERS] int64
+    tokens: Tensor  # [E, FOLLOWERS] int32
     probs: Tensor  # [E, FOLLOWERS] float32; 0 where there is no token
 
     def look_up(self, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,7 +128,7 @@ class NGramTable:
     def _closed(cls, keys: Tensor, seen: Tensor, tokens: Tensor, probs: Tensor) -> "NGramTable":
         rows = (0, 0, 0, 1)
         keys = F.pad(keys.long(), (0, 1), value=KEY_MASK + 1)
-        return cls(keys, F.pad(seen.float(), (0, 1)), F.pad(tokens, rows), F.pad(probs, rows))
+        return cls(keys, F.pad(seen.float(), (0, 1)), F.pad(tokens.int(), rows), F.pad(probs, rows))
 
     def pack(self) -> dict[str, Tensor]:
         """A compact form: absent followers are left out, and probabilities take a byte each."""
