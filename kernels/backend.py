@@ -3,26 +3,23 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .attention import attention_cpu, attention_ref, move_ref, rotary_ref
-from .deltanet import commit_ref, conv_ref, delta_ref
+from .attention import attention_cpu
+from .cases import CHECKED, Shape
 from .errors import KernelError
-from .experts import experts_ref
-from .pointwise import gate_ref, norm_ref, product_ref
-from .sampling import draw_ref, top_ref
+from .pointwise import product_ref
 from .selfcheck import TOLERANCE, WAY_OUT, Kernel, first_that_works
-from .tree import accept_ref, build_ref
 
 DELTANET_KERNELS = frozenset(
     {"tree_conv", "tree_delta", "chain_delta", "commit_tails", "commit_states", "gated_norm"}
 )
 EXPERT_KERNELS = frozenset({"route", "mix_experts"})
-FP8_CASE = "fp8_attention"  # the self-check's case for an FP8 cache
 
 
 @dataclass(frozen=True)
@@ -57,65 +54,37 @@ class Kernels:
         return {name: kernel for name, kernel in vars(self).items() if name not in ("name", "linear")}
 
 
-TORCH = Kernels(
-    name="torch",
-    tree_attention=attention_ref.tree_attention,
-    rotate_and_store=rotary_ref.rotate_and_store,
-    add_norm=norm_ref.add_norm,
-    gated_norm=norm_ref.gated_norm,
-    silu_gate=gate_ref.silu_gate,
-    gelu_gate=gate_ref.gelu_gate,
-    sigmoid_gate=gate_ref.sigmoid_gate,
-    tree_conv=conv_ref.tree_conv,
-    tree_delta=delta_ref.tree_delta,
-    chain_delta=delta_ref.chain_delta,
-    commit_tails=commit_ref.commit_tails,
-    commit_states=commit_ref.commit_states,
-    route=experts_ref.route,
-    mix_experts=experts_ref.mix_experts,
-    top_tokens=top_ref.top_tokens,
-    best_prefixes=build_ref.best_prefixes,
-    ancestor_mask=build_ref.ancestor_mask,
-    accept_walk=accept_ref.accept_walk,
-    move_kv=move_ref.move_kv,
-    draw_tokens=draw_ref.draw_tokens,
-)
+# Each kernel's Triton module. Its reference has the same name, in the module that ends in `_ref`.
+MODULES = {
+    "attention.attention": ["tree_attention"],
+    "attention.rotary": ["rotate_and_store"],
+    "attention.move": ["move_kv"],
+    "deltanet.conv": ["tree_conv"],
+    "deltanet.delta": ["tree_delta", "chain_delta"],
+    "deltanet.commit": ["commit_tails", "commit_states"],
+    "experts.experts": ["route", "mix_experts"],
+    "pointwise.norm": ["add_norm", "gated_norm"],
+    "pointwise.gate": ["silu_gate", "gelu_gate", "sigmoid_gate"],
+    "sampling.top": ["top_tokens"],
+    "sampling.draw": ["draw_tokens"],
+    "tree.build": ["best_prefixes", "ancestor_mask"],
+    "tree.accept": ["accept_walk"],
+}
+
+
+def _imported(suffix: str) -> dict[str, Kernel]:
+    modules = {name: f".{module}{suffix}" for module, names in MODULES.items() for name in names}
+    return {name: getattr(import_module(module, __package__), name) for name, module in modules.items()}
+
+
+TORCH = Kernels("torch", **_imported("_ref"))
 
 
 def triton_kernels() -> Kernels:
     """The Triton kernels, unchecked. Nothing imports Triton before this is called."""
     if find_spec("triton") is None:
         raise KernelError(f"The Triton kernels need the `triton` package, which is not installed. {WAY_OUT}")
-    from .attention import attention, move, rotary
-    from .deltanet import commit, conv, delta, delta_chain
-    from .experts import experts
-    from .pointwise import gate, norm
-    from .sampling import draw, top
-    from .tree import accept, build
-
-    return Kernels(
-        name="triton",
-        tree_attention=attention.tree_attention,
-        rotate_and_store=rotary.rotate_and_store,
-        add_norm=norm.add_norm,
-        gated_norm=norm.gated_norm,
-        silu_gate=gate.silu_gate,
-        gelu_gate=gate.gelu_gate,
-        sigmoid_gate=gate.sigmoid_gate,
-        tree_conv=conv.tree_conv,
-        tree_delta=delta.tree_delta,
-        chain_delta=delta_chain.chain_delta,
-        commit_tails=commit.commit_tails,
-        commit_states=commit.commit_states,
-        route=experts.route,
-        mix_experts=experts.mix_experts,
-        top_tokens=top.top_tokens,
-        best_prefixes=build.best_prefixes,
-        ancestor_mask=build.ancestor_mask,
-        accept_walk=accept.accept_walk,
-        move_kv=move.move_kv,
-        draw_tokens=draw.draw_tokens,
-    )
+    return Kernels("triton", **_imported(""))
 
 
 @cache
@@ -127,7 +96,11 @@ def simpler_kernels() -> dict[str, Kernel]:
 
 
 def checked(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype, unused: frozenset[str] = frozenset()
+    kernels: Kernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    unused: frozenset[str] = frozenset(),
+    models: tuple[Shape, ...] = (CHECKED,),
 ) -> Kernels:
     """`kernels`, with each one that fails the self-check replaced by one that works.
 
@@ -144,7 +117,9 @@ def checked(
         candidates = [kernel, simpler[name]] if name in simpler else [kernel]
         if name == "tree_attention" and (with_flash := flash.find(device)):
             candidates.insert(0, with_flash)
-        working[name] = first_that_works(name, candidates, getattr(TORCH, name), device, dtype, unused)
+        working[name] = first_that_works(
+            name, candidates, getattr(TORCH, name), device, dtype, unused, models
+        )
     return replace(kernels, **working)
 
 
@@ -185,13 +160,17 @@ def numba_kernels() -> Kernels:
 
 @cache
 def load_kernels(
-    name: str, device: torch.device, dtype: torch.dtype, unused: frozenset[str] = frozenset()
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    unused: frozenset[str] = frozenset(),
+    models: tuple[Shape, ...] = (CHECKED,),
 ) -> Kernels:
     """`name` is "torch", "triton", "numba", or "auto" for the fastest that can run.
 
     On a GPU the Triton kernels are first compared with the references, so call this outside graph capture.
     `unused` names the kernels, and the cases of the check, that the model never runs. They are not compiled,
-    and a fault in one costs nothing.
+    and a fault in one costs nothing. `models` are its sizes, once for each kind of attention layer.
     """
     if name not in ("auto", "torch", "triton", "numba"):
         raise KernelError(f'Unknown kernels {name!r}: choose "auto", "torch", "triton" or "numba".')
@@ -209,7 +188,7 @@ def load_kernels(
     if INTERPRETED and dtype == torch.bfloat16:
         raise KernelError(f"Triton's interpreter multiplies bfloat16 wrongly: use float32. {WAY_OUT}")
     if device.type == "cuda":
-        return checked(kernels, device, dtype, unused)
+        return checked(kernels, device, dtype, unused, models)
     if device.type != "cpu" or not INTERPRETED:
         raise KernelError(
             f"The Triton kernels can't run on {device}: they need a CUDA device, or a CPU with "

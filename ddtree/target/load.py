@@ -1,6 +1,7 @@
 """Loading a target through transformers."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,14 @@ from safetensors import SafetensorError
 
 from ..errors import DDTreeError
 from ..hub import CONFIG_FILES, locate
-from ..kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, FP8_CASE, load_kernels
+from ..kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
+from ..kernels.cases import Shape
 from ..kernels.errors import KernelError
 from ..prompts import load_tokenizer
 from .config import check_architecture, read_config, text_config, warn_of_ignored
 from .families import families
 from .model import Target
+from .pages import PAGE_SIZE
 from .quantised import loading_config, quantisation
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -54,7 +57,7 @@ def load_target(
     warn_of_ignored(name, folder, raw)
     config = text_config(folder)
     try:
-        backend = load_kernels(kernels, device, dtype, unused_kernels(config) | {FP8_CASE})
+        backend = load_kernels(kernels, device, dtype, unused_kernels(config), kernel_shapes(config))
     except KernelError as error:
         raise DDTreeError(str(error)) from error
     folder = locate(name)
@@ -85,6 +88,14 @@ def unused_kernels(config: Any) -> frozenset[str]:
     if not getattr(config, "num_experts", None):
         unused |= EXPERT_KERNELS
     return unused
+
+
+def kernel_shapes(config: Any) -> tuple[Shape, Shape]:
+    """What the kernels are checked on: the model's sizes, and those with a window, as a drafter may have."""
+    raw = config.to_dict()
+    softcap = raw.get("attn_logit_softcapping") or 0.0
+    model = replace(Shape.of(raw), page_size=PAGE_SIZE, softcap=softcap, sinks=config.model_type == "gpt_oss")
+    return model, replace(model, window=raw.get("sliding_window") or 270)
 
 
 def _from_pretrained(

@@ -1,8 +1,22 @@
 """The sizes at which a case is made."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+
+CONFIG_KEYS = dict(
+    vocab="vocab_size",
+    hidden="hidden_size",
+    mlp="intermediate_size",
+    heads="num_attention_heads",
+    kv_heads="num_key_value_heads",
+    dim="head_dim",
+    key_heads="linear_num_key_heads",
+    value_heads="linear_num_value_heads",
+    key_dim="linear_key_head_dim",
+    value_dim="linear_value_head_dim",
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,15 @@ class Shape:
     index: torch.dtype = torch.int64  # of contexts, tables, slots and counts
     # As in vLLM: requests differ in rows, layers lie apart, a state is stored [V, K] and a tail [W - 1, C].
     served: bool = False
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Shape":
+        """The sizes in a text config of transformers. Experts stay small: real ones take gigabytes."""
+        sizes = {name: config[key] for name, key in CONFIG_KEYS.items() if isinstance(config.get(key), int)}
+        sizes.setdefault("kv_heads", sizes["heads"])
+        sizes.setdefault("dim", sizes["hidden"] // sizes["heads"])
+        rotating = (config.get("rope_parameters") or {}).get("partial_rotary_factor", 1)
+        return cls(**sizes, rotary=int(sizes["dim"] * rotating))
 
     def with_nodes(self, size: int) -> "Shape":
         return replace(self, size=size, max_depth=min(self.max_depth, size - 1))

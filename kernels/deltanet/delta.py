@@ -13,6 +13,7 @@ from torch import Tensor
 from ..addressing import at, bundle, pitched, row_arguments, rows_of, views
 from ..launch import blocks, launch, padded, takes_wide_tiles
 from ..nodes import Nodes
+from .delta_chain import chain_delta as chain_delta  # beside `tree_delta`, as in the reference
 from .delta_terms import (
     decay_between,
     inverse_norm,

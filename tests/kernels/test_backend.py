@@ -6,15 +6,15 @@ import re
 import subprocess
 import sys
 import warnings
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 from functools import partial
 
 import pytest
 import torch
 
-from ddtree.kernels import backend
+from ddtree.kernels import backend, selfcheck
 from ddtree.kernels.backend import TORCH
-from ddtree.kernels.cases import CASES
+from ddtree.kernels.cases import CASES, CHECKED, Shape
 from ddtree.kernels.errors import KernelError
 from ddtree.kernels.selfcheck import difference, fault, first_that_works
 
@@ -84,6 +84,7 @@ def test_a_gpu_gets_checked_kernels(name, monkeypatch):
         gpu,
         torch.float16,
         frozenset(),
+        (CHECKED,),
     )
 
 
@@ -105,6 +106,81 @@ def test_the_check_catches_a_kernel_that_does_nothing(name):
         return zeros(reference(*copy.deepcopy(args)))
 
     assert "differs from its reference" in fault(name, idle, reference, CPU, torch.bfloat16)
+
+
+SERVED = Shape(served=True, index=torch.int32)
+
+
+def blind_to(slots):
+    def attention(q, k_cache, v_cache, nodes, *rest):
+        nodes = replace(nodes)
+        nodes.bias[nodes.context > slots.start, :, :, slots] = -torch.inf
+        return TORCH.tree_attention(q, k_cache, v_cache, nodes, *rest)
+
+    return attention
+
+
+def commit_then(change):
+    def commit(replay, states, *rest):
+        TORCH.commit_states(replay, states, *rest)
+        for state in states:
+            state.copy_(change(state))
+
+    return commit
+
+
+def move_last_step_first(cache, nodes, path, count):
+    for step in reversed(range(1, path.shape[1])):
+        only = torch.arange(path.shape[1]).repeat(len(path), 1)
+        only[:, step] = path[:, step]
+        TORCH.move_kv(cache, nodes, only, count)
+
+
+def draw_with_low_logprobs(*given):
+    tokens, logprobs = TORCH.draw_tokens(*given)
+    return tokens, logprobs - 0.2
+
+
+SUBTLE_FAULTS = {
+    "one lost slot": ("tree_attention", blind_to(slice(128, 129))),
+    "nothing past 512": ("tree_attention", blind_to(slice(512, None))),
+    "scale": ("tree_attention", lambda *given: TORCH.tree_attention(*given[:4], given[4] * 1.03, *given[5:])),
+    "a rounded state": ("commit_states", commit_then(torch.Tensor.bfloat16)),
+    "a leaking state": ("commit_states", commit_then(lambda state: state * 0.975)),
+    "order of moves": ("move_kv", move_last_step_first),
+    "log-probabilities": ("draw_tokens", draw_with_low_logprobs),
+}
+
+
+@pytest.mark.parametrize("model", [Shape(), SERVED], ids=["engine", "served"])
+@pytest.mark.parametrize("subtle", SUBTLE_FAULTS)
+def test_the_check_catches_subtle_faults(subtle, model):
+    name, kernel = SUBTLE_FAULTS[subtle]
+    assert "differs" in fault(name, kernel, getattr(TORCH, name), CPU, torch.bfloat16, models=[model])
+
+
+def test_the_check_runs_every_kind_of_attention_layer_that_the_model_has():
+    def wrong_in_a_window(q, k_cache, v_cache, nodes, *rest):
+        return TORCH.tree_attention(q, k_cache, v_cache, replace(nodes, window=0), *rest)
+
+    check = partial(fault, "tree_attention", wrong_in_a_window, TORCH.tree_attention, CPU, torch.float32)
+    assert check(models=[SERVED]) is None
+    assert "differs" in check(models=[SERVED, replace(SERVED, window=1024)])
+
+
+def test_the_check_catches_lengths_that_a_graph_would_freeze(monkeypatch):
+    def captured(call, device):
+        result = call()
+        return lambda: result
+
+    monkeypatch.setattr(selfcheck, "captured", captured)
+    assert "long_attention" in fault("tree_attention", *[TORCH.tree_attention] * 2, CPU, torch.float32)
+
+
+def test_a_config_gives_the_sizes_to_check():
+    config = dict(hidden_size=96, num_attention_heads=3, rope_parameters=dict(partial_rotary_factor=0.25))
+    expected = Shape(hidden=96, heads=3, kv_heads=3, dim=32, rotary=8, value_heads=6)
+    assert Shape.of(config | dict(head_dim=None, linear_num_value_heads=6)) == expected
 
 
 def crash(*args):

@@ -18,9 +18,9 @@ def faulty(monkeypatch):
         def attention(q, k_cache, *rest, **named):
             return backend.TORCH.tree_attention(q, k_cache, *rest, **named).add_(fails(k_cache))
 
-        def load(name, device, dtype, unused):
+        def load(name, device, dtype, unused, models):
             unused |= backend.TORCH.by_name().keys() - {"tree_attention"}  # Checking the others takes long.
-            return backend.checked(kernels, device, dtype, unused)
+            return backend.checked(kernels, device, dtype, unused, models)
 
         wrapped = {
             name: lambda *a, run=run, **k: run(*a, **k) for name, run in backend.TORCH.by_name().items()

@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
-from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -76,8 +75,7 @@ class TreeSpeculator(BlockSpeculator):
 
     def load_model(self, target_model: nn.Module) -> None:
         """The kernels come first, now that the target's layers show which of them are used."""
-        attentions = get_layers_from_vllm_config(self.vllm_config, Attention)
-        unused = unused_by(self.vllm_config, attentions.values())
+        unused = unused_by(self.vllm_config)
         self.kernels = load_server_kernels(self.vllm_config, self.device, unused)
         self.stand_ins = stand_ins(self.kernels, unused)
         self.serving = Serving(

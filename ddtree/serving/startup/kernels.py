@@ -1,16 +1,18 @@
 """The kernels that a server uses: checking only those, and whether a torch reference can stand in."""
 
-from collections.abc import Collection
+from dataclasses import replace
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
 
 from ddtree.errors import DDTreeError
-from ddtree.kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, FP8_CASE, Kernels, load_kernels
+from ddtree.kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, Kernels, load_kernels
+from ddtree.kernels.cases import Shape
 
 from .. import WAY_BACK
 from ..verifying.attention import FP8_DTYPES
+from ..verifying.deltanet import TreeDeltaNet
 
 # vLLM does this work with its own kernels.
 LEFT_TO_VLLM = EXPERT_KERNELS | {
@@ -22,29 +24,49 @@ LEFT_TO_VLLM = EXPERT_KERNELS | {
     "sigmoid_gate",
     "chain_attention",
     "chain_delta",
+    "conv_of_a_prefill",
     "draw_tokens",
 }
 MOST_REFERENCE_BYTES = 4 * 2**30
 
 
-def unused_by(config: VllmConfig, attentions: Collection[Attention]) -> frozenset[str]:
+def unused_by(config: VllmConfig) -> frozenset[str]:
     """The kernels and the cases of the self-check that this target never runs."""
-    unused = set(LEFT_TO_VLLM)
-    if not config.model_config.is_hybrid:
-        unused |= DELTANET_KERNELS
-    if not any(layer.kv_cache_dtype in FP8_DTYPES for layer in attentions):
-        unused.add(FP8_CASE)
-    # A backend that lacks these attributes is refused later, by name.
-    caps = any(getattr(layer.impl, "logits_soft_cap", None) for layer in attentions)
-    sinks = any(getattr(layer.impl, "sinks", None) is not None for layer in attentions)
-    if not (caps or sinks):
-        unused.add("capped_attention_with_sinks")
-    return frozenset(unused)
+    return LEFT_TO_VLLM if config.model_config.is_hybrid else LEFT_TO_VLLM | DELTANET_KERNELS
+
+
+def served_shapes(config: VllmConfig) -> tuple[Shape, ...]:
+    """The target's sizes on this rank, once for each kind of attention layer."""
+    model = Shape.of(config.model_config.hf_text_config.to_dict())
+    model = replace(model, served=True, index=torch.int32, page_size=config.cache_config.block_size)
+    for layer in get_layers_from_vllm_config(config, TreeDeltaNet).values():
+        model = replace(
+            model,
+            key_heads=layer.num_k_heads // layer.tp_size,
+            value_heads=layer.num_v_heads // layer.tp_size,
+            state=layer.get_state_dtype()[1],
+        )
+    shapes = [
+        replace(
+            model,
+            heads=layer.num_heads,
+            kv_heads=layer.num_kv_heads,
+            dim=layer.head_size,
+            window=layer.sliding_window or 0,
+            # A backend that lacks these attributes is refused later, by name.
+            softcap=getattr(layer.impl, "logits_soft_cap", None) or 0.0,
+            sinks=getattr(layer.impl, "sinks", None) is not None,
+            fp8=FP8_DTYPES.get(layer.kv_cache_dtype),
+            rounds_q=layer.query_quant is not None,
+        )
+        for layer in get_layers_from_vllm_config(config, Attention).values()
+    ]
+    return tuple(dict.fromkeys(shapes)) or (model,)
 
 
 def load_server_kernels(config: VllmConfig, device: torch.device, unused: frozenset[str]) -> Kernels:
     name = config.speculative_config.speculator_options["kernels"]
-    return load_kernels(name, device, config.model_config.dtype, unused)
+    return load_kernels(name, device, config.model_config.dtype, unused, served_shapes(config))
 
 
 def reference_bytes(config: VllmConfig) -> int:
