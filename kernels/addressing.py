@@ -6,21 +6,14 @@ Each function for the device stands beside the one that prepares its arguments o
 
 from collections import namedtuple
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .layered import Layered, addresses
+from .layered import Layered, View, addresses
 from .nodes import Nodes
-
-
-class View(NamedTuple):
-    """A tensor with any strides, as one argument of a kernel."""
-
-    ptr: Tensor
-    strides: tuple[int, ...]
 
 
 def views(**tensors: Tensor | None) -> dict[str, View | None]:
@@ -44,7 +37,7 @@ def layer_views(**tensors: Layered) -> dict[str, Any]:
 def at_layer(x, layer, index):
     """`at` in one layer of `layered.Addresses`."""
     units = layer if x.table is None else tl.load(x.table + layer)
-    return at(x, index, units.to(tl.int64) * x.unit)
+    return at(x.first, index, units.to(tl.int64) * x.unit)
 
 
 def bundle(**fields: Any) -> Any:

@@ -11,11 +11,20 @@ from torch import Tensor
 from .errors import KernelError
 
 
-class Addresses(NamedTuple):
-    """Layer i starts table[i] * unit elements after the first, or i * unit where there is no table."""
+class View(NamedTuple):
+    """A tensor with any strides, as one argument of a kernel.
 
-    ptr: Tensor  # the first layer
+    Nothing may follow the strides: Triton 3.6 would then forget those that are 1.
+    """
+
+    ptr: Tensor
     strides: tuple[int, ...]
+
+
+class Addresses(NamedTuple):
+    """Layer i starts table[i] * unit elements after `first`, or i * unit where there is no table."""
+
+    first: View
     table: Tensor | None
     unit: int
 
@@ -37,7 +46,7 @@ class Scattered:
         # Triton notices an integer argument that 16 divides, and can then keep its loads wide.
         unit = math.gcd(16, *offsets)
         table = torch.tensor([offset // unit for offset in offsets], device=first.device)
-        self.addresses = Addresses(first, first.stride(), table, unit)
+        self.addresses = Addresses(View(first, first.stride()), table, unit)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.layers)
@@ -52,7 +61,7 @@ Layered = Tensor | Scattered
 def addresses(layered: Layered) -> Addresses:
     if isinstance(layered, Scattered):
         return layered.addresses
-    return Addresses(layered[0], layered.stride()[1:], None, layered.stride(0))
+    return Addresses(View(layered[0], layered.stride()[1:]), None, layered.stride(0))
 
 
 def stacks(layered: Layered) -> list[Tensor]:

@@ -76,8 +76,8 @@ def _find_work(context_ptr, starts_ptr, size, batch, wave, most_splits, form):
 
 
 @triton.jit
-def _scan(softmax, queries, cache, tree, start, end, form, KEYS: tl.constexpr):
-    """Fold slots [start, end) into the softmax. They are the context's, or with a `tree` its nodes'.
+def _scan(softmax, queries, cache, tree, start, end, form, OF_NODES: tl.constexpr):
+    """Fold slots [start, end) into the softmax. They are the context's, or with OF_NODES the tree's.
 
     A slot is its own position, unless `depth_ptr` gives the depth of the node in it. Row r sees a node's
     slot if visible[mask_row[r] + slot], or without `visible_ptr` if it isn't ahead.
@@ -85,6 +85,8 @@ def _scan(softmax, queries, cache, tree, start, end, form, KEYS: tl.constexpr):
     acc, peak, mass = softmax
     q, scale, position = queries
     k, v_ptr, in_page, table_ptr, table_stride, request = cache
+    visible_ptr, mask_row, depth_ptr, root = tree
+    KEYS: tl.constexpr = form.NODE_KEYS if OF_NODES else form.KEYS
     in_head = tl.arange(0, form.COLUMNS) < form.DIM
     for first in range(start, end, KEYS):
         slot = first + tl.arange(0, KEYS)
@@ -99,8 +101,7 @@ def _scan(softmax, queries, cache, tree, start, end, form, KEYS: tl.constexpr):
 
         seen = real[None, :]
         key_position = slot
-        if tree is not None:
-            visible_ptr, mask_row, depth_ptr, root = tree
+        if OF_NODES:
             if depth_ptr is not None:
                 key_position = root + tl.load(depth_ptr + (slot - root), real, 0).to(tl.int32)
             if visible_ptr is None:
@@ -218,9 +219,9 @@ def attend(
     mask_row = (request.to(tl.int32) * visible_pitch + node) * visible_pitch - root
     tree = (visible_ptr, mask_row, depth_ptr, root)
     softmax = (acc, peak, mass)
-    softmax = _scan(softmax, queries, cache, tree, tl.maximum(start, root), end, form, form.NODE_KEYS)
+    softmax = _scan(softmax, queries, cache, tree, tl.maximum(start, root), end, form, OF_NODES=True)
     if context_part is None:
-        softmax = _scan(softmax, queries, cache, None, start, tl.minimum(end, root), form, form.KEYS)
+        softmax = _scan(softmax, queries, cache, tree, start, tl.minimum(end, root), form, OF_NODES=False)
     acc, peak, mass = softmax
 
     # These are the same rows in a form that the compiler can't reuse. Held through the loops, they spill.

@@ -36,7 +36,7 @@ def _move(cache, context_ptr, path_ptr, count_ptr, longest, table_ptr, table_str
 def move_kv(cache: Layered, nodes: Nodes, path: Tensor, count: Tensor) -> None:
     """The reference's move, in place, for paths that rise over their first count[b] entries."""
     layers = addresses(cache)
-    _, heads, _, dim = layers.ptr.shape
+    _, heads, _, dim = layers.first.ptr.shape
     columns = min(padded(dim), 128)
     launch(
         _move,
@@ -47,6 +47,6 @@ def move_kv(cache: Layered, nodes: Nodes, path: Tensor, count: Tensor) -> None:
         count_ptr=count.contiguous(),
         longest=path.shape[1],
         **paging(nodes),
-        form=bundle(PAGE=page_size(layers.ptr, nodes), HEADS=heads, DIM=dim, COLUMNS=columns),
+        form=bundle(PAGE=page_size(layers.first.ptr, nodes), HEADS=heads, DIM=dim, COLUMNS=columns),
         num_stages=1,
     )

@@ -69,7 +69,7 @@ def commit_tails(
     raw: Tensor, tails: Layered, slots: Layered, nodes: Nodes, path: Tensor, count: Tensor
 ) -> None:
     """tail = the last W - 1 of (tail, the path's rows of raw), in place, in every layer."""
-    _, width, kept = addresses(tails).ptr.shape
+    _, width, kept = addresses(tails).first.ptr.shape
     launch(
         _shift_tails,
         (blocks(width, CHANNELS.value), len(tails), len(path)),
@@ -84,7 +84,7 @@ def commit_states(
 ) -> None:
     """S = alpha S, then S += beta k (v - Sᵀk)ᵀ, along the first count[b] nodes of each path."""
     _, k, v = replay.heads()
-    _, heads, key_dim, value_dim = addresses(states).ptr.shape
+    _, heads, key_dim, value_dim = addresses(states).first.ptr.shape
     values = step_columns(key_dim, value_dim)
     launch(
         _advance_states,
