@@ -6,6 +6,7 @@ and log-sum-exp, and adds the nodes. As in vLLM, a request's pages must be finit
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -44,40 +45,18 @@ class FlashAttention:
         out: Tensor | None = None,
         q_scale: Tensor | None = None,
     ) -> Tensor:
-        part = None
-        rows = q.flatten(0, -3)
+        ours = partial(
+            attention.tree_attention, q, k_cache, v_cache, nodes, scale, softcap, sinks, kv_scales, out
+        )
+        q = q.flatten(0, -3)
         # Version 3 multiplies in FP8, so it reads such a cache only where q may be rounded too.
         fp8_scales = (q_scale, *kv_scales) if kv_scales and q_scale is not None else ()
         is_plain = k_cache.dtype == q.dtype and not kv_scales
         is_readable = is_plain or (k_cache.dtype == FP8 and self.version == 3 and bool(fp8_scales))
-        if is_readable and self.takes(rows, k_cache, v_cache, nodes):
-            part = self.context_part(rows, k_cache, v_cache, nodes, scale, softcap, fp8_scales)
-        return attention.tree_attention(
-            q, k_cache, v_cache, nodes, scale, softcap, sinks, kv_scales, out, context_part=part
-        )
+        if not is_readable or not self.takes(q, k_cache, v_cache, nodes):
+            return ours()
 
-    def takes(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes) -> bool:
-        """Whether it can read this pass's context. It can't with a window, since its own count slots."""
-        if nodes.window or not nodes.max_context or q.shape[-1] > 256 or q.itemsize != 2:
-            return False
-        if not all(_aligned(tensor) for tensor in (q, k_cache, v_cache)):
-            return False
-        return self.version == 3 or (nodes.size >= VERSION_2_LEAST_NODES and k_cache.shape[2] % 16 == 0)
-
-    def context_part(
-        self,
-        q: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor,
-        nodes: Nodes,
-        scale: float,
-        softcap: float,
-        fp8_scales: tuple[Tensor, ...],
-    ) -> attention.ContextPart:
-        """The context's part for q [R, H, D]. `fp8_scales` are those of q, K and V, or none.
-
-        Every length is read on the device, and none is kept between calls, so a graph can replay this.
-        """
+        # Every length is read on the device, and none is kept between calls, so a graph can replay this.
         table = nodes.requests if nodes.table is None else nodes.table
         starts = nodes.starts
         if starts is None:
@@ -93,7 +72,7 @@ class FlashAttention:
             q = scaled.clamp_(torch.finfo(FP8).min, torch.finfo(FP8).max).to(FP8).flatten(1, 2)
             for name, factor in zip("qkv", fp8_scales, strict=True):
                 descales[f"{name}_descale"] = factor.float().view(-1).expand(len(lengths), kv_heads)
-        out, log_sum = self.varlen(
+        context_out, log_sum = self.varlen(
             q=q,
             k=k_cache.transpose(1, 2),
             v=v_cache.transpose(1, 2),
@@ -110,7 +89,15 @@ class FlashAttention:
             fa_version=self.version,
             **descales,
         )
-        return attention.ContextPart(out, log_sum)
+        return ours(context_part=attention.ContextPart(context_out, log_sum))
+
+    def takes(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes) -> bool:
+        """Whether it can read this pass's context. It can't with a window, since its own count slots."""
+        if nodes.window or not nodes.max_context or q.shape[-1] > 256 or q.itemsize != 2:
+            return False
+        if not all(_aligned(tensor) for tensor in (q, k_cache, v_cache)):
+            return False
+        return self.version == 3 or (nodes.size >= VERSION_2_LEAST_NODES and k_cache.shape[2] % 16 == 0)
 
 
 def find(device: torch.device) -> FlashAttention | None:

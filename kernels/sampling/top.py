@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..addressing import at, bundle, views
 from ..launch import blocks, launch, padded
 
-GROUP_COLUMNS = 512
+COLUMNS = tl.constexpr(512)  # of a group
 LAST_COLUMN = tl.constexpr(0x7FFFFFFF)
 NO_OFFER = tl.constexpr(-(1 << 63) + 1)
 LOWEST = tl.constexpr(-3e38)  # Finite, so that a group of -inf alone has mass 0 and not NaN.
@@ -38,70 +39,49 @@ def _logit_of(offer):
 
 
 @triton.jit
-def _scaled(logit, MULTIPLIER: tl.constexpr, SOFTCAP: tl.constexpr):
-    logit *= MULTIPLIER
-    if SOFTCAP > 0:  # tanh(x) is 2 sigmoid(2 x) - 1.
-        logit = SOFTCAP * (2 * tl.sigmoid(logit * (2 / SOFTCAP)) - 1)
+def _scaled(logit, rows):
+    logit *= rows.MULTIPLIER
+    if rows.SOFTCAP > 0:  # tanh(x) is 2 sigmoid(2 x) - 1.
+        logit = rows.SOFTCAP * (2 * tl.sigmoid(logit * (2 / rows.SOFTCAP)) - 1)
     return logit
 
 
-@triton.jit(do_not_specialize=["groups"])
-def _sum_groups(
-    logits_ptr,
-    row_stride,
-    best_ptr,
-    peak_ptr,
-    mass_ptr,
-    moment_ptr,
-    groups,
-    VOCAB: tl.constexpr,
-    MULTIPLIER: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
+@triton.jit
+def _load_group(rows, row, group):
+    """A group's logits in float32, their columns, and which of those the vocabulary has."""
+    column = group * COLUMNS + tl.arange(0, COLUMNS)
+    real = column < rows.VOCAB
+    return tl.load(at(rows.logits, (row, column)), real, 0.0).to(tl.float32), column, real
+
+
+@triton.jit
+def _sum_groups(rows, sums):
     """Four numbers for each group, all [rows, groups]: its best offer, and three of its scaled logits z.
 
     The peak is the highest z, the mass sums exp(z - peak), and the moment sums (z - peak) exp(z - peak).
     """
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1)
-    column = group * COLUMNS + tl.arange(0, COLUMNS)
-    real = column < VOCAB
-    logit = tl.load(logits_ptr + row * row_stride + column, real, 0.0).to(tl.float32)
-    scaled = tl.where(real, _scaled(logit, MULTIPLIER, SOFTCAP), float("-inf"))
+    logit, column, real = _load_group(rows, row, group)
+    scaled = tl.where(real, _scaled(logit, rows), float("-inf"))
     peak = tl.maximum(tl.max(scaled), LOWEST)
-    tl.store(best_ptr + row * groups + group, tl.max(_offers(logit, column, real)))
-    tl.store(peak_ptr + row * groups + group, peak)
+    tl.store(sums.best + row * sums.GROUPS + group, tl.max(_offers(logit, column, real)))
+    tl.store(sums.peak + row * sums.GROUPS + group, peak)
     weight = tl.exp(scaled - peak)
-    tl.store(mass_ptr + row * groups + group, tl.sum(weight))
-    tl.store(moment_ptr + row * groups + group, tl.sum(weight * tl.where(weight > 0, scaled - peak, 0.0)))
+    tl.store(sums.mass + row * sums.GROUPS + group, tl.sum(weight))
+    tl.store(
+        sums.moment + row * sums.GROUPS + group, tl.sum(weight * tl.where(weight > 0, scaled - peak, 0.0))
+    )
 
 
-@triton.jit(do_not_specialize=["groups", "width"])
-def _pick(
-    logits_ptr,
-    row_stride,
-    best_ptr,
-    peak_ptr,
-    mass_ptr,
-    moment_ptr,
-    offsets_ptr,
-    logq_ptr,
-    tokens_ptr,
-    entropy_ptr,
-    groups,
-    width,
-    VOCAB: tl.constexpr,
-    MULTIPLIER: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    GROUPS: tl.constexpr,
-):
+@triton.jit(do_not_specialize=["width"])
+def _pick(rows, sums, offsets_ptr, logq_ptr, tokens_ptr, entropy_ptr, width, GROUPS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     group = tl.arange(0, GROUPS)
-    peaks = tl.load(peak_ptr + row * groups + group, group < groups, LOWEST)
-    masses = tl.load(mass_ptr + row * groups + group, group < groups, 0.0)
-    moments = tl.load(moment_ptr + row * groups + group, group < groups, 0.0)
+    real_group = group < sums.GROUPS
+    peaks = tl.load(sums.peak + row * sums.GROUPS + group, real_group, LOWEST)
+    masses = tl.load(sums.mass + row * sums.GROUPS + group, real_group, 0.0)
+    moments = tl.load(sums.moment + row * sums.GROUPS + group, real_group, 0.0)
     peak = tl.max(peaks)
     shrink = tl.exp(peaks - peak)
     mass = tl.sum(shrink * masses)
@@ -110,17 +90,16 @@ def _pick(
     entropy = log_sum - moment / mass
     tl.store(entropy_ptr + row, tl.where(entropy > 0, entropy, 0.0))
 
-    offers = tl.load(best_ptr + row * groups + group, group < groups, NO_OFFER)
+    offers = tl.load(sums.best + row * sums.GROUPS + group, real_group, NO_OFFER)
     for rank in range(width):
         best = tl.max(offers)
         token = (best & LAST_COLUMN).to(tl.int32) ^ LAST_COLUMN
         winner = token // COLUMNS
-        column = winner * COLUMNS + tl.arange(0, COLUMNS)
-        logit = tl.load(logits_ptr + row * row_stride + column, column < VOCAB, 0.0).to(tl.float32)
-        rivals = _offers(logit, column, column < VOCAB)
+        logit, column, real = _load_group(rows, row, winner)
+        rivals = _offers(logit, column, real)
         offers = tl.where(group == winner, tl.max(tl.where(rivals < best, rivals, NO_OFFER)), offers)
 
-        logq = _scaled(_logit_of(best), MULTIPLIER, SOFTCAP) - peak - log_sum
+        logq = _scaled(_logit_of(best), rows) - peak - log_sum
         logq = tl.where(logq == logq, tl.minimum(logq, 0.0), float("-inf"))
         tl.store(logq_ptr + row * width + rank, logq)
         if offsets_ptr is not None:
@@ -133,37 +112,28 @@ def top_tokens(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The reference's log-probabilities, tokens and entropy. Ties go to the lower column."""
     vocab_size = logits.shape[-1]
-    rows = logits.reshape(-1, vocab_size)
-    if rows.stride(1) != 1:
-        rows = rows.contiguous()
-    groups = blocks(vocab_size, GROUP_COLUMNS)
-    shared = {
-        "logits_ptr": rows,
-        "row_stride": rows.stride(0),
-        "best_ptr": rows.new_empty(len(rows), groups, dtype=torch.int64),
-        "peak_ptr": rows.new_empty(len(rows), groups, dtype=torch.float32),
-        "mass_ptr": rows.new_empty(len(rows), groups, dtype=torch.float32),
-        "moment_ptr": rows.new_empty(len(rows), groups, dtype=torch.float32),
-        "groups": groups,
-        "VOCAB": vocab_size,
-        "MULTIPLIER": float(multiplier),
-        "SOFTCAP": float(softcap),
-        "COLUMNS": GROUP_COLUMNS,
-        "num_warps": 1,  # The reductions then need no shared memory and no barrier.
-    }
-    logq = rows.new_empty(*logits.shape[:-1], width, dtype=torch.float32)
-    tokens = rows.new_empty(logq.shape, dtype=torch.int64)
-    entropy = rows.new_empty(logits.shape[:-1], dtype=torch.float32)
-    launch(_sum_groups, (len(rows), groups), **shared)
+    flat = logits.reshape(-1, vocab_size)
+    rows = bundle(
+        **views(logits=flat), VOCAB=vocab_size, MULTIPLIER=float(multiplier), SOFTCAP=float(softcap)
+    )
+    grid = (len(flat), blocks(vocab_size, COLUMNS.value))
+    floats = {name: flat.new_empty(grid, dtype=torch.float32) for name in ("peak", "mass", "moment")}
+    sums = bundle(best=flat.new_empty(grid, dtype=torch.int64), **floats, GROUPS=grid[1])
+    logq = flat.new_empty(*logits.shape[:-1], width, dtype=torch.float32)
+    tokens = flat.new_empty(logq.shape, dtype=torch.int64)
+    entropy = flat.new_empty(logits.shape[:-1], dtype=torch.float32)
+    launch(_sum_groups, grid, rows, sums, num_warps=1)  # One warp's reductions need no barrier.
     launch(
         _pick,
-        (len(rows),),
+        grid[:1],
+        rows=rows,
+        sums=sums,
         offsets_ptr=None if offsets is None else offsets.contiguous(),
         logq_ptr=logq,
         tokens_ptr=tokens,
         entropy_ptr=entropy,
         width=width,
-        GROUPS=padded(groups, 32),
-        **shared,
+        GROUPS=padded(grid[1], 32),
+        num_warps=1,
     )
     return logq, tokens, entropy

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..addressing import bundle
 from ..errors import KernelError
 from ..launch import blocks, launch, padded
 
@@ -38,25 +39,10 @@ def _offer(logq_ptr, sizes, cost, level, state, node, after, EDGES: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["budget", "levels", "states", "width"])
-def _search(
-    tokens_ptr,
-    logq_ptr,
-    next_state_ptr,
-    anchor_ptr,
-    out_tokens_ptr,
-    out_parent_ptr,
-    out_depth_ptr,
-    out_score_ptr,
-    budget,
-    levels,
-    states,
-    width,
-    NODES: tl.constexpr,
-    EDGES: tl.constexpr,
-):
+def _search(edges, anchor_ptr, out, budget, levels, states, width, NODES: tl.constexpr, EDGES: tl.constexpr):
     request = tl.program_id(0).to(tl.int64)
     lattice = request * levels * states * width
-    logq_ptr += lattice
+    logq_ptr = edges.logq + lattice
     sizes = (levels, states, width)
     node = tl.arange(0, NODES).to(tl.int64)
     zero = tl.full((), 0, tl.int64)
@@ -72,9 +58,7 @@ def _search(
         # One reduction fetches both the parent's cost and its state.
         cost_and_state = tl.sum(tl.where(node == parent, origin >> 32 << 32 | state, 0))
         parent_state = cost_and_state & 0x7FFFFFFF
-        reached = tl.load(next_state_ptr + lattice + (level * states + parent_state) * width + edge).to(
-            tl.int64
-        )
+        reached = tl.load(edges.next + lattice + (level * states + parent_state) * width + edge).to(tl.int64)
         sibling = _offer(logq_ptr, sizes, _cost_of(cost_and_state), level, parent_state, parent, best, EDGES)
         child = _offer(logq_ptr, sizes, _cost_of(best), level + 1, reached, count, -1, EDGES)
         origin = tl.where(node == count, best, origin)
@@ -88,13 +72,13 @@ def _search(
     node_parent = origin >> 12 & 1023
     state_above = tl.gather(state, node_parent.to(tl.int32) % NODES, 0)
     node_edge = (node_level * states + state_above) * width + (origin & 4095)
-    token = tl.load(tokens_ptr + lattice + node_edge, drafted, 0)
+    token = tl.load(edges.tokens + lattice + node_edge, drafted, 0)
     out_index = request * (budget + 1) + node
     in_tree = node <= budget
-    tl.store(out_tokens_ptr + out_index, tl.where(node == 0, tl.load(anchor_ptr + request), token), in_tree)
-    tl.store(out_parent_ptr + out_index, tl.where(drafted, node_parent, -1), in_tree)
-    tl.store(out_depth_ptr + out_index, tl.where(drafted, node_level + 1, 0), in_tree)
-    tl.store(out_score_ptr + out_index, 0.0 - _cost_of(origin), in_tree)
+    tl.store(out.tokens + out_index, tl.where(node == 0, tl.load(anchor_ptr + request), token), in_tree)
+    tl.store(out.parent + out_index, tl.where(drafted, node_parent, -1), in_tree)
+    tl.store(out.depth + out_index, tl.where(drafted, node_level + 1, 0), in_tree)
+    tl.store(out.score + out_index, 0.0 - _cost_of(origin), in_tree)
 
 
 @triton.jit(do_not_specialize=["size", "max_depth"])
@@ -128,14 +112,11 @@ def best_prefixes(
     launch(
         _search,
         (batch,),
-        tokens_ptr=tokens.contiguous(),
-        logq_ptr=logq.float().contiguous(),
-        next_state_ptr=next_state.contiguous(),
+        edges=bundle(
+            tokens=tokens.contiguous(), logq=logq.float().contiguous(), next=next_state.contiguous()
+        ),
         anchor_ptr=anchor.contiguous(),
-        out_tokens_ptr=token,
-        out_parent_ptr=parent,
-        out_depth_ptr=depth,
-        out_score_ptr=score,
+        out=bundle(tokens=token, parent=parent, depth=depth, score=score),
         budget=budget,
         levels=levels,
         states=states,
