@@ -57,7 +57,7 @@ class StepCosts:
     def _between(self, size: int, requests: int) -> float:
         """On the line through the nearest timed sizes. A plain step has no drafter, and is only a floor."""
         timed = sorted(self.seconds.keys() - {0})
-        above = min(max(np.searchsorted(timed, size), 1), len(timed) - 1)
+        above = min(max(int(np.searchsorted(timed, size)), 1), len(timed) - 1)
         small, large = timed[above - 1], timed[above]
         slope = (self._timed(large, requests) - self._timed(small, requests)) / max(large - small, 1)
         return max(self._timed(small, requests) + slope * (size - small), self._timed(0, requests))

@@ -25,7 +25,7 @@ class Sharing:
         self.trees = trees
         self.room = room
         self.starts = starts
-        self.requests = np.count_nonzero(room)
+        self.requests = int(np.count_nonzero(room))
         self.counts = even_split(room, self.requests * size)  # the host's stand-in for the true ones
         self.nodes = int(self.counts.sum())
         # vLLM cuts more logits than this into chunks, at bounds that the host must know.
