@@ -22,12 +22,16 @@ def models(tmp_path_factory):
 def logged(monkeypatch):
     """The lines that the plugin logs in this process."""
     lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
+    handle = logging.Logger.handle
+
+    def watched(logger, record):  # vLLM takes a handler of ours off again when its first engine starts.
+        if logger.name.startswith("vllm.ddtree"):
+            lines.append(record.getMessage())
+        handle(logger, record)
+
+    monkeypatch.setattr(logging.Logger, "handle", watched)
     for name, logger in logging.root.manager.loggerDict.items():
         if name.startswith("vllm.ddtree"):  # A command line that ran earlier has had Hydra disable them.
             monkeypatch.setattr(logger, "disabled", False, raising=False)
-    plugin = logging.getLogger("vllm.ddtree")
-    monkeypatch.setattr(plugin, "handlers", [handler])
-    plugin.setLevel(logging.INFO)
+    logging.getLogger("vllm.ddtree").setLevel(logging.INFO)
     return lines

@@ -9,6 +9,7 @@ from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.scorer import Scorer
 from ddtree.builders.adaptive.table import ORDERS, NGramTable
+from ddtree.serving.scheduling.sizing import Ladder
 from tests import tiny
 from tests.serving.cpu.syncs import watch
 from tests.serving.harness import greedy, prompt
@@ -60,6 +61,20 @@ def test_candidates_are_ranked_with_the_samplers_noise(served):
     """At this temperature the noise mostly picks the token, and a blind tree hits in one round of ten."""
     accepted = depths(served, prompt(3), greedy(16, temperature=2.0, seed=3))
     assert accepted.count(0) <= len(accepted) / 2
+
+
+def test_no_more_nodes_are_built_than_a_step_of_that_load_verifies(served, monkeypatch):
+    speculator = served.runner.speculator
+    compilation = speculator.vllm_config.compilation_config
+    monkeypatch.setattr(speculator, "ladder", Ladder.from_table([0, 9, 9, 3, 3], depth=1, max_tokens=40))
+    monkeypatch.setattr(compilation, "decode_cudagraph_capture_request_sizes", [1, 4])
+    assert speculator._most_nodes(4) == 9  # The graph for four serves two.
+    monkeypatch.setattr(compilation, "decode_cudagraph_capture_request_sizes", [1, 2, 4])
+    assert [speculator._most_nodes(requests) for requests in (2, 4)] == [9, 3]
+
+    monkeypatch.setattr(speculator, "_most_nodes", lambda requests: 3)
+    assert max(depths(served, START, greedy(6))) == 3
+    assert all(done.tokens[3:] == [-1] * 6 for done in served.rounds)
 
 
 def test_the_builder_makes_no_host_sync(served):

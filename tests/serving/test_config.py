@@ -37,8 +37,8 @@ def test_with_no_number_every_request_is_admitted_and_trees_shrink(models, warni
     ladder = ladder_of(config)
     assert config.scheduler_config.max_num_active_seqs is None and not warnings
     assert ladder.most_requests == {
-        63: 16,
-        31: 32,
+        63: 4,
+        31: 8,
         15: 64,
         11: 85,
         9: 102,
@@ -169,8 +169,8 @@ def test_a_redirected_drafter_is_read_from_its_folder(models, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("limit", "in_graphs"),
     [
-        ({}, {63: 16, 31: 32, 15: 64, 7: 64, 3: 64, 0: 64}),
-        (dict(max_cudagraph_capture_size=512), {63: 8, 31: 16, 15: 32, 7: 32, 3: 32, 0: 64}),
+        ({}, {63: 4, 31: 8, 15: 64, 7: 64, 3: 64, 0: 64}),
+        (dict(max_cudagraph_capture_size=512), {63: 4, 31: 8, 15: 32, 7: 32, 3: 32, 0: 64}),
         (dict(max_decode_cudagraph_capture_tokens=128), {63: 2, 31: 4, 15: 8, 7: 8, 3: 8, 0: 64}),
         (dict(cudagraph_capture_sizes=[1, 16, 32]), {63: 0, 31: 1, 15: 2, 7: 2, 3: 2, 0: 32}),
         (dict(max_decode_cudagraph_capture_requests=2), {63: 2, 31: 2, 15: 2, 7: 2, 3: 2, 0: 2}),

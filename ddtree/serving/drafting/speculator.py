@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from ddtree.builders import Builder, raise_if_refused
 from ddtree.builders.adaptive import AdaptiveHead, find_head
-from ddtree.builders.adaptive.builder import LATTICE_WIDTH
+from ddtree.builders.adaptive.builder import LATTICE_WIDTH, Adaptive
 from ddtree.kernels.backend import describe_kernels, stand_ins
 from ddtree.tree import Lattice
 
@@ -199,10 +199,22 @@ class TreeSpeculator(BlockSpeculator):
         It is padded to the budget. vLLM counts a token of -1 as not drafted.
         """
         lattice = self.drafted(requests).narrow(builder.width)
-        tree = builder(lattice, self.histories.first(requests), self.kernels)
+        inputs = lattice, self.histories.first(requests), self.kernels
+        # Only the adaptive tree's nodes are dear enough to be worth leaving out.
+        tree = (
+            builder(*inputs, self._most_nodes(requests))
+            if isinstance(builder, Adaptive)
+            else builder(*inputs)
+        )
         chance = tree.score.exp().nan_to_num().double().view(torch.int64)
         packed = torch.stack([tree.tokens, tree.parent, tree.depth, chance], 1)
         if missing := self.trees.size - packed.shape[2]:
             packed = F.pad(packed, (0, missing))
         packed[:, :2].masked_fill_(packed[:, 2:3] == 0, -1)
         return packed
+
+    def _most_nodes(self, requests: int) -> int:
+        """What a step can verify of one tree from this batch, whose graph also serves somewhat fewer."""
+        graphs = self.vllm_config.compilation_config.decode_cudagraph_capture_request_sizes or range(requests)
+        fewest = 1 + max((count for count in graphs if count < requests), default=0)
+        return max(1, *(self.ladder.reach(size, requests) for size in self.ladder.sizes_for(fewest)))

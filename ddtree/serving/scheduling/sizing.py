@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...costs import SIZES, StepCosts, reach_of
+from ...costs import SIZES, SMALL_REACH, StepCosts, reach_of
 
 # Passes larger than these are bound by arithmetic on any GPU, so `auto` spends no memory on them.
 MAX_TARGET_ROWS = 1024
 MAX_DRAFTER_ROWS = 2048
+LARGE_TREE_ROWS = 256  # Nodes past the first 15 pay only while rows are nearly free. Beyond, none are built.
 FREE_ROWS = 128  # what a step's trees may take while its costs are not known
 
 HALF_LIFE_STEPS = 512  # of what has been seen of the traffic
@@ -41,8 +42,10 @@ class Ladder:
         chain_size = min(depth, budget)
         sizes = {budget, chain_size, *(size for size in SIZES if size < budget)}
         most_drafted = min(max_requests, MAX_DRAFTER_ROWS // block_size)
-        rows = min(max_tokens, MAX_TARGET_ROWS)
-        most_requests = {size: max(1, min(most_drafted, rows // (size + 1))) for size in sorted(sizes)}
+        most_requests = {}
+        for size in sorted(sizes):
+            rows = MAX_TARGET_ROWS if size <= max(SMALL_REACH, chain_size) else LARGE_TREE_ROWS
+            most_requests[size] = max(1, min(most_drafted, min(rows, max_tokens) // (size + 1)))
         return cls(most_requests | {0: max_requests}, chain_size, max_tokens)
 
     @classmethod

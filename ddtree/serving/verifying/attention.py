@@ -30,7 +30,7 @@ class TreeAttention:
         self.fp8_dtype = FP8_DTYPES.get(layer.kv_cache_dtype)
         self.backend = layer.impl.forward
         patch(layer.impl, "forward", self.forward)
-        # Trees keep their queries in the model's dtype, so only the backend's are quantised, later.
+        # Our kernel takes queries in the model's dtype, so they are quantised later, where that is needed.
         self.quantise_query = layer.query_quant
         patch(layer, "query_quant", None)
 
@@ -72,6 +72,7 @@ class TreeAttention:
             softcap=layer.impl.logits_soft_cap or 0.0,
             sinks=layer.impl.sinks,
             kv_scales=(layer._k_scale, layer._v_scale) if self.fp8_dtype else None,
+            q_scale=layer._q_scale if self.quantise_query else None,
             out=output,
         )
 
