@@ -18,6 +18,7 @@ TREE = "entropy_tree.Entropy"
 def test_the_example_gives_the_same_rounds_live_in_a_sweep_and_in_replay(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("ddtree.analysis.report.Report.write", lambda *_: None)  # Figures take most of a run.
     save_target(tmp_path / "target", "llama", vocab_size=8)
     save_drafter(tmp_path / "drafter", drafter_config(vocab_size=8))
     write_jsonl(tmp_path / "p.jsonl", [{"prompt_token_ids": ids} for ids in PROMPTS])
