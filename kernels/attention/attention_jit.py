@@ -24,7 +24,7 @@ def _load_tile(tile_ptr, mask, dtype: tl.constexpr, FP8_EXPONENT: tl.constexpr):
     """
     tile = tl.load(tile_ptr, mask, 0)
     if FP8_EXPONENT == 4 and cuda_capability_geq(8, 9):
-        tile = tile.to(tl.float8e4nv, bitcast=True).to(dtype)
+        tile = tile.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(dtype)  # Directly, it spills more.
     elif FP8_EXPONENT == 4:
         bits = tile.to(tl.uint16)
         tile = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True).to(dtype)

@@ -3,10 +3,10 @@
 import torch
 
 from ..experts.experts_ref import Activation, ExpertWeights
-from .maker import Arguments, Maker, Pass, case
+from .maker import Arguments, Changes, Maker, case
 
 # Fewer choices than experts, and so many that a tile has its larger size.
-SIZES: tuple[Pass, ...] = (dict(size=1), dict())
+SIZES: tuple[Changes, ...] = (dict(size=1), dict())
 
 
 def _mixture(make: Maker, activation: Activation, biases: bool = False) -> Arguments:

@@ -17,9 +17,9 @@ from .shape import CHECKED, Shape
 
 Arguments = tuple[Any, ...]
 Recipe = Callable[["Maker"], Arguments]
-Pass = dict[str, Any]  # fields of a `Shape` that replace the model's
+Changes = dict[str, Any]  # fields of a `Shape` that replace the model's
 
-FOUR_REQUESTS: Pass = dict(contexts=(150, 3, 0, 20))  # They have every kind of row count and of path.
+FOUR_REQUESTS: Changes = dict(contexts=(150, 3, 0, 20))  # They have every kind of row count and of path.
 SPARE_ROWS = 3  # after the last request's, where requests differ in rows
 
 
@@ -28,7 +28,7 @@ class Case:
     """One way to call a kernel."""
 
     recipe: Recipe
-    passes: tuple[Pass, ...] = ()  # what the self-check runs: one for each variant that the launcher picks
+    passes: tuple[Changes, ...] = ()  # what the self-check runs: one for each variant that the launcher picks
     tolerance: float = 0.0  # if a float32 result comes of coarser products
     in_graph: bool = False  # On a GPU it is checked as a graph's replay.
 
@@ -49,7 +49,7 @@ class Case:
 CASES: dict[str, list[Case]] = {}  # by field of `Kernels`, the usual call first
 
 
-def case(*passes: Pass, kernel: str | None = None, **options: Any) -> Callable[[Recipe], Recipe]:
+def case(*passes: Changes, kernel: str | None = None, **options: Any) -> Callable[[Recipe], Recipe]:
     """Register a recipe for `kernel`, by default the kernel of the recipe's own name."""
 
     def register(recipe: Recipe) -> Recipe:

@@ -42,8 +42,8 @@ def test_no_spills_on_sm_90(tree, other_sizes):
 
 
 def test_products_use_tensor_cores(tree):
-    found = {(launch.function, launch.arch) for launch in tree if launch.tensor_cores}
-    assert found >= {(function, arch) for function in PRODUCTS for arch in SHARED_LIMIT}
+    using = {(launch.function, launch.arch) for launch in tree if launch.tensor_cores}
+    assert using >= {(function, arch) for function in PRODUCTS for arch in SHARED_LIMIT}
 
 
 def test_one_request_fills_an_h100(tree, other_sizes):
