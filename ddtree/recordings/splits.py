@@ -21,6 +21,7 @@ CATEGORIES = {
 }
 # An e-mail or network address, a host, a path, a key or a long number, even under such a name
 IDENTIFYING = re.compile(r"@|:.*:|://|^[/~]|\d+\.\d+\.\d+|\.[a-z]{2,}\b|[0-9a-f]{8}|\d{5}|[^\W_]{24}", re.I)
+FREE_TEXT = re.compile(r"(\S+\s+){4}|\d{3}[- ]\d{4}")  # five words or more, or a telephone number
 NO_VALUE = "(none)"
 Pair = tuple[int, int]  # the ids of an opening and a closing token
 
@@ -80,7 +81,8 @@ def _is_category(name: str, labels: Sequence[str | None]) -> bool:
     values = set(labels)
     are_few = 1 < len(values) <= min(FEW_VALUES, len(labels) - 1)
     is_known = name.rpartition(".")[2] in CATEGORIES
-    return is_known and are_few and not any(IDENTIFYING.search(value or "") for value in values)
+    is_personal = any(IDENTIFYING.search(value) or FREE_TEXT.search(value) for value in values if value)
+    return is_known and are_few and not is_personal
 
 
 def split_name(field: str) -> str:
