@@ -183,6 +183,16 @@ def test_a_start_with_no_server_json_is_read_from_its_log_or_else_left_out_alone
     ]
 
 
+def test_a_copy_of_a_start_counts_once_and_the_fuller_one_is_read(tmp_path):
+    trace, rounds = answered([1, 2], 2 * FRAME_ROUNDS, np.random.default_rng(0))
+    write_as_served(tmp_path, server(), [(trace, rounds)])
+    (log,) = tmp_path.glob("*/requests.log")
+    shutil.copytree(log.parent, tmp_path / "copy")
+    log.write_bytes(log.read_bytes()[: read_log(log)[0][-2].lattice_bytes.stop])
+    (read,) = ddtree.load_recording(tmp_path)
+    assert read.tokens.equal(trace.tokens)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     write_as_served(tmp_path, server(), agent(1, np.random.default_rng(0)))
     (file,) = tmp_path.glob("*/server.json")

@@ -80,9 +80,14 @@ def served_recording(folder: Path, block_size: int | None = None) -> ServedRecor
                 f"{earlier.folder} and {later.folder} were recorded with different targets, drafters, "
                 "weights or block sizes; give one of them, or move the other out"
             )
+    # A copy of a start's folder repeats its requests, some perhaps only in part.
+    longest: dict[tuple[int, int | None], LoggedRequest] = {}
+    for request in (request for start in starts for request in start.requests):
+        key = request.identity, request.frames[0].notes.checksum
+        longest[key] = max(longest.get(key, request), request, key=lambda each: each.length)
     latest = starts[-1]
     return ServedRecording(
-        [request for start in starts for request in start.requests],
+        list(longest.values()),
         width=min(start.server.drafted_width for start in starts),
         facts=latest.server.drafter,
         markers=Markers.in_vocabulary(latest.server.markers),
