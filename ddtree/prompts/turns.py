@@ -77,6 +77,7 @@ class Transcriber:
 
     def answer(self, messages: Sequence[Message], answer: Message, is_cut: bool) -> list[int]:
         """What the model wrote, which is what the template adds to the prompt when it is given the answer."""
+        answer = {"reasoning": answer.get("thinking"), **answer}  # as Ollama calls it
         prompt = self._render(messages)
         whole = self._render([*messages, answer], add_generation_prompt=False)
         probe = {"role": "assistant", "content": PROBE}

@@ -2,24 +2,28 @@
 
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from .dialects import anthropic, responses
 from .dialects.conversation import read_message
 from .envelopes import Entry
 from .faults import LeftOut
-from .row import Row, is_blank, is_token_ids, objects_in, read_cell, read_list
+from .row import Row, is_blank, is_token_ids, objects_in, plain_key, read_cell, read_list, words
 
 ANSWER_TOKENS = ("output_token_ids", "completion_token_ids", "response_token_ids")
 REPLIES = ("response", "response_body", "completion")  # These are a model's, and the others may be a set's.
 ANSWER_FIELDS = (*ANSWER_TOKENS, *REPLIES, "output", "answer", "chosen")
-CUT = ("length", "max_tokens", "stop_sequence", "incomplete")
-FAILED = ("abort", "aborted", "error", "failed", "cancelled", "content_filter", "in_progress", "queued")
+CUT = words("length max_tokens stop_sequence incomplete model_context_window_exceeded")
+FAILED = words("abort aborted error failed failure cancelled timeout content_filter in_progress queued")
+STATE_KEY = re.compile(r"(finish|done|stop)_?reason|(?P<status>(http_?)?status(_?code)?)")
+NOT_APPENDED = ("role", "type", "id", "name", "finish_reason", "stop_reason")  # A stream may repeat these.
+PRINTED_OBJECT = re.compile(r"""[A-Z]\w+\((id|request_id|content)=["']""")  # as in ChatCompletion(id='1')
 STREAM = re.compile(r"\s*(:.*\s+)*(event: ?[\w.]+\s+)?data: ?\{")
 # JSON with these is a server's. A model's answer may be any other.
 SERVER_JSON = re.compile(
-    r"""["'](choices|status_code|candidates|stop_reason)["']\s*:|["'](chatcmpl-|cmpl-|resp_|msg_)"""
-    r"""|["'](role|from)["']\s*:\s*["'](assistant|gpt)|^\{\s*["']error["']|["']object["']: ?["']error"""
+    r"""["'](choices|status_code|candidates|meta_info|(stop|done)_?[rR]eason)["']\s*:|^\{\s*["']error["']"""
+    r"""|["'](chatcmpl-|cmpl-|resp_|msg_|(role|from)["']\s*:\s*["'](assistant|gpt)|object["']: ?["']error)"""
 )
 
 
@@ -31,8 +35,8 @@ class LoggedAnswer:
 
 def answer_field(row: Row) -> str | None:
     """An empty reply counts too: the model gave none, and a set's answer must not stand in for it."""
-    names = (name for name in ANSWER_FIELDS if row.filled([name]) or (name in REPLIES and name in row.keys))
-    return next(names, None)
+    present = filter(row.keys.__contains__, ANSWER_FIELDS)
+    return next((name for name in present if name in (*REPLIES, "output") or row.filled([name])), None)
 
 
 def logged_answer(entry: Entry, name: str) -> LoggedAnswer:
@@ -44,36 +48,41 @@ def logged_answer(entry: Entry, name: str) -> LoggedAnswer:
         if isinstance(parsed, str) and (entry.enveloped or SERVER_JSON.search(value)):
             raise LeftOut(f"`{name}` is JSON that is cut short")
         value = parsed if SERVER_JSON.search(value) else value
-    return _answer_in(name, value, is_cut(entry.values) if name in REPLIES else ended_early(entry))
+    is_reply = name in REPLIES or entry.enveloped
+    return _answer_in(name, value, is_cut(entry.values) if is_reply else ended_early(entry))
 
 
 def ended_early(row: Row) -> bool:
     """Beside a data set's answer, a `status` or an `error` is the task's, and says nothing of the text."""
-    return is_cut({"finish_reason": row.get("finish_reason")})
+    return is_cut({key: value for key, value in row.values.items() if plain_key(key).endswith("reason")})
 
 
 def is_cut(holder: dict[str, Any]) -> bool:
     """Whether a row, a response or a choice says that its answer was cut. One that failed is left out."""
-    states = {key: holder.get(key) for key in ("finish_reason", "stop_reason", "status", "status_code")}
-    for key, state in states.items():
-        if state in FAILED or (key != "stop_reason" and re.match(r"[45]\d\d", str(state))):
-            raise LeftOut(f"its `{key}` is {state}")
     if read_cell(holder.get("error")) or holder.get("object") == "error":
         raise LeftOut("it logs an `error`")
-    at_stop_string = states["finish_reason"] == "stop" and isinstance(states["stop_reason"], str)
-    return any(state in CUT for state in states.values()) or (at_stop_string and states["stop_reason"] != "")
+    if holder.get("finish_reason") == "stop" and isinstance(stop := holder.get("stop_reason"), str) and stop:
+        return True  # vLLM names the stop string there.
+    states = []
+    for key, value in holder.items():
+        if match := STATE_KEY.fullmatch(plain_key(key)):
+            states.append(state := str(value.get("type") if isinstance(value, dict) else value).lower())
+            if state in FAILED or (match["status"] and re.match(r"[45]\d\d", state)):
+                raise LeftOut(f"its `{key}` is {state}")
+    return any(state in CUT for state in states)
 
 
 def _answer_in(name: str, value: Any, cut: bool) -> LoggedAnswer:
     if isinstance(value, str) and STREAM.match(value):
-        value = objects_in([read_cell(line[5:]) for line in value.split("\n") if line.startswith("data:")])
+        events = map(read_cell, re.findall(r"^data:(.*\S)", value, re.MULTILINE))
+        value = list(takewhile(lambda event: isinstance(event, dict), events))  # A broken one leaves a hole.
     if any("choices" in item or item.get("type") == "message_start" for item in objects_in(value)):
         value = _joined_stream(objects_in(value))
     cut = (isinstance(value, dict) and is_cut(value)) or cut
     match value:
         case None | "" | []:
             raise LeftOut("the logged answer is empty")
-        case str():
+        case str() if not PRINTED_OBJECT.match(value):
             return LoggedAnswer({"role": "assistant", "content": value}, cut)
         case list() if is_token_ids(value):
             return LoggedAnswer(value)
@@ -81,11 +90,11 @@ def _answer_in(name: str, value: Any, cut: bool) -> LoggedAnswer:
             is_stream = isinstance(body, str) and STREAM.match(body)
             if is_stream or not isinstance(body := read_cell(body), str):
                 return _answer_in(name, body, cut)
-        case {"choices": [dict(choice), *_]}:
-            said = choice.get("token_ids") or choice.get("message") or choice.get("text")
+        case {"choices": [dict(choice), *_]} | {"candidates": [dict(choice), *_]}:
+            said = next(filter(None, map(choice.get, ("token_ids", "message", "text", "content"))), None)
             return _answer_in(name, said, is_cut(choice))
-        case [*_, {"response": dict(response)}]:
-            return _answer_in(name, response, cut)  # The last event of a stream of Responses has it all.
+        case [*_, {"response": dict(inner)}] | {"message": dict(inner)} | {"output": dict(inner)}:
+            return _answer_in(name, inner, cut)  # the last event of Responses; Ollama's; Bedrock's
         case {"output": list(items)} | ([{"type": "reasoning" | "function_call"}, *_] as items):
             if len(messages := responses.to_chat(items)) == 1:
                 return _answer_in(name, messages[0], cut)
@@ -128,7 +137,7 @@ def _add(whole: dict[str, Any], piece: dict[str, Any]) -> None:
                 if not (same := [other for other in known if other.get("index") == item.get("index")]):
                     known += (same := [{}])
                 _add(same[0], item)
-        elif key in whole and isinstance(value, str | list) and key not in ("role", "type", "id", "name"):
+        elif key in whole and isinstance(value, str | list) and key not in NOT_APPENDED:
             whole[key] += value
         elif value is not None:
             whole.setdefault(key, value)

@@ -8,7 +8,8 @@ from .faults import Fault
 from .row import CONVERSATIONS, TOKEN_IDS, Row, is_message, objects_in, plain_key, read_cell, read_list
 
 ENVELOPES = ("body", "request", "request_body", "params")  # Batch files and proxies keep the request there.
-ENDPOINT = re.compile(r"/(chat/completions|completions|responses|messages)/?(\?.*)?$")
+NOT_GENERATING = ("v1/embeddings", "v1/rerank", "v1/score", "v1/moderations", "v1/messages/count_tokens")
+ENDPOINT = re.compile(rf"/((?:chat/)?completions|responses|messages|{'|'.join(NOT_GENERATING)})/?(\?.*)?$")
 MESSAGES_AS_TEXT = re.compile(r"""\[\s*'?\{\s*["'](role|content|from|type)["']\s*:.*\]\s*""", re.DOTALL)
 
 

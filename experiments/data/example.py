@@ -1,7 +1,6 @@
 """From one row of any file or data set to its prompts, with what the model wrote told from what it read."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,14 +9,18 @@ from typing import Any
 from ddtree.files import sha256_of
 from ddtree.prompts import Prompt, joined_text
 
+from . import keys
 from .answers import REPLIES, LoggedAnswer, answer_field, ended_early, logged_answer
 from .dialects import read_dialect
 from .dialects.conversation import INSTEAD_OF_CONTENT, read_messages
 from .envelopes import Entry, open_row
 from .faults import Doubts, Fault, LeftOut, check_row_size
-from .keys import SWITCHES, SYSTEM_FIELDS, RowSettings, labels_of, left_out_fields, read_settings, sort_keys
+from .keys import SWITCHES, SYSTEM_FIELDS, RowSettings
 from .row import objects_in
 from .settings import DataSettings
+
+# Evaluations keep the model's text under these names, beside the right answer.
+GENERATED = ("generated_text", "generation", "model_output", "model_response", "prediction", "responses")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +49,14 @@ class RowReader:
     doubts: Doubts
     unused_keys: dict[str, set[str]]  # by cause; all files share one warning
     answered: set[bytes] = field(default_factory=set)  # digests of the prompts that requests have answered
+    quoted: set[bytes] = field(default_factory=set)  # of those whose answers were scored as a row's history
 
     def read(self, line: str, value: Any) -> list[Example]:
         """A row holds one prompt, unless it is a completions request for several."""
         check_row_size(value)
         entry = open_row(value, self.data.field)
         reading = read_dialect(entry, self.data)
-        given, unread = sort_keys(entry, reading)
+        given, unread = keys.sort_keys(entry, reading)
         # A logged answer goes on from where its prompt ended, so the switches that say where always count.
         always = SWITCHES[:2] if self.data.answers == "logged" else ()
         used = {key: pair for key, pair in given.items() if self.data.row_settings or pair[0] in always}
@@ -60,7 +64,7 @@ class RowReader:
         self.unused_keys["ddtree has no such settings"].update(unread)
 
         prompts = [_with_system(prompt, entry) for prompt in reading.prompts]
-        for name in left_out_fields(entry, reading, prompts[0], bool(self.data.field)):
+        for name in keys.left_out_fields(entry, reading, prompts[0], bool(self.data.field)):
             self.doubts.add(line, f"`{name}` is left out of the prompt, which is `{entry.field}`")
         for cause in reading.doubts:
             self.doubts.add(line, cause)
@@ -72,10 +76,10 @@ class RowReader:
             reading.tools,
             origin=f"{self.doubts.name}, {line}",
             dialect=reading.dialect,
-            settings=read_settings(dict(used.values())) if used else RowSettings(),
-            fields=labels_of(entry),
+            settings=keys.read_settings(dict(used.values())) if used else RowSettings(),
+            fields=keys.labels_of(entry),
             cut_turns=len(reading.later_turns) - len(later),
-            is_salted=bool(entry.get("cache_salt") or entry.get("extra_body.cache_salt")),
+            is_salted=keys.has_salt(entry.values),
         )
         return [self._split(line, entry, base, prompt, reading.answers) for prompt in prompts]
 
@@ -97,12 +101,16 @@ class RowReader:
             return replace(base, prompt=_asked(text[:end]), conversation=conversation)
 
         if name:
-            answers = self._not_yet_answered(entry, text, answers) | {end: logged_answer(entry, name)}
+            answers[end] = logged_answer(entry, name)
+            for other in entry.filled(GENERATED) if name == "answer" else ():
+                self.doubts.add(line, f"`answer` is scored, and not `{other}`; call the model's `response`")
         elif not answers:
             wanted = "an assistant's message, or a `response`, `completion`, `output` or `answer`"
             raise Fault(f"data.answers=logged needs an answer in each row ({wanted}), not {entry.listing()}")
         elif ended_early(entry):
             answers[max(answers)] = replace(answers[max(answers)], is_cut=True)
+        if entry.is_request and objects_in(text):
+            answers = {start: answers[start] for start in self._new_turns(text, list(answers), bool(name))}
         starts = list(answers)[-(self.data.turns or 0) :]
         kept = {start: answers[start] for start in starts if _says_something(answers[start].content)}
         if not kept:
@@ -112,17 +120,23 @@ class RowReader:
         base = replace(base, conversation=conversation, cut_turns=base.cut_turns + len(answers) - len(starts))
         return replace(base, prompt=_asked(text[: max(kept)]), answers=kept)
 
-    def _not_yet_answered(self, entry: Entry, text: Any, answers: dict[int, Any]) -> dict[int, LoggedAnswer]:
-        """Each request of a log repeats the turns of those before it, which must not count again."""
-        if not (entry.is_request and objects_in(text)):
-            return answers
-        running = hashlib.sha256()
-        digests = [running.digest()]  # of the first 0, 1, 2, ... messages
-        for message in text:
-            running.update(json.dumps([message["role"], joined_text(message["content"])]).encode())
-            digests.append(running.digest())
-        new = {start: answer for start, answer in answers.items() if digests[start] not in self.answered}
-        self.answered.update(digests[start] for start in (*new, len(text)))
+    def _new_turns(self, messages: list[Any], starts: list[int], has_reply: bool) -> list[int]:
+        """Each request of a log repeats the turns of those before it, which must not count again.
+
+        Rows with no reply of their own may be a set's unrelated conversations, so there a turn is repeated
+        only if an earlier row ended with it, answer and all.
+        """
+        digests = [b""]  # of the first 0, 1, 2, ... messages
+        for message in messages:
+            said = [message["role"], joined_text(message["content"]), message.get("tool_calls")]
+            digests.append(hashlib.sha256(digests[-1] + repr(said).encode()).digest())
+        digests = digests if has_reply else digests[1:]
+        if digests[starts[-1]] in self.quoted:
+            self.quoted.remove(digests[starts[-1]])  # A retry has another answer.
+            raise LeftOut("its answer was scored with a row above; put the oldest requests first")
+        new = [start for start in starts[:-1] if digests[start] not in self.answered] + starts[-1:]
+        self.quoted.update(digests[start] for start in new[-(self.data.turns or 0) : -1])
+        self.answered.update(digests[start] for start in (new if has_reply else new[-1:]))
         return new
 
 
@@ -169,7 +183,7 @@ def _asked(prompt: Any) -> Any:
 
 def _conversation(entry: Entry, opening: Any) -> str:
     """A digest of the row's session, or else of what comes before its first answer."""
-    names = entry.filled(("conversation_id", "session_id"))
+    names = entry.filled(("conversation_id", "session_id", "sessionid"))
     if objects_in(opening):  # Clients move their marks for caching from message to message.
         opening = [joined_text(message["content"]) for message in opening if message["role"] == "user"]
     return sha256_of(str(entry.get(names[0])) if names else opening)[:20]

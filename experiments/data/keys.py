@@ -22,7 +22,8 @@ RENDERING = SWITCHES + words("""chat_template_kwargs reasoning_effort documents 
 # These change a server's output, and ddtree has nothing like them. They are named even outside a request.
 UNSUPPORTED = words("""n response_format structured_outputs guided_json guided_regex guided_choice suffix
     guided_grammar tool_choice tool_config bad_words allowed_token_ids thinking_token_budget enable_thinking
-    repetition_detection use_beam_search chat_template skip_special_tokens include_stop_str_in_output""")
+    repetition_detection use_beam_search chat_template skip_special_tokens include_stop_str_in_output think
+    cached_content""")
 # Other servers and clients spell the names in camel case, or have their own.
 SPELLINGS = {name.replace("_", ""): name for name in (*SAMPLING, *RENDERING, *UNSUPPORTED)}
 SPELLINGS |= {"maxoutputtokens": "max_tokens", "maxnewtokens": "max_tokens", "stopsequences": "stop"}
@@ -45,7 +46,7 @@ HARMLESS = words("""stream stream_options stream_interval user metadata store se
     top_logprobs prompt_logprobs return_token_ids return_tokens_as_token_ids include_reasoning cache_salt
     prompt_cache_key prompt_cache_retention safety_identifier cache_control kv_transfer_params headers
     id custom_id request_id session_id conversation_id method url endpoint path time timestamp created
-    usage status status_code error finish_reason stop_reason""")
+    usage status status_code error finish_reason stop_reason done_reason sessionid""")
 KNOWN = {*HARMLESS, *CATEGORIES, *ANSWER_FIELDS, *CONTEXT_FIELDS, *TEXT_FIELDS}
 NOT_LABELS = {*PROMPT_FIELDS, *SYSTEM_FIELDS, *ANSWER_FIELDS, "headers"}
 MAX_LABEL_CHARS = 80
@@ -88,10 +89,11 @@ def sort_keys(entry: Entry, reading: Reading) -> tuple[dict[str, tuple[str, Any]
 def _keys(entry: Entry, reading: Reading) -> Iterator[tuple[str, str, Any]]:
     """Each key as the row spells it, its plain name and its value. Objects of settings are opened."""
     opened = {path.partition(".")[0] for path in reading.keys if "." in path}
+    holders = (*HOLDERS, "options") if entry.is_request else HOLDERS  # Ollama's, or else a question's
     for key, value in entry.values.items():
         name = plain_key(key)
-        if (name in HOLDERS or name in opened) and isinstance(holder := read_cell(value), dict):
-            start = "" if name in HOLDERS else f"{name}."
+        if (name in holders or name in opened) and isinstance(holder := read_cell(value), dict):
+            start = "" if name in holders else f"{name}."
             yield from ((f"{key}.{inner}", start + plain_key(inner), item) for inner, item in holder.items())
         else:
             yield key, name, value
@@ -100,6 +102,12 @@ def _keys(entry: Entry, reading: Reading) -> Iterator[tuple[str, str, Any]]:
 def _holds_settings(value: Any) -> bool:
     inner = {plain_key(key).replace("_", ""): value[key] for key in value} if isinstance(value, dict) else {}
     return any(name in SPELLINGS or name == "tools" or _holds_settings(item) for name, item in inner.items())
+
+
+def has_salt(values: dict[str, Any]) -> bool:
+    """At any depth, since each proxy keeps a request's extra settings somewhere else."""
+    inner = (read_cell(value) if plain_key(key) in HOLDERS else value for key, value in values.items())
+    return bool(values.get("cache_salt")) or any(has_salt(each) for each in inner if isinstance(each, dict))
 
 
 def _value(name: str, cell: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ddtree.errors import DDTreeError
-from ddtree.prompts import content_parts
+from ddtree.prompts import content_parts, joined_text
 
 from ..faults import Fault
 from ..row import ROLES, Row, is_blank, objects_in, read_cell, read_list
@@ -58,6 +58,11 @@ def read_message(item: Any) -> dict[str, Any]:
     # A template can tell empty content from none, so a blank one is kept as it is.
     content = min((given[key] for key in CONTENT_KEYS if key in given), key=is_blank, default=None)
     content_parts(content)  # Images and the like are refused here, where the row is known.
+    if not is_blank(others.get("images")):
+        raise Fault("its content must be text, not `images`")
+    if thoughts := [part for part in objects_in(content) if part.get("thought")]:  # Gemini's reasoning
+        others["reasoning"] = joined_text(thoughts)
+        content = [part for part in content or () if part not in thoughts]
     if not is_blank(calls := others.pop("tool_calls", None)):
         calls = read_cell(calls)
         others["tool_calls"] = calls if isinstance(calls, list) else [calls]

@@ -17,7 +17,7 @@ GRAMMAR = "The `input` argument must match this {} grammar:\n{}"
 
 
 def matches(entry: Entry) -> bool:
-    is_chat = any("tool_calls" in item or "from" in item for item in entry.objects)
+    is_chat = any(item.keys() & {"tool_calls", "from", "reasoning_content"} for item in entry.objects)
     has_keys = entry.is_request or bool(entry.filled(("max_output_tokens", "previous_response_id")))
     has_marks = has_keys or any("type" in item for item in entry.objects)
     return entry.field == "input" and has_marks and not is_chat and "instruction" not in entry.keys
