@@ -48,24 +48,21 @@ def logged_answer(entry: Entry, name: str) -> LoggedAnswer:
         if isinstance(parsed, str) and (entry.enveloped or SERVER_JSON.search(value)):
             raise LeftOut(f"`{name}` is JSON that is cut short")
         value = parsed if SERVER_JSON.search(value) else value
-    is_reply = name in REPLIES or entry.enveloped
-    return _answer_in(name, value, is_cut(entry.values) if is_reply else ended_early(entry))
+    return _answer_in(name, value, is_cut(entry.values, is_task=name not in REPLIES and not entry.enveloped))
 
 
-def ended_early(row: Row) -> bool:
-    """Beside a data set's answer, a `status` or an `error` is the task's, and says nothing of the text."""
-    return is_cut({key: value for key, value in row.values.items() if plain_key(key).endswith("reason")})
+def is_cut(holder: dict[str, Any], is_task: bool = False) -> bool:
+    """Whether a row, a response or a choice says that its answer was cut. One that failed is left out.
 
-
-def is_cut(holder: dict[str, Any]) -> bool:
-    """Whether a row, a response or a choice says that its answer was cut. One that failed is left out."""
-    if read_cell(holder.get("error")) or holder.get("object") == "error":
+    Beside a data set's answer, a `status` or an `error` is the task's, and says nothing of the text.
+    """
+    if not is_task and (read_cell(holder.get("error")) or holder.get("object") == "error"):
         raise LeftOut("it logs an `error`")
     if holder.get("finish_reason") == "stop" and isinstance(stop := holder.get("stop_reason"), str) and stop:
         return True  # vLLM names the stop string there.
     states = []
     for key, value in holder.items():
-        if match := STATE_KEY.fullmatch(plain_key(key)):
+        if (match := STATE_KEY.fullmatch(plain_key(key))) and not (is_task and match["status"]):
             states.append(state := str(value.get("type") if isinstance(value, dict) else value).lower())
             if state in FAILED or (match["status"] and re.match(r"[45]\d\d", state)):
                 raise LeftOut(f"its `{key}` is {state}")

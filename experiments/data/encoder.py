@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import Any
 
 from ddtree.errors import DDTreeError
-from ddtree.files import sha256_of
 from ddtree.prompts import check_ids, encode, joined_text, render
 from ddtree.prompts.turns import PROBE, Transcriber, TurnPrompt, is_plain, shared_length, special_tokens
+from ddtree.recordings.stored import digest
 from ddtree.sampling import SamplingParams
 
 from .answers import LoggedAnswer
@@ -19,7 +19,6 @@ from .example import Example
 from .row import objects_in
 
 START_CHARS = 400
-KEY_CHARS = 20
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Request:
     @cached_property
     def logged_digest(self) -> str:
         """What the recording of its prompt and logged answer is named by."""
-        return sha256_of([self.ids, "logged", self.answer])[:KEY_CHARS]
+        return digest([self.ids, "logged", self.answer])
 
     def params(self, run: SamplingParams) -> SamplingParams:
         """The run's settings, with the row's own in their place."""
@@ -88,7 +87,7 @@ class Encoder:
             highest = max([0, *(params.stop_token_ids or ()), *(params.logit_bias or ())])
             if highest >= self.vocab_size:
                 raise DDTreeError(f"its settings name token {highest}, which the target doesn't have")
-            key = sha256_of([example.prompt, example.tools])[:KEY_CHARS]
+            key = digest([example.prompt, example.tools])
             answers: list[LoggedAnswer | None] = [*example.answers.values()] or [None]
             for prompt, logged in zip(self._prompts(example, max_prompt), answers, strict=False):
                 length = prompt.kept + len(prompt.added)

@@ -10,7 +10,7 @@ from ddtree.files import sha256_of
 from ddtree.prompts import Prompt, joined_text
 
 from . import keys
-from .answers import REPLIES, LoggedAnswer, answer_field, ended_early, logged_answer
+from .answers import REPLIES, LoggedAnswer, answer_field, is_cut, logged_answer
 from .dialects import read_dialect
 from .dialects.conversation import INSTEAD_OF_CONTENT, read_messages
 from .envelopes import Entry, open_row
@@ -107,7 +107,7 @@ class RowReader:
         elif not answers:
             wanted = "an assistant's message, or a `response`, `completion`, `output` or `answer`"
             raise Fault(f"data.answers=logged needs an answer in each row ({wanted}), not {entry.listing()}")
-        elif ended_early(entry):
+        elif is_cut(entry.values, is_task=True):
             answers[max(answers)] = replace(answers[max(answers)], is_cut=True)
         if entry.is_request and objects_in(text):
             answers = {start: answers[start] for start in self._new_turns(text, list(answers), bool(name))}

@@ -61,23 +61,19 @@ class FitResult:
 
 @dataclass(frozen=True)
 class _Parts:
+    conversations: list[int]  # of each of the table's requests
     table: ServedRecording
     scorer: ServedRecording
     held_out: ServedRecording
-    conversations: list[int]  # of each of the table's requests
 
 
 def fit_on_recording(settings: FitSettings, source: Path, folder: Path) -> None:
     fit = settings.fit
     if fit.sources or fit.answers:
-        raise DDTreeError(
-            "fit.recording takes the place of fit.sources and fit.answers; give one or the other"
-        )
+        raise DDTreeError("fit.recording replaces fit.sources and fit.answers; give one or the other")
     recording = load_recording(source, settings.drafter.block_size)
     if not isinstance(recording, ServedRecording):
-        raise DDTreeError(
-            f"{source} is a sweep's; fit.recording takes a server's, and fit.sources takes prompts"
-        )
+        raise DDTreeError(f"{source} is a sweep's; fit.recording takes a server's, and fit.sources prompts")
     planner = Planner(recording, [TreeSpec("ddtree"), TreeSpec("adaptive")], settings.sweep.served_chain)
     earlier = read_earlier_head(fit.earlier_head, recording.server.vocab_size)
     served = AdaptiveHead.load(recording.head) if recording.head else None
@@ -107,7 +103,7 @@ def _split(recording: ServedRecording, seed: int, heads: Sequence[AdaptiveHead] 
     groups = recording.conversations()
     if len(groups) < FEWEST_CONVERSATIONS:
         raise DDTreeError(
-            f"the recording has {len(groups)} conversations, and a fit needs {FEWEST_CONVERSATIONS}"
+            f"the recording has {len(groups)} conversations; a fit needs {FEWEST_CONVERSATIONS}"
         )
 
     def is_seen(group: Sequence[LoggedRequest]) -> list[bool]:
@@ -120,9 +116,8 @@ def _split(recording: ServedRecording, seed: int, heads: Sequence[AdaptiveHead] 
             "fit.earlier_head or the server's head was fitted on every conversation of this recording, which "
             "leaves none to judge a new head on; record more"
         )
-    held_out_count = min(
-        round(HELD_OUT_SHARE * len(groups)), sum(not any(is_seen(group)) for group in groups)
-    )
+    unseen_count = sum(not any(is_seen(group)) for group in groups)
+    held_out_count = min(round(HELD_OUT_SHARE * len(groups)), unseen_count)
     scorer_count = round(SCORER_SHARE * len(groups))
 
     def take(most_groups: int, most_tokens: int) -> list[list[LoggedRequest]]:
@@ -134,12 +129,8 @@ def _split(recording: ServedRecording, seed: int, heads: Sequence[AdaptiveHead] 
     held_out = take(held_out_count, MOST_HELD_OUT)
     scorer = take(scorer_count, MOST_FOR_SCORER)
     table = take(len(groups), MOST_FOR_TABLE)
-    return _Parts(
-        table=replace(recording, requests=list(chain(*table))),
-        scorer=replace(recording, requests=list(chain(*scorer))),
-        held_out=replace(recording, requests=list(chain(*held_out))),
-        conversations=[number for number, group in enumerate(table) for _ in group],
-    )
+    parts = (replace(recording, requests=list(chain(*part))) for part in (table, scorer, held_out))
+    return _Parts([number for number, group in enumerate(table) for _ in group], *parts)
 
 
 def _counted_text(request: LoggedRequest) -> CountedText:
@@ -160,9 +151,7 @@ def _fit(parts: _Parts, fit: FitSection, earlier: AdaptiveHead | None) -> Adapti
         print(f"The scorer takes {steps} of fit.steps={fit.steps}, since more would overfit so few tokens.")
     adapter = _fit_adapter(parts, fit)
     scorer = fit_scorer(tqdm(parts.scorer, "scorer"), sources, steps, fit.seed, adapter)
-    fitted_on = frozenset(
-        request.identity for part in (parts.table, parts.scorer) for request in part.requests
-    )
+    fitted_on = frozenset(each.identity for each in chain(parts.table.requests, parts.scorer.requests))
     return AdaptiveHead(sources, scorer, adapter, from_traffic=True, fitted_on=fitted_on).after(earlier)
 
 

@@ -50,9 +50,8 @@ def write_shortlist(material: Material, backend: Backend, size: int, folder: Pat
     target = locate(material.settings.target.checkpoint, CONFIG_FILES)
     tokenizer = load_tokenizer(material.settings.target.checkpoint)
     special_ids = [*stop_ids(target, tokenizer), *getattr(tokenizer, "added_tokens_decoder", ())]
-    token_ids = choose_tokens(
-        material.answers, special_ids, material.vocab_size, size, material.conversations
-    )
+    answers, vocab_size = material.answers, material.vocab_size
+    token_ids = choose_tokens(answers, special_ids, vocab_size, size, material.conversations)
     file = (folder / SHORTLIST_FILE).absolute()
     save_shortlist(file, token_ids)
 

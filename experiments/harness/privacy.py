@@ -2,7 +2,7 @@
 
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,12 +38,10 @@ def as_private_as_its_input(settings: "Settings", folder: Path) -> Iterator[None
     inputs += [sweep for sweep in _paths(settings, ["recording"]) if (sweep / "sweep.json").exists()]
     closed = (path for path in inputs if _is_closed(path) or _is_shut_in(path, folder.resolve(), recordings))
     reason = why_peoples_text(settings) or next((f"not everyone may read {path}" for path in closed), None)
-    if reason is None:
-        yield
-        return
-    print(f"private: {reason}, so only you can read this run's files.")
-    print(f"         Its text goes to {folder}, and any tokens that it records to {recordings}")
-    with private_files():
+    if reason:
+        print(f"private: {reason}, so only you can read this run's files.")
+        print(f"         Its text goes to {folder}, and any tokens that it records to {recordings}")
+    with private_files() if reason else nullcontext():
         yield
 
 

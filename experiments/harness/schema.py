@@ -8,10 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from ddtree.errors import DDTreeError
-
 Item = TypeVar("Item")
-Model = TypeVar("Model", bound=BaseModel)
 
 Count = Annotated[int, Field(ge=1)]
 OneOrMore = Annotated[
@@ -50,13 +47,6 @@ def as_override(key: str, path: Path) -> str:
     """KEY=PATH to paste into a command. An odd path is quoted, once for Hydra and once for the shell."""
     is_plain = re.fullmatch(r"[\w/.-]+", str(path), re.ASCII)
     return f"{key}={path}" if is_plain else shlex.quote(f'{key}="{path}"')
-
-
-def parse(model: type[Model], values: Mapping[str, Any]) -> Model:
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        raise DDTreeError(first_fault(error, values)) from None
 
 
 def first_fault(error: ValidationError, values: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -25,7 +26,7 @@ from ddtree.sampling import SamplingParams
 from ddtree.tree import MAX_BUDGET
 
 from .backends import check_arguments, obstacle, with_backend_chosen
-from .schema import Count, OneOrMore, Section, parse
+from .schema import Count, OneOrMore, Section, first_fault
 
 AnySettings = TypeVar("AnySettings", bound="Settings")
 # Hydra reads a tag such as 2, or a commit of digits alone, as a number.
@@ -140,7 +141,10 @@ class Settings(Section):
     @classmethod
     def read(cls: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
         """From a resolved config. A bad value is refused in one line that names its key."""
-        return parse(cls, with_backend_chosen(values))
+        try:
+            return cls.model_validate(with_backend_chosen(values))
+        except ValidationError as error:
+            raise DDTreeError(first_fault(error, values)) from None
 
     @property
     def tree_spec(self) -> TreeSpec:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -94,7 +95,8 @@ class Material:
             raise DDTreeError("there is nothing to fit on; raise fit.held_out")
         if start < 1:
             raise DDTreeError(f"fit.held_out leaves none of the {len(requests)} prompts for the table")
-        earlier = read_earlier_head(fit.earlier_head, vocab_size(settings))
+        size = vocab_size(settings)
+        earlier = read_earlier_head(fit.earlier_head, size)
         files = revisions(settings, with_head=False) | earlier_head_revision(fit)
         open_run(folder, settings, files, prompts=mix_digest(requests))
 
@@ -103,27 +105,23 @@ class Material:
         recordings = []
         for held_out in fit.held_out:
             sampled = settings.changed(sampling=held_out.sampling | {"max_tokens": fit.max_tokens})
-            recordings.append(
-                record(sampled, requests[start : start + held_out.prompts], LATTICE_WIDTH, models)
-            )
+            prompts = requests[start : start + held_out.prompts]
+            recordings.append(record(sampled, prompts, LATTICE_WIDTH, models))
             start += held_out.prompts
         texts = map(_counted_text, answers)
-        table = count_table(texts, conversations, earlier, vocab_size(settings), fit.contexts)
+        table = count_table(texts, conversations, earlier, size, fit.contexts)
         adapter = None
         if is_wanted(fit.adapter.passes, next(chain.from_iterable(recordings)).lattice):
             adapter = _adapter(settings, models, answers, recordings[0].facts.block_size, folder)
             adapter = kept_if_better(adapter, chain.from_iterable(recordings))
-        return cls(
-            settings, vocab_size(settings), answers, table, adapter, recordings, conversations, earlier
-        )
+        return cls(settings, size, answers, table, adapter, recordings, conversations, earlier)
 
     def fit(
         self, table: bool = True, context: bool = True, noise: bool = True, adapter: bool = True
     ) -> AdaptiveHead:
         """A head with these ingredients."""
-        sources = Sources(
-            self.vocab_size, self.table if table else None, context, ENGINE_NOISE if noise else None
-        )
+        counted = self.table if table else None
+        sources = Sources(self.vocab_size, counted, context, ENGINE_NOISE if noise else None)
         fit = self.settings.fit
         kept = self.adapter if adapter else None
         scorer = fit_scorer(chain.from_iterable(self.recordings), sources, fit.steps, fit.seed, kept)
@@ -135,17 +133,15 @@ def _adapter(
     settings: FitSettings, models: Callable[[], Models], answers: list[Answer], block_size: int, folder: Path
 ) -> Adapter:
     """It is kept in `folder`, so that a run that resumes doesn't fit it again."""
-    fit = settings.fit
+    fit, size = settings.fit, vocab_size(settings)
     file = folder / "heads" / "adapter.head"
     if not file.exists():
         backend = backend_of(settings, models)
         drafts = collect_drafts(backend, block_size, answers, fit.adapter.stride, folder / "drafts")
-        embeddings = read_embeddings(locate(settings.target.checkpoint), vocab_size(settings))
-        fitted = fit_adapter(
-            drafts, embeddings, vocab_size(settings), fit.adapter.passes, fit.adapter.tokens, fit.seed
-        )
+        embeddings = read_embeddings(locate(settings.target.checkpoint), size)
+        fitted = fit_adapter(drafts, embeddings, size, fit.adapter.passes, fit.adapter.tokens, fit.seed)
         from_traffic = why_peoples_text(settings) is not None
-        AdaptiveHead(Sources(vocab_size(settings)), adapter=fitted, from_traffic=from_traffic).save(file)
+        AdaptiveHead(Sources(size), adapter=fitted, from_traffic=from_traffic).save(file)
     adapter = AdaptiveHead.load(file).adapter
     assert adapter is not None
     return adapter
@@ -166,18 +162,12 @@ def _answers(
 ) -> list[Answer]:
     fit = settings.fit
     if fit.answers is None:
-        return collect_answers(
-            lambda shard: answer_requests(
-                backend_of(settings, models), shard, fit.max_tokens, fit.temperature
-            ),
-            requests,
-            folder / "answers",
-        )
+        draw = partial(answer_requests, max_tokens=fit.max_tokens, temperature=fit.temperature)
+        kept = folder / "answers"
+        return collect_answers(lambda shard: draw(backend_of(settings, models), shard), requests, kept)
     shards = sorted(Path(fit.answers).expanduser().glob("*.safetensors"))
     answers = [answer for shard in shards for answer in load_shard(shard)][: len(requests)]
     prompts = [answer.tokens[: answer.first_anchor + 1].tolist() for answer in answers]
     if prompts != [request.ids for request in requests]:
-        raise DDTreeError(
-            f"{fit.answers} does not hold answers to the first {len(requests)} of these prompts"
-        )
+        raise DDTreeError(f"{fit.answers} does not hold answers to the first {len(requests)} prompts")
     return answers

@@ -27,10 +27,8 @@ def backend_of(settings: Settings, models: Callable[[], "Models"]) -> Backend:
     if settings.target.backend == "vllm":
         return VllmBackend(settings)
     loaded = models()
-    batch_size = settings.recordings.batch_size
-    return EngineBackend(
-        loaded.target, loaded.drafter, loaded.tokenizer, batch_size, settings.target.cuda_graphs
-    )
+    batch_size, cuda_graphs = settings.recordings.batch_size, settings.target.cuda_graphs
+    return EngineBackend(loaded.target, loaded.drafter, loaded.tokenizer, batch_size, cuda_graphs)
 
 
 def vocab_size(settings: Settings) -> int:

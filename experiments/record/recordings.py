@@ -18,19 +18,16 @@ from .vllm_backend import vllm_identity
 
 def identify(settings: Settings) -> dict[str, dict[str, Any]]:
     """What tells the target and the drafter from any others, wherever they are kept."""
-    drafter: dict[str, Any] = _files(settings.needed_drafter())
+    name = settings.needed_drafter()
+    drafter: dict[str, Any] = {"name": name} if name == "ngram" else identity(name)
     if settings.drafter.min_confidence:
         drafter["min_confidence"] = settings.drafter.min_confidence
     if settings.drafter.shortlist:
         drafter["shortlist.json"] = fingerprint(Path(settings.drafter.shortlist).expanduser())
     if settings.target.backend == "vllm":
-        return {"target": vllm_identity(settings) | _files(settings.target.checkpoint), "drafter": drafter}
+        return {"target": vllm_identity(settings) | identity(settings.target.checkpoint), "drafter": drafter}
     dtype = str(resolve_dtype(settings.target.dtype, resolve_device(settings.target.device)))
-    return {"target": {"dtype": dtype, **_files(settings.target.checkpoint)}, "drafter": drafter}
-
-
-def _files(name: str) -> dict[str, str]:
-    return {"name": name} if name == "ngram" else identity(name)
+    return {"target": {"dtype": dtype, **identity(settings.target.checkpoint)}, "drafter": drafter}
 
 
 def make_recorder(settings: Settings, models: Callable[[], Models]) -> Recorder:

@@ -11,7 +11,7 @@ import torch
 
 from ddtree.builders import Builder
 from ddtree.recordings import Rounds, Trace
-from ddtree.recordings.served import ServedRounds, ServedTrace
+from ddtree.recordings.served.trace import ServedRounds, ServedTrace
 from ddtree.recordings.splits import Markers, split_name
 
 from ..forecast import usual_rounds

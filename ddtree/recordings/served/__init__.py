@@ -2,16 +2,8 @@
 
 from .folder import ServedRecording, is_served, served_recording
 from .start import LoggedRequest
-from .trace import ServedRounds, ServedTrace
+from .trace import ServedTrace
 
 AS_SERVED = "served"  # in place of a tree's name: the rounds that the server ran
 
-__all__ = [
-    "AS_SERVED",
-    "LoggedRequest",
-    "ServedRecording",
-    "ServedRounds",
-    "ServedTrace",
-    "is_served",
-    "served_recording",
-]
+__all__ = ["AS_SERVED", "LoggedRequest", "ServedRecording", "ServedTrace", "is_served", "served_recording"]

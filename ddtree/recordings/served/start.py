@@ -5,7 +5,7 @@ import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from .trace import ServedTrace
 
 SOURCE = "server"
 KEPT_PIECES = 1024  # Each turn of a conversation reads the pieces of all turns before it.
+_warn = partial(warnings.warn, stacklevel=1)
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,3 @@ def _is_next(frame: Frame, request: LoggedRequest, gaps: Sequence[range]) -> boo
         return frame.notes.start == request.length
     between = range(request.frames[-1].lattice_bytes.stop, frame.round_bytes.start)
     return not any(gap.start in between for gap in gaps) or goes_on_from(frame.rounds(), request.length)
-
-
-def _warn(loss: str) -> None:
-    warnings.warn(loss, stacklevel=2)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddtree.errors import DDTreeError
+from ddtree.errors import DDTreeError, true_or_false
 
 RECORD_OPTIONS = {"record": None, "record_share": 1.0, "record_max_gb": 10.0, "record_salted": False}
 
@@ -34,8 +34,7 @@ class RecordOptions:
             raise DDTreeError(f'"record_share" must be above 0 and at most 1, not {share!r}')
         if type(gigabytes) not in (int, float) or not 0 < gigabytes < math.inf:
             raise DDTreeError(f'"record_max_gb" must be a number above 0, not {gigabytes!r}')
-        if not isinstance(salted, bool):
-            raise DDTreeError(f'"record_salted" must be true or false, not {salted!r}')
+        salted = true_or_false('"record_salted"', salted)
         return cls(Path(folder).expanduser().absolute(), share, round(gigabytes * 1e9), salted)
 
     def takes(self, request_id: str, is_salted: bool) -> bool:

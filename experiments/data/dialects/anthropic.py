@@ -23,9 +23,9 @@ def matches(entry: Entry) -> bool:
         return False
     blocks = [block for message in messages for block in objects_in(message["content"])]
     has_blocks = any(block.get("type") in OWN_BLOCKS for block in blocks)
-    has_blocks |= any("type" in block for block in objects_in(system))  # Bedrock's have none.
     has_tools = any("input_schema" in tool for tool in read_tools(entry) or ())
-    has_system = isinstance(system, str) and system and "max_tokens" in entry.keys
+    is_typed = any("type" in block for block in objects_in(system))  # Bedrock's blocks are not.
+    has_system = is_typed or (isinstance(system, str) and system and "max_tokens" in entry.keys)
     return bool(has_blocks or has_tools or has_system or entry.filled(OWN_KEYS))
 
 
