@@ -52,7 +52,7 @@ def refused_early(refused):
         ("tree.budget=1000000", "budget must be a whole number from 0"),
         ("sampling.temperature=-1", "temperature must be a number of at least 0"),
         ("sampling.stop_token_ids=5", "stop_token_ids must be a list"),
-        ("sampling.ignore_eos=no", "ignore_eos must be True or False, not 'no'"),
+        ("sampling.ignore_eos=no", "ignore_eos must be true or false, not 'no'"),
         ("drafter=null", "set drafter.path=null"),
         ("drafter.min_confidence=50", "min_confidence must be at most 1"),
         ("tree.budget=4,8", "add -m to run each value"),
