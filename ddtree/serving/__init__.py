@@ -26,6 +26,10 @@ def register() -> None:
         from .startup.named_target import take_only_the_target
 
         take_only_the_target()
+    if is_release("0.35"):
+        from .startup.lora import hide_drafts_from_the_arguments
+
+        hide_drafts_from_the_arguments()
 
 
 def __getattr__(name: str) -> type:
@@ -46,9 +50,13 @@ def installed_vllm() -> str | None:
         return None
 
 
+def is_release(release: str) -> bool:
+    return (installed_vllm() or "").startswith(f"{release}.")
+
+
 def is_supported() -> bool:
     """Whether one of the `VLLM_RELEASES` is installed."""
-    return (installed_vllm() or "").startswith(tuple(f"{release}." for release in VLLM_RELEASES))
+    return any(map(is_release, VLLM_RELEASES))
 
 
 def check_release() -> None:

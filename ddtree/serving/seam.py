@@ -11,7 +11,7 @@ from importlib import import_module
 from pkgutil import resolve_name
 
 from ..errors import DDTreeError
-from . import WAY_BACK, check_release, installed_vllm
+from . import WAY_BACK, check_release, installed_vllm, is_release
 
 GPU = "vllm.v1.worker.gpu"
 RUNNER = f"{GPU}.model_runner:GPUModelRunner"
@@ -30,6 +30,7 @@ class Use:
     reason: str
     # Those of a function, since we override it or pass them by position. None for any other attribute.
     parameters: str | None = None
+    release: str | None = None  # if only one needs it
 
 
 # What is replaced while vLLM runs, always through `patch`. Each acts only on an engine that serves trees.
@@ -50,7 +51,9 @@ PATCHES = (
         "verify_with_speculative_config",
         "It wants room in a step for every request's whole budget, which no step takes.",
         "self speculative_config scheduler_config",
+        release="0.36",
     ),
+    Use("vllm.engine.arg_utils:EngineArgs", "create_speculative_config", "The same.", release="0.35"),
     Use(
         "vllm.config:CompilationConfig",
         "resolve_cudagraph_mode_and_sizes",
@@ -208,6 +211,8 @@ def check_seam() -> None:
 
 
 def _change_in(use: Use) -> str | None:
+    if use.release and not is_release(use.release):
+        return None
     where = f"{use.owner}.{use.name}"
     try:
         owner = resolve_name(use.owner)

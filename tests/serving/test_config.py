@@ -109,6 +109,7 @@ def test_lora_is_judged_by_the_rows_that_a_step_can_take(models):
     settings = dict(enable_lora=True, max_num_seqs=256, max_num_batched_tokens=8192)
     config = configure(models, dict(num_speculative_tokens=None), **settings)
     assert ladder_of(config).max_rows <= 8192 and config.scheduler_config.max_num_active_seqs is None
+    assert config.num_speculative_tokens == 63
     assert "verify_with_speculative_config" not in vars(config.lora_config)  # The patch would not pickle.
 
 

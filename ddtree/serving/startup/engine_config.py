@@ -1,10 +1,8 @@
 """What trees need of the engine's config: their worker, their scheduler, their graphs and their metrics."""
 
-import copy
-from contextlib import ExitStack
 from functools import cache, wraps
 
-from vllm.config import LoRAConfig, ParallelConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
+from vllm.config import ParallelConfig, SchedulerConfig, VllmConfig
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from ddtree.errors import DDTreeError
@@ -13,6 +11,7 @@ from .. import METHOD
 from ..metrics import add_series
 from ..seam import patch
 from .capture import note_capture_settings
+from .lora import judged_without_drafts
 
 WORKER = "ddtree.serving.runner.TreeWorker"
 SCHEDULER = "ddtree.serving.scheduling.scheduler.TreeScheduler"
@@ -42,26 +41,12 @@ def extend_engine_config() -> None:
             resolve(config)
             return
         note_capture_settings(config)
-        with _judged_without_drafts(config.lora_config):
+        with judged_without_drafts(config):
             resolve(config)
         _choose_scheduler(config.scheduler_config)
 
     patch(VllmConfig, "__post_init__", resolve_with_trees)
     add_series(serves_trees)
-
-
-def _judged_without_drafts(lora: LoRAConfig | None) -> ExitStack:
-    """LoRA's buffers hold a step's rows, and the scheduler already keeps the trees within those."""
-    if lora is None:
-        return ExitStack()
-    verify = lora.verify_with_speculative_config
-
-    def verify_plain(spec: SpeculativeConfig, scheduler: SchedulerConfig) -> None:
-        plain = copy.copy(spec)
-        plain.num_speculative_tokens = 0
-        verify(plain, scheduler)
-
-    return patch(lora, "verify_with_speculative_config", verify_plain)
 
 
 def _choose_scheduler(scheduler: SchedulerConfig) -> None:
