@@ -10,7 +10,7 @@ from ddtree.costs import StepCosts
 from .speeds import Cost
 
 Size = tuple[str, int]  # a tree, and its drafted nodes
-USUAL_BUDGETS = (3, 7, 15, 31, 63)  # the sizes among which a server chooses by default
+USUAL_BUDGETS = (3, 7, 15, 31, 63)  # those that advice and plans replay
 CLEAR_GAIN = 1.02  # A smaller gain in speed is not worth a change.
 
 

@@ -259,4 +259,5 @@ def test_each_advised_tree_gains_what_is_said_and_none_is_advised_where_all_lose
         verdict.next_step.startswith(f"With 1 at once, tree=ddtree {advice}") and "H200" in verdict.next_step
     )
     assert verdict.next_step.count("tree.budget=63") == 1  # Under load it loses.
+    assert "64 at once" not in verdict.next_step  # There a tree of 15 beats this chain, and not a short one.
     assert "tree=" not in diagnose(traces, "ddtree", 63, 32).verdict.next_step
