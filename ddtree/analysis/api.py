@@ -187,6 +187,12 @@ def _at_budget(tree: Any, budget: int) -> tuple[AnyTree, int | None, None]:
     if isinstance(tree, TreeSpec):
         return replace(tree, budget=budget), None, None
     is_object = callable(tree) and not _is_class(tree)
+    if is_object and tree.budget < budget:
+        warnings.warn(
+            f"{_name(tree)} has only {tree.budget} nodes in the rows for a budget of {budget}; "
+            "give its class, which is built at each budget",
+            stacklevel=3,
+        )
     return FirstNodes(tree, budget) if is_object and tree.budget > budget else tree, budget, None
 
 

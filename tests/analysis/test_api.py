@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ddtree import DDTreeError, Tree, compare, diagnose, replay
+from ddtree import DDTreeError, Tree, compare, diagnose, plot_depth, replay, to_latex
 from ddtree.builders import BestFirst
 from ddtree.recordings import DrafterFacts, Recording, TraceFiles
 from ddtree.recordings.stored import Text
@@ -112,6 +112,24 @@ def test_a_comparison_has_the_numbers_of_replay_for_each_data_set_and_for_all():
 def test_a_builder_object_is_cut_to_each_budget_of_a_comparison():
     table = compare(TRACES[::2], {"cut": BestFirst(31, 4, 15), "made": "ddtree"}, [3, 7, 31])
     assert set(table.gain) == {1} and table.accept_length.nunique() == 3
+    with pytest.warns(UserWarning, match="only 7 nodes in the rows for a budget of 15"):
+        compare(TRACES[:1], [BestFirst(7, 4, 7)], [15])
+
+
+def test_a_papers_table_keeps_numbers_as_labels_whole_and_overwrites_no_cell():
+    table = compare(TRACES[:1], {0.125: "chain"}, [3])
+    assert "0.125 & 3" in to_latex(table)
+    with pytest.raises(DDTreeError, match="twice"):
+        to_latex(table.iloc[[0, 0]])
+
+
+def test_the_legend_has_every_label_and_stays_on_the_page():
+    curves = dict.fromkeys(["_ours", "a long label " * 8], replay(TRACES, "chain"))
+    figure = plot_depth(curves, depths=np.arange(1, 5), width="column")
+    figure.draw_without_rendering()
+    (legend,) = figure.legends
+    assert "_ours" in legend.texts[0].get_text()
+    assert legend.get_window_extent().width <= figure.bbox.width
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,8 @@ def plot_depth(
 
     block_ends = {getattr(curve, "block_end", None) for curve in curves.values()}
     block_end = block_end or (block_ends.pop() if len(block_ends) == 1 else None)
-    wanted = list(depths or [1, max(_deepest(curves), block_end or 1, cliff or 1)])
+    wanted = [] if depths is None else list(depths)
+    wanted = wanted or [1, max(_deepest(curves), block_end or 1, cliff or 1)]
     first, last = min(wanted), max(wanted)
     has_bands = len(curves) <= MOST_BANDS if bands is None else bands
     for name, panel in zip(names, drawn_on, strict=True):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ Width = Literal["column", "page"]
 INCHES = {"column": 3.25, "page": 6.75}  # of a two-column paper
 PANEL_HEIGHT, SMALL_HEIGHT = 2.0, 1.4
 MOST_MARKERS = 24  # on one line
-LEGEND_ROW_HEIGHT = 0.17
+LEGEND_ROW_HEIGHT, HANDLE_INCHES, LETTER_INCHES = 0.17, 0.48, 0.052
 DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (7, 2)), (0, (4, 1, 1, 1, 1, 1)))
 GUIDE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 0.9}
 
@@ -97,6 +98,8 @@ def curve_styles(labels: Iterable[str]) -> list[dict[str, Any]]:
         colour = OTHER_COLOURS[index % len(OTHER_COLOURS)]
         marker = OTHER_MARKERS[index] if index < len(OTHER_MARKERS) else f"${index}$"
         styles.append({"color": colour, "marker": marker, "linestyle": DASHES[index % len(DASHES)]})
+        if index >= len(OTHER_MARKERS):
+            styles[-1] |= {"markersize": 6.5, "markeredgewidth": 0.2}  # or the number can't be read
     return styles
 
 
@@ -116,7 +119,8 @@ def literal(text: str) -> str:
     """Keep dollar signs from starting mathematics, and spell out what the font has no glyph for."""
     font = get_font(findfont(FontProperties()))
     shown = (c if font.get_char_index(ord(c)) else c.encode("unicode_escape").decode() for c in text)
-    return "".join(shown).replace("$", r"\$")
+    # A legend leaves out a label that starts with an underscore.
+    return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + "".join(shown).replace("$", r"\$")
 
 
 def new_figure(
@@ -152,11 +156,15 @@ def legend_below(figure: Figure, title: str | None = None) -> None:
         entries |= zip(labels, handles, strict=True)
     if not entries:
         return
-    entry_inches = 0.48 + 0.052 * max(map(len, entries))
+    # A label that is wider than the figure would push every marker off it.
+    room = int((figure.get_figwidth() - HANDLE_INCHES) / LETTER_INCHES)
+    labels = [textwrap.fill(label, room) for label in entries]
+    entry_inches = HANDLE_INCHES + LETTER_INCHES * max(map(len, entries))
     rows = -(-len(entries) // max(int(figure.get_figwidth() / entry_inches), 1))
     columns = math.ceil(len(entries) / rows)
-    figure.legend(entries.values(), entries.keys(), title=title, loc="outside lower center", ncols=columns)
-    figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * (rows + bool(title)))
+    figure.legend(entries.values(), labels, title=title, loc="outside lower center", ncols=columns)
+    rows += bool(title) + sum(label.count("\n") for label in labels)
+    figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * rows)
 
 
 def plot_band(

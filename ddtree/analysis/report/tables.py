@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
+from ddtree.errors import DDTreeError
+
 from ..statistics import Estimate
 
 if TYPE_CHECKING:
@@ -112,9 +114,11 @@ def main_table(scores: Iterable[Mapping[Any, Any]]) -> Table:
             continue
         group = f"gain over {score['baseline']}" if measure == "gain" else "accept length"
         group += ", estimated" if score.get("is_estimate") else ""
-        about = {"measure": group, "tree": score["tree"], "budget": score["budget"]}
+        about = {"measure": group, "tree": str(score["tree"]), "budget": score["budget"]}
         source = f"{score['source']} (data set)" if score["source"] in about else score["source"]
         row = rows.setdefault((group, score["tree"], score["budget"]), about)
+        if source in row:
+            raise DDTreeError(f"the table has {score['tree']} twice at one budget on {source}; rename one")
         row[source] = Estimate(score[measure], score[f"{measure}_low"], score[f"{measure}_high"])
     return Table(list(rows.values()), grouped=True)
 
