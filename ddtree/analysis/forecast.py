@@ -16,7 +16,7 @@ from ddtree.costs import SIZES, SMALL_REACH
 from ddtree.recordings import Rounds, Trace
 
 from .prices import CLEAR_GAIN, USUAL_BUDGETS, Prices, Size
-from .replay import build_at, follow, replay
+from .replay import build_everywhere, follow, replay
 from .stand_in import StandIn
 from .statistics import Estimate
 
@@ -95,7 +95,7 @@ def sharing_gains(trace: Trace, tree: str, loads: Sequence[int]) -> dict[tuple[S
     For a chain that is vLLM's adaptive verification. Each size's rounds are dealt into steps at random.
     """
     depth = trace.lattice.tokens.shape[1]
-    built = build_at(trace, TreeSpec(tree, SMALL_REACH).builder(depth), trace.anchors)
+    built = build_everywhere(trace, TreeSpec(tree, SMALL_REACH).builder(depth))
     paths = follow(built, trace.future(trace.anchors, depth)).numpy()  # [A, depth]
     scores = built.score[:, 1:].numpy()  # [A, N]
     gains = {}
@@ -111,12 +111,30 @@ def sharing_gains(trace: Trace, tree: str, loads: Sequence[int]) -> dict[tuple[S
     return gains
 
 
+def best_chain_speeds(survival: Sequence[float], prices: Prices, loads: Sequence[int]) -> dict[int, float]:
+    """By load: a request's tokens a second from vLLM's best chain, in rounds with this curve."""
+    sharing = sharing_gains(_sharing_trace(survival), "chain", loads)
+    lengths = {("chain", nodes): length for nodes, length in enumerate(1 + np.cumsum(survival), 1)}
+    speeds = {}
+    for requests in loads:
+        shared = {size: length * sharing.get((size, requests), 1) for size, length in lengths.items()}
+        # A load past the timed ones is priced in proportion, as the trees' steps are.
+        timed = [size for size in shared if prices.chains.covers(size[1], 1)]
+        drafting = (shared[size] / prices.chains.at(size[1], requests) for size in timed)
+        speeds[requests] = max([1 / prices.chains.at(0, requests), *drafting])
+    return speeds
+
+
+def _sharing_trace(survival: Sequence[float]) -> Trace:
+    return StandIn.fitted(survival).trace(TEXTS * TEXT_TOKENS, np.random.default_rng(2))
+
+
 def forecast(survival: Sequence[float], prices: Prices) -> Forecast:
     """survival[d - 1] is the share of a chain's rounds that accept at least d drafted tokens."""
     gains = accept_gains(survival)
     accept_length = 1 + sum(survival)
     lengths = {size: accept_length * gain for size, gain in gains.items() if size[1] != BUDGETS[-1]}
-    trace = StandIn.fitted(survival).trace(TEXTS * TEXT_TOKENS, np.random.default_rng(2))
+    trace = _sharing_trace(survival)
     sharing = sharing_gains(trace, "chain", prices.loads) | sharing_gains(trace, "ddtree", prices.loads)
     by_load = {
         requests: {size: length * sharing.get((size, requests), 1) for size, length in lengths.items()}

@@ -85,6 +85,17 @@ def build_at(trace: Trace, builder: Builder, anchors: Tensor) -> Tree:
     return tree
 
 
+def build_everywhere(trace: Trace, builder: Builder) -> Tree:
+    """The trees at all anchors, from a builder that reads nothing of the text but the anchor.
+
+    `build_at` gives each anchor a copy of the text, which takes gigabytes for a long one.
+    """
+    anchors = trace.tokens[trace.prompt_length - 1 : -1]
+    zeros = torch.zeros_like(anchors)
+    history = History(anchors[:, None], position=zeros, max_position=0, seed=zeros, temperature=zeros.float())
+    return builder(trace.lattice.narrow(builder.width), history, _kernels())
+
+
 def _all_paths(trace: Trace, builder: Builder) -> Tensor:
     """Of a builder that reads nothing of the text but the anchor, so a long prompt need cost nothing."""
     trace = replace(trace, tokens=trace.tokens[trace.prompt_length - 1 :], prompt_length=1)

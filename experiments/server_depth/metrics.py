@@ -25,11 +25,12 @@ MAX_BYTES = 2**26  # of a page from an address
 UNNAMED = "server"
 NEARLY_ALL = 0.98  # A position is judged if this share of rounds drafted it.
 
+LOG_ROUNDING = 0.0005  # of a share
 LOG_START = re.compile(r"Initializing a V1 LLM engine(?:.*?served_model_name=([^,\s]+))?")
-LOG_TREES = re.compile(r"tree of .* nodes, at most")
+LOG_TREES = re.compile(r"tree of .* nodes, at most|ddtree gave .* tokens a round")
 LOG_WINDOW = re.compile(
     r"Accepted: (\d+) tokens, Drafted: (\d+) tokens,(?: Verified: (\d+) tokens,)? "
-    r"Per-position acceptance rate: ((?:\d\.\d+, )+)"
+    r"Per-position acceptance rate: (\d\.\d+(?:, \d\.\d+)*)"
 )
 
 Samples = Counter[tuple[str, ...]]  # by model, metric and the values of its own labels
@@ -119,15 +120,21 @@ def _parse_log(matches: Iterable[re.Match[str]]) -> Samples:
             samples[model, series.INFO.name] = 1
         else:
             accepted, drafted = int(match[1]), int(match[3] or match[2])
-            shares = [float(share) for share in match[4].split(",")[:-1]]
-            # A window gives shares and tokens, and its rounds follow from those.
-            rounds = round(accepted / sum(shares) if any(shares) else drafted / len(shares))
+            shares = [float(share) for share in match[4].split(",")]
+            rounds = _window_rounds(accepted, drafted, shares)
             samples[model, ROUNDS] += rounds
             for position, share in enumerate(shares):
                 samples[model, ACCEPTED, str(position)] += round(share * rounds)
                 # It doesn't say which drafts were short, so any position may be one that they lack.
                 samples[model, VERIFIED, str(position)] += round(drafted / len(shares))
     return samples
+
+
+def _window_rounds(accepted: int, drafted: int, shares: list[float]) -> int:
+    """A log doesn't give them. Small shares have few digits, so the drafts count wherever they were whole."""
+    rounds = drafted / len(shares)
+    were_whole = abs(accepted - rounds * sum(shares)) <= LOG_ROUNDING * drafted
+    return round(rounds if were_whole or not any(shares) else accepted / sum(shares))
 
 
 def by_model(samples: Samples) -> dict[str, Counters]:

@@ -42,9 +42,9 @@ class Proof:
     accept_gain: float
     steps: dict[int, int]  # by size
     fallbacks: dict[str, int]  # by cause
-    # The estimated speed over the best fixed chain's, at the mean load. None if that can't be priced.
+    # The estimated speed over vLLM's best chain, in the steps that drafted. None if that can't be priced.
     speed: float | None = None
-    requests: int | None = None
+    requests: int | None = None  # of such a step, on average
     costs: str | None = None
 
 
@@ -139,9 +139,12 @@ def _proof_chapter(arm: ServedModel, proof: Proof, suffix: str) -> Chapter:
     text.append(_measured(arm, proof))
     if proof.speed:
         text.append(
-            f"Estimated: at the mean load of {proof.requests} that is {proof.speed:.2f} times as fast as the "
-            f"best fixed chain, on short contexts. Priced with {proof.costs}; server.costs takes your own."
+            f"Estimated: the steps that drafted, with a mean load of {proof.requests}, were "
+            f"{proof.speed:.2f} times as fast as vLLM's best chain, on short contexts. Each size's load is "
+            f"inferred. Priced with {proof.costs}; server.costs takes your own."
         )
+    else:
+        text.append("No speed is estimated: rounds are too few, or the load is past those of the costs.")
     causes = ", ".join(f"{count} for {cause}" for cause, count in proof.fallbacks.items())
     text.append(f"Fall-backs: {causes or 'none'}.")
     steps = [{"nodes": size or "plain", "steps": count} for size, count in sorted(proof.steps.items())]

@@ -2,6 +2,7 @@
 
 import csv
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,7 @@ from pydantic import Field, TypeAdapter, model_validator
 from ddtree.analysis.diagnosis import Verdict
 from ddtree.analysis.diagnosis.counters import NOT_JUDGED, judge_counters
 from ddtree.analysis.diagnosis.verdict import MIN_ROUNDS, MISCONFIGURED, TOO_FEW
-from ddtree.analysis.forecast import forecast
+from ddtree.analysis.forecast import best_chain_speeds, forecast
 from ddtree.analysis.prices import H200, Prices
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.speeds import Cost
@@ -27,6 +28,7 @@ from .report import SERVER_FILE, Proof, ServedModel, ServerResult, server_report
 
 LONGEST_CHAIN = 16  # that servers usually draft
 MOST_DEPTHS = 64  # A forecast's time and memory grow with the depth.
+LOAD_POWER = 1.5  # On an H200, trees go from 64 rows to 4 as the load goes from 1 to 64.
 COST_COLUMNS = "concurrency, context, tree, nodes and ms"
 
 
@@ -78,6 +80,9 @@ def run(settings: ServerDepthSettings, folder: Path) -> None:
             continue
         drafted = counters.reached[: counters.drafted]
         verdict = judge_counters(counters.rounds, drafted, is_tree)
+        if not is_tree and 0 < len(drafted) < sum(map(bool, counters.reached)):
+            cut = f"Many drafts were cut short after depth {len(drafted)}, so only the plot goes deeper."
+            verdict = replace(verdict, evidence=[*verdict.evidence, cut])
         if not is_tree and _can_be_forecast(verdict):
             result.forecasts[name] = forecast(counters.survival(drafted[:MOST_DEPTHS]), prices)
             verdict = replace(verdict, next_step=f"{swap_advice(result.forecasts[name])} {verdict.next_step}")
@@ -153,13 +158,17 @@ def _proof(counters: Counters, prices: Prices) -> Proof:
     requests = max(round(counters.rounds / sum(drafting.values())), 1)
     if not prices.chains.covers(1, requests):
         return proof
-    seconds = np.average(
-        [prices.trees.at(size, requests) for size in drafting], weights=list(drafting.values())
-    )
-    lengths = {
-        ("chain", nodes): np.array([length]) for nodes, length in enumerate(1 + np.cumsum(survival), 1)
-    }
-    _, best_chain = prices.fastest(lengths, "chain", requests)
-    return replace(
-        proof, requests=requests, speed=float(accept_length / seconds / best_chain[0]), costs=prices.source
-    )
+    loads = _loads(drafting, counters.rounds)
+    chain_speeds = best_chain_speeds(survival[:MOST_DEPTHS], prices, list(loads.values()))
+    # By size: the tokens that the best chain would have given a request in the time of one such step.
+    to_beat = [prices.trees.at(size, load) * chain_speeds[load] for size, load in loads.items()]
+    rounds = [drafting[size] * load for size, load in loads.items()]
+    speed = float(accept_length / np.average(to_beat, weights=rounds))
+    return replace(proof, requests=requests, speed=speed, costs=prices.source)
+
+
+def _loads(steps: Mapping[int, int], rounds: int) -> dict[int, int]:
+    """By size, the likely requests of a step. The series give only their sum, and large trees ran alone."""
+    relative = {size: (size + 1) ** -LOAD_POWER for size in steps}
+    scale = rounds / sum(count * relative[size] for size, count in steps.items())
+    return {size: max(round(scale * each), 1) for size, each in relative.items()}

@@ -9,8 +9,10 @@ import pytest
 from ddtree.analysis.diagnosis.tally import true_ranks
 from ddtree.analysis.forecast import accept_gains, forecast, sharing_gains
 from ddtree.analysis.prices import H200
+from ddtree.analysis.replay import build_at, build_everywhere
 from ddtree.analysis.stand_in import StandIn
-from ddtree.recordings import Rounds
+from ddtree.builders import TreeSpec
+from ddtree.recordings import Rounds, Trace
 from tests.analysis.real_curves import WORKING
 
 GSM8K = np.array(WORKING["4B, GSM8K"])
@@ -90,6 +92,15 @@ def test_measured_steps_keep_their_cost_and_the_others_are_estimated():
     added = [1000 * (trees.at(size, 1, 101_024) - trees.at(size, 1)) for size in (15, 63, 127)]
     assert added == pytest.approx([1.5, 3.6, 7.1], rel=0.05)
     assert trees.covers(31, 64) and not trees.covers(127, 1) and not trees.covers(7, 65)
+
+
+def test_sharing_is_forecast_without_a_copy_of_the_text_for_each_anchor(monkeypatch):
+    trace = StandIn.fitted(GSM8K).trace(100, np.random.default_rng(0))
+    builder = TreeSpec("ddtree", 15).builder(15)
+    expected = build_at(trace, builder, trace.anchors)
+    monkeypatch.delattr(Trace, "at")
+    assert build_everywhere(trace, builder).tokens.equal(expected.tokens)
+    assert sharing_gains(trace, "chain", [1])[("chain", 3), 1] == 1
 
 
 def test_under_load_the_chain_to_beat_shares_its_rows_and_so_do_the_trees(monkeypatch):

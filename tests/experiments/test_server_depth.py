@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
+from ddtree.analysis.prices import H200
+from ddtree.experiments.server_depth.metrics import by_model, parse
 from ddtree.serving import series
 from tests.analysis.real_curves import WORKING
 from tests.cli import run
@@ -170,9 +172,10 @@ def test_a_log_counts_its_last_start_with_each_window_at_its_weight(tmp_path, no
     "lines",
     [
         ["ddtree tree of 0 or 3 or 7 nodes, at most 7 deep", window(5000, [4500, 3900, 3300, 900, 0, 0, 0])],
+        ["ddtree gave 3.52 tokens a round over the last", window(5000, [4500, 3900, 3300, 900, 0, 0, 0])],
         [window(5000, [4500, 3900, 3300, 900, 500, 300, 200], verified=20000)],
     ],
-    ids=["trees", "drafts that are cut short"],
+    ids=["trees", "the end of their log", "drafts that are cut short"],
 )
 def test_a_log_of_other_than_whole_chains_blames_no_drafter(tmp_path, lines, no_files):
     (tmp_path / "log").write_text("\n".join(lines))
@@ -180,13 +183,32 @@ def test_a_log_of_other_than_whole_chains_blames_no_drafter(tmp_path, lines, no_
     assert (result["verdicts"]["server"]["name"], result["forecasts"]) == ("not judged", {})
 
 
-def plugin_page(rounds, accepted, chain_accepted):
+def test_a_line_that_ends_with_its_rates_keeps_the_last():
+    line = window(1000, [800, 600, 500]).partition(", Avg")[0]
+    assert by_model(parse([line]))["server"].reached == [800, 600, 500]
+
+
+def test_the_few_digits_of_a_broken_drafters_rates_hide_neither_its_rounds_nor_its_fault(tmp_path, no_files):
+    (tmp_path / "log").write_text(window(5000, [12, 0, 0]))
+    result = result_of(tmp_path, f"server.metrics={tmp_path / 'log'}")
+    assert result["arms"]["server"]["rounds"] == 5000
+    assert result["verdicts"]["server"]["name"] == "suspected misconfiguration"
+
+
+def test_a_forecast_from_part_of_the_curve_says_so(tmp_path, no_files):
+    (tmp_path / "saved").write_bytes(metrics(chain(4000, [0.8] * 3 + [0.4]), verified=[4000] * 3 + [2000]))
+    result = result_of(tmp_path, f"server.metrics={tmp_path / 'saved'}")
+    assert result["forecasts"]["m"]["depth"] == 3
+    assert "cut short after depth 3" in result["verdicts"]["m"]["evidence"][-1]
+
+
+def plugin_page(rounds, accepted, chain_accepted, steps=None):
     registry = CollectorRegistry()
     values = {
         series.ROUNDS: {(): rounds},
         series.ACCEPTED: {(depth,): count for depth, count in enumerate(accepted, 1)},
         series.CHAIN_ACCEPTED: {(depth,): count for depth, count in enumerate(chain_accepted, 1)},
-        series.STEPS: {(0,): 5, (15,): rounds // 2},
+        series.STEPS: steps or {(0,): 5, (15,): rounds // 2},
         series.FALLBACKS: {("grammar",): 3},
         series.INFO: {("ddtree", 15, "none", "triton"): 1},
     }
@@ -208,6 +230,19 @@ def test_a_server_of_small_trees_is_judged_by_its_chain_and_shows_its_gain(tmp_p
     assert proof["requests"] == 2 and 0.95 < proof["speed"] / (gain * 19.2 / 19.9) <= 1
     shown = capsys.readouterr().out
     assert "3 for grammar" in shown and "kernels triton" in shown
+
+
+def test_a_quiet_nights_large_trees_are_not_priced_at_the_days_load(tmp_path, no_files):
+    def speed(name, rounds, accepted, steps):
+        (tmp_path / name).write_bytes(plugin_page(rounds, accepted, chain(rounds, [0.75] * 15)[1:], steps))
+        return result_of(tmp_path / f"of {name}", f"server.metrics={tmp_path / name}")["proofs"]["m"]["speed"]
+
+    night, day = np.array(chain(500, [0.83] * 15)[1:]), np.array(chain(32000, [0.8] * 3 + [0] * 12)[1:])
+    apart = speed("day", 32000, day, {(3,): 500}), speed("night", 500, night, {(63,): 500})
+    assert apart[0] < speed("both", 32500, night + day, {(3,): 500, (63,): 500}) < apart[1]
+    # By day, the chain to beat shares its rows as the forecast's does.
+    fixed = (1 + 0.75 + 0.75**2 + 0.75**3) / H200.chains.at(3, 64)
+    assert apart[0] < 0.98 * (1 + day.sum() / 32000) / H200.trees.at(3, 64) / fixed
 
 
 @pytest.mark.parametrize(

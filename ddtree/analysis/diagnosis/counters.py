@@ -27,7 +27,8 @@ def judge_counters(rounds: int, reached: Sequence[int], is_tree: bool) -> Verdic
     if is_tree:
         evidence = (
             "The server drafts trees, or server.tree=false should say that it doesn't. A tree narrows with "
-            "depth, so its acceptance falls even with a sound drafter."
+            "depth, so its acceptance falls even with a sound drafter. A ddtree server's /metrics page has "
+            "what a verdict needs, and its log doesn't."
         )
         # A tree does at least as well as its first choice, so a poor start is the drafter's even so.
         verdict = poor_start(Estimate.binomial(reached[0], rounds)) or Verdict(NOT_JUDGED, [evidence], SWEEP)
