@@ -87,7 +87,7 @@ def curve_styles(labels: Iterable[str]) -> list[dict[str, Any]]:
     """A look for each curve, with a marker of its own. A label that starts with a tree gets its look."""
     unused = dict(TREE_LOOKS)
     others = count()
-    styles = []
+    styles: list[dict[str, Any]] = []
     for label in labels:
         tree = re.split("[ ,]", str(label))[0]
         if tree in unused:
