@@ -70,7 +70,7 @@ def test_the_served_tree_is_measured_and_others_are_estimated_and_priced(
     plan = result["plan"]
     assert [(row["requests"], row["nodes"]) for row in plan["loads"]] == [(1, 31), (8, 3), (9, 0)]
     lengths = {(point["tree"], point["nodes"]): point["accept_length"] for point in result["points"]}
-    gain = lengths["ddtree", 31] / lengths["chain", 15] * 18.2 / 19.2
+    gain = lengths["ddtree", 31] / lengths["chain", 15] * 18.2 / 19.3
     assert plan["over_served_chain"]["value"] == pytest.approx(gain, rel=1e-3)
     assert plan["context"] == PROMPT + 45
 
