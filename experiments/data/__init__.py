@@ -2,7 +2,7 @@
 
 from .encoder import Encoder, Request
 from .example import Example
-from .load import load_examples
+from .load import is_request_log, load_examples
 from .settings import DataSettings
 
-__all__ = ["DataSettings", "Encoder", "Example", "Request", "load_examples"]
+__all__ = ["DataSettings", "Encoder", "Example", "Request", "is_request_log", "load_examples"]

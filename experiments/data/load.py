@@ -7,12 +7,14 @@ import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from ddtree.errors import DDTreeError
 from ddtree.hub import SHIPPED
 
+from .envelopes import open_row
 from .example import Example, RowReader
 from .faults import MAX_ROWS, Doubts, Fault, LeftOut, check_row_count
 from .files import read_rows
@@ -37,6 +39,15 @@ def load_examples(data: DataSettings) -> list[Example]:
     if causes := [f"the rows' {keys} are not used; {cause}" for cause, keys in named.items()]:
         warnings.warn("; and ".join(causes), stacklevel=1)
     return examples
+
+
+def is_request_log(file: Path, data: DataSettings) -> bool:
+    """Whether its first row is a request to a server. What is wrong with a file is said when it is loaded."""
+    with warnings.catch_warnings(), suppress(DDTreeError, OSError, EOFError, zlib.error, StopIteration):
+        warnings.simplefilter("ignore")
+        _, row = next(read_rows(file, data.model_copy(update={"limit": 1}), Doubts(str(file))))
+        return open_row(row, data.field).is_request
+    return False
 
 
 def _sources(data: DataSettings) -> list[tuple[str, Path | None]]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ddtree.experiments.data import is_request_log
 from ddtree.files import private_files
 
 from .store import RUN_FILE
@@ -25,8 +26,12 @@ def why_peoples_text(settings: "Settings") -> str | None:
         return "logged answers are people's text"
     if recording := next(_paths(settings, TRAFFIC_KEYS), None):
         return f"{recording} holds people's text"
-    closed = next(filter(_is_closed, _paths(settings, TEXT_KEYS)), None)
-    return None if closed is None else f"not everyone may read {closed}"
+    for path in _paths(settings, TEXT_KEYS):
+        if _is_closed(path):
+            return f"not everyone may read {path}"
+        if is_request_log(path, settings.data):
+            return f"{path} is a log of requests"
+    return None
 
 
 @contextmanager

@@ -229,13 +229,14 @@ def test_a_head_is_judged_only_on_what_it_has_not_seen_and_is_never_replaced(fit
     assert held_out and held_out.isdisjoint(first.fitted_on)
 
 
-@pytest.mark.parametrize("log", ["public", "closed", "in a closed folder", "logged"])
+@pytest.mark.parametrize("log", ["public", "closed", "in a closed folder", "logged", "requests"])
 def test_a_runs_files_are_no_more_readable_than_its_input(
     pair, tmp_path, capsys, usual_umask, monkeypatch, log
 ):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: open(file, "w").close())
     (tmp_path / "logs").mkdir(0o700 if log == "in a closed folder" else 0o755)
-    file = write_jsonl(tmp_path / "logs/log.jsonl", [{"prompt": "t50 t51", "response": "t52 t53"}])
+    row = {"prompt": "t50 t51"} | ({"model": "served"} if log == "requests" else {"response": "t52 t53"})
+    file = write_jsonl(tmp_path / "logs/log.jsonl", [row])
     file.chmod(0o640 if log == "closed" else 0o644)
     job = [
         "+experiment=sweep",
@@ -253,7 +254,7 @@ def test_a_runs_files_are_no_more_readable_than_its_input(
     said = f"goes to {tmp_path / 'out'}, and any tokens that it records to {tmp_path / 'outputs/recordings'}"
     assert (said in capsys.readouterr().out) == (log != "public")
     assert os.umask(0o022) == 0o022
-    if log in ("public", "closed"):
+    if log in ("public", "closed", "requests"):
         assert bool(json.loads(Path("out/sweep.json").read_text())["example"]) == (log == "public")
 
 
