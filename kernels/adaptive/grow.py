@@ -197,6 +197,7 @@ def grow_tree(
             NOISE=noise,
             EDGES=padded(edge_count, 64),
             num_warps=8,
+            maxnreg=255,  # Left alone, the compiler spills to fit more programs on an SM.
             num_stages=1,  # No load of the matches may be issued ahead of the barrier.
         )
         launch(
