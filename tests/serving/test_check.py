@@ -43,7 +43,7 @@ def test_with_no_gpu_and_no_weights_it_says_what_would_be_served(arguments, tmp_
     assert done.returncode == 0, done.stderr
     assert "tree:    adaptive, of up to 63 nodes" in done.stdout
     assert f"head:    {tmp_path / 'drafter' / HEAD_FILE}" in done.stdout
-    assert "15 nodes: up to 64 requests, full graphs up to 64" in done.stdout
+    assert "15 nodes: up to 64 requests, full graphs up to 32" in done.stdout
     assert not (tmp_path / "new").exists()
 
 

@@ -11,7 +11,7 @@ from .. import METHOD
 from ..metrics import add_series
 from ..seam import patch
 from .capture import note_capture_settings
-from .lora import judged_without_drafts
+from .lora import judged_by_one_draft
 
 WORKER = "ddtree.serving.runner.TreeWorker"
 SCHEDULER = "ddtree.serving.scheduling.scheduler.TreeScheduler"
@@ -41,7 +41,7 @@ def extend_engine_config() -> None:
             resolve(config)
             return
         note_capture_settings(config)
-        with judged_without_drafts(config):
+        with judged_by_one_draft(config):
             resolve(config)
         _choose_scheduler(config.scheduler_config)
 
