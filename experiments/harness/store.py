@@ -86,7 +86,17 @@ def read_record(folder: Path) -> RunRecord | None:
     file = folder / RUN_FILE
     if not file.exists():
         return None
-    return read_stored(file, RunRecord, RUN_FORMAT, advice="set another hydra.run.dir")
+    record = read_stored(file, RunRecord, RUN_FORMAT, advice="set another hydra.run.dir")
+    # Up to 0.2.0, whose trees had no options, a sweep's null budget stood for 64 nodes.
+    tree = record.settings.get("tree", {})
+    is_earlier_sweep = record.settings.get("study") == "sweep" and "options" not in tree
+    if (
+        is_earlier_sweep
+        and tree.get("budget") is None
+        and tree.get("name") not in ("plain", "chain", "fixed")
+    ):
+        tree["budget"] = 64
+    return record
 
 
 def refuse_other_results(folder: Path, result_file: str) -> None:

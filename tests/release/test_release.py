@@ -127,6 +127,14 @@ def test_a_sweep_resumes_from_its_recordings_with_no_model(stored, no_models):
     assert points("sweep") == points(stored / "sweep")
 
 
+def test_a_sweep_with_no_budget_resumes_with_the_64_nodes_that_it_had(stored, no_models):
+    record = json.loads(Path("sweep/run.json").read_text())
+    record["settings"]["tree"]["budget"] = None
+    Path("sweep/run.json").write_text(json.dumps(record))
+    assert run(*(word for word in command("sweep") if not word.startswith("tree.budget"))) == 0
+    assert json.loads(Path("sweep/sweep.json").read_text())["diagnosed"]["nodes"] == 64
+
+
 def test_a_new_sweep_reuses_the_recordings(stored, no_models):
     assert run(*command("sweep"), "cost.concurrency=[]", "hydra.run.dir=new") == 0
     assert points("new") == points(stored / "sweep")
