@@ -64,7 +64,8 @@ def started(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
 
 def first_error(log: Path) -> str:
     """The first error in `log`. That is the cause; vLLM's later ones only report that a process died."""
-    error = re.search(r"\w*(Error|error): .*", log.read_text("utf-8", "replace"))
+    lines = [line for line in log.read_text("utf-8", "replace").splitlines() if " WARNING " not in line]
+    error = re.search(r"\w*(Error|error): .*", "\n".join(lines))
     return f"{error[0][:300] if error else 'no message'}; see {log}"
 
 

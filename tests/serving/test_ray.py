@@ -63,6 +63,7 @@ def serve_on_ray(folder):
         num_gpus=2,
         object_store_memory=80 * 2**20,
         include_dashboard=False,
+        runtime_env=dict(worker_process_setup_hook="tests.serving.cpu.find_triton"),
         _temp_dir=str(folder / "ray"),
     )
     speculation = dict(num_speculative_tokens=3, speculator_options=dict(size="auto"))

@@ -13,7 +13,8 @@ openai = pytest.importorskip("openai")
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 TOKENS = 8  # Triton's interpreter takes seconds for a step.
-SETTINGS = dict(dtype="float32", max_model_len=64, max_num_seqs=1, kv_cache_memory_bytes=2**24)
+SETTINGS = dict(dtype="float32", max_model_len=64, max_num_seqs=1, max_num_batched_tokens=48)
+SETTINGS |= dict(kv_cache_memory_bytes=2**26)
 
 
 def test_an_openai_client_gets_plain_vllms_text(tmp_path, monkeypatch):

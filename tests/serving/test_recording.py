@@ -123,7 +123,7 @@ def test_replay_without_vllm_builds_the_servers_trees_from_its_noise(served):
     served.expect([])
     with watch() as seen:
         served.generate([prompt(5)], greedy(8, temperature=1.5))  # vLLM draws the seed.
-    assert "recorder.py" in seen.files and "recorder.py" not in dict(seen.syncs)
+    assert "format.py" in seen.files and not {"format.py", "recorder.py"} & dict(seen.syncs).keys()
     recording = recorded(served, since)
     (trace,) = recording
 

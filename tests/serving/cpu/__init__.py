@@ -7,6 +7,7 @@ are recordings that replay without the Python code that made them.
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 OFFLINE = {
     # By default vLLM reports usage, and finds its own address by routing to an outside one.
@@ -35,6 +36,12 @@ def install(folder):
     sys.path.append(str(folder))
     search = os.pathsep.join([str(Path(__file__).parents[3]), str(folder)])
     os.environ.update(ENVIRONMENT, PYTHONPATH=search, VLLM_CACHE_ROOT=str(folder))
+
+
+def find_triton():
+    """For Ray's workers, which are told of GPUs. vLLM keeps a Triton with no driver only if it sees none."""
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        import vllm.triton_utils  # noqa: F401
 
 
 def select():
