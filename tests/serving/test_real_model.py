@@ -27,6 +27,7 @@ def test_an_openai_client_gets_plain_vllms_text(tmp_path, monkeypatch):
 
     speculation = speculative_config("shipped:smollm2-135m-dflash", budget=7, size="fixed", kernels="triton")
     command = [*VLLM, "serve", TARGET, "--enforce-eager", "--speculative-config", json.dumps(speculation)]
+    command += ["--worker-cls=tests.serving.cpu.worker.HostTreeWorker"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     with server(command, tmp_path / "server.log", 900) as url:

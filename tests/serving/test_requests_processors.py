@@ -41,7 +41,7 @@ def make_sampler(texts):
 
     device = torch.device("cpu")
     requests = RequestState(len(texts), 16, 64, NODES - 1, VOCAB, device)
-    config = SimpleNamespace(reasoning_config=SimpleNamespace(**MARKERS))
+    config = SimpleNamespace(reasoning_config=SimpleNamespace(**MARKERS), speculative_config=None)
     sampler = Sampler(config, len(texts), VOCAB, device, requests)
     for (name, keys), text in zip(REQUESTS.items(), texts, strict=True):
         params = vllm.SamplingParams()

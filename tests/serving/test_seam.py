@@ -18,7 +18,7 @@ NODES = {file: list(ast.walk(ast.parse(file.read_text()))) for file in ROOT.rglo
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__")
+    return name.startswith("_") and not name.endswith("__") and name != "_replace"  # a named tuple's
 
 
 def private_names_of_vllm(file):

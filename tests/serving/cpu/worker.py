@@ -56,7 +56,11 @@ class HostRecordingWorker(RecordingWorker, PlainWorker):
         return super().determine_available_memory()
 
 
-class ProbedWorker(TreeWorker, PlainWorker):
+class HostTreeWorker(TreeWorker, PlainWorker):
+    """For a real vocabulary, all of which the probe would have the drafter rank."""
+
+
+class ProbedWorker(HostTreeWorker):
     def load_model(self, **kwargs):
         super().load_model(**kwargs)
         self.probe = Probe(self.model_runner)
