@@ -2,6 +2,7 @@
 
 import re
 import string
+from itertools import product
 
 import pytest
 import transformers as tf
@@ -35,7 +36,7 @@ def served(request, models, tmp_path_factory):
     drafter = tiny.save_drafter(folder / "drafter", tiny.drafter_config(vocab_size=VOCAB))
     settings = dict(reasoning_parser="qwen3", async_scheduling=request.param)
     sizes = dict(
-        num_speculative_tokens_per_batch_size=[(1, 1, BUDGET), (2, 4, 5)],
+        num_speculative_tokens_per_batch_size=[(1, 1, BUDGET), (2, 4, DEPTH)],
         speculator_options=dict(size="auto"),
     )
     speculation = sizes | dict(model=str(drafter), enable_adaptive_verification=True)
@@ -86,22 +87,22 @@ def test_once_masks_apply_a_chain_costs_only_its_own_rows(served):
         assert done.parent == list(range(-1, len(done.tokens)))
 
 
-def test_a_tree_gets_the_rows_that_a_chain_cannot_use(served):
-    """The chain's masks must follow its rows, which only the device knows."""
+def test_masks_follow_the_rows_that_each_request_gets(served):
+    """Only the device knows them. A mask for a node that was left out would fall on the next request."""
     encode = served.llm.get_tokenizer().encode
-    free, masked = served.greedy(encode("Go"), 2 * ANSWER), encode("Hi</think>")
-    for position in range(ANSWER):
+    texts = [served.greedy(encode("Go"), ANSWER), encode("Hi</think>"), encode("Ho</think>")]
+    for text, position in product(texts[1:], range(ANSWER)):
         allowed = encode(CLASSES[position % 3])
-        masked.append(allowed[served.logprobs(masked)[-1, allowed].argmax()])
-    served.expect([free, masked])
+        text.append(allowed[served.logprobs(text)[-1, allowed].argmax()])
+    served.expect(texts)
     served.vary_the_doubt()
     grammar = vllm.sampling_params.StructuredOutputsParams(regex=PATTERN)
-    params = [greedy(2 * ANSWER), greedy(ANSWER, logprobs=None, structured_outputs=grammar)]
-    outputs = served.generate([free[: -2 * ANSWER], masked[:-ANSWER]], params)
+    params = [greedy(ANSWER), *[greedy(ANSWER, logprobs=None, structured_outputs=grammar)] * 2]
+    outputs = served.generate([text[:-ANSWER] for text in texts], params)
     served.llm.collective_rpc(lambda worker: worker.probe.doubt.zero_())
-    assert [o.prompt_token_ids + list(o.outputs[0].token_ids) for o in outputs] == [free, masked]
-    pairs = [sizes for sizes in served.sizes_by_step() if len(sizes) == 2]  # The chain is first.
-    assert all(sum(sizes) == 10 for sizes in pairs) and min(pairs)[0] < DEPTH == max(pairs)[0]
+    assert [o.prompt_token_ids + list(o.outputs[0].token_ids) for o in outputs] == texts
+    steps = [sizes for sizes in served.sizes_by_step() if len(sizes) == 3]  # The tree is last.
+    assert any(min(chains) < DEPTH < tree for *chains, tree in steps), steps
 
 
 def test_only_the_verified_rows_masks_are_sent(served, monkeypatch):
