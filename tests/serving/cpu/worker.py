@@ -3,7 +3,9 @@
 from . import stand_ins  # isort: skip  first, since it replaces what other modules import
 
 import json
+import logging
 import os
+import sys
 from contextlib import nullcontext
 
 from vllm.utils.torch_utils import set_random_seed
@@ -77,5 +79,7 @@ class FailsInTiming(ProbedWorker):
 
     def execute_model(self, *args):
         if self.rank == 1:
+            # vLLM's handler may write to a stream that an earlier test captured.
+            logging.getLogger("vllm.ddtree").addHandler(logging.StreamHandler(sys.__stderr__))
             raise MemoryError("on this rank alone")
         return super().execute_model(*args)
