@@ -10,13 +10,13 @@ VLLM_ENV := .venv-vllm-$(VLLM)
 run: .venv/installed
 	$(BIN)/python -m ddtree.run $(ARGS)
 
+# The tests' child processes take several times as long to start without cached bytecode.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-install:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/install/check.sh
 
-# Each server imports vLLM anew, which takes several times as long without cached bytecode.
 test-vllm: $(VLLM_ENV)/installed
 	PYTHONDONTWRITEBYTECODE= $(VLLM_ENV)/bin/python -m pytest -n 2 --dist loadfile tests/serving $(ARGS)
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from importlib.util import find_spec
 
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 from tests.interpreter import speed_up
+
+gc.set_threshold(100_000)  # Each full collection walks all of torch and transformers.
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of one

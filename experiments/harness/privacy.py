@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ddtree.experiments.data import is_request_log
 from ddtree.files import private_files
 
 from .store import RUN_FILE
@@ -22,6 +21,8 @@ OTHER_KEYS = ("train.test_sources", "train.init", "runs")
 
 def why_peoples_text(settings: "Settings") -> str | None:
     """Why the run's texts are taken for people's, or None if they pass for public."""
+    from ddtree.experiments.data import is_request_log  # It imports torch, which --help must not wait for.
+
     if settings.data.answers == "logged":
         return "logged answers are people's text"
     if recording := next(_paths(settings, TRAFFIC_KEYS), None):

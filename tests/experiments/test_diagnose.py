@@ -163,8 +163,10 @@ def test_a_fit_gains_on_held_out_requests_and_prints_its_flag(traffic, tmp_path,
 
 def test_a_prompt_that_was_sent_twice_stays_on_one_side(traffic):
     from ddtree.experiments.fit.recorded import _split
+    from ddtree.recordings.served import ServedRecording
 
-    *parts, _ = vars(_split(ddtree.load_recording(traffic), 0)).values()
+    split = vars(_split(ddtree.load_recording(traffic), 0)).values()
+    parts = [part for part in split if isinstance(part, ServedRecording)]
     prompts = [{tuple(trace.tokens[:PROMPT].tolist()) for trace in part} for part in parts]
     assert sum(map(len, parts)) == 20
     assert sum(map(len, prompts)) == len(set.union(*prompts)) == 15
