@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -119,3 +120,9 @@ def test_idle_threads_sleep_soon_unless_the_user_has_chosen(tmp_path, monkeypatc
     seen = []
     monkeypatch.setattr("ddtree.run.run_job", lambda *args: seen.append(os.environ.get("GOMP_SPINCOUNT")))
     assert run(f"hydra.run.dir={tmp_path}") == 0 and seen == [expected]
+
+
+def test_a_run_leaves_its_programs_loggers_on(tmp_path):
+    logger = logging.getLogger("a_program_that_starts_runs")
+    assert "unknown study" in run("study=none", f"hydra.run.dir={tmp_path}")
+    assert not logger.disabled

@@ -30,8 +30,5 @@ def logged(monkeypatch):
         handle(logger, record)
 
     monkeypatch.setattr(logging.Logger, "handle", watched)
-    for name, logger in logging.root.manager.loggerDict.items():
-        if name.startswith("vllm.ddtree"):  # A command line that ran earlier has had Hydra disable them.
-            monkeypatch.setattr(logger, "disabled", False, raising=False)
     logging.getLogger("vllm.ddtree").setLevel(logging.INFO)
     return lines
