@@ -15,12 +15,11 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from ddtree.errors import DDTreeError
-from ddtree.experiments.harness.config import run_job
 from ddtree.experiments.harness.faults import explain
 from ddtree.experiments.harness.redact import redact
 from ddtree.experiments.harness.schema import as_override
 from ddtree.experiments.harness.store import RUN_FILE
-from ddtree.experiments.harness.studies import BENCHMARKS, study_folders
+from ddtree.experiments.harness.studies import BENCHMARKS, run_job, study_folders
 
 CONF = Path(__file__).parent / "conf"
 # The libraries read these when they are imported, which is after `main` starts.

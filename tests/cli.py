@@ -7,7 +7,7 @@ from unittest import mock
 
 from hydra import compose, initialize_config_module
 
-from ddtree.experiments.harness.config import read_settings
+from ddtree.experiments.harness.studies import read_settings
 from ddtree.run import main
 
 

@@ -57,8 +57,8 @@ def random_pair(
     return target, BlockDrafter(backbone, target.embed, target.lm_head, kernels)
 
 
-def builders_to_compare(target: Target, drafter: BlockDrafter, budget: int) -> dict[str, Builder]:
-    """`adaptive` gets the shipped head, since a fitted one costs more than none."""
+def builders_to_compare(target: Target, drafter: BlockDrafter, budget: int) -> dict[str, Builder | None]:
+    """None is plain decoding. `adaptive` gets the shipped head, since a fitted one costs more than none."""
     head = AdaptiveHead.load(locate("shipped:smollm2-135m-dflash") / "adaptive.head")
     if head.sources.vocab_size > target.vocab_size:  # Its table would offer tokens that the target lacks.
         head = replace(head, sources=replace(head.sources, table=None))
@@ -66,4 +66,5 @@ def builders_to_compare(target: Target, drafter: BlockDrafter, budget: int) -> d
         head.adapter.row = F.pad(head.adapter.row, (0, target.vocab_size - head.sources.vocab_size))
     head = replace(head, sources=replace(head.sources, vocab_size=target.vocab_size)).to(target.device)
     depth = drafter.depth(drafter.block_size)
-    return {tree: TreeSpec(tree, budget).builder(depth, head) for tree in ("chain", "ddtree", "adaptive")}
+    trees = {tree: TreeSpec(tree, budget).builder(depth, head) for tree in ("chain", "ddtree", "adaptive")}
+    return {"plain": None, **trees}

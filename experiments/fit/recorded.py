@@ -27,9 +27,8 @@ from ddtree.experiments.record.material import FitSection, FitSettings, earlier_
 from ddtree.files import write_stored
 from ddtree.hub import folder_at_hand
 from ddtree.recordings.served import LoggedRequest, ServedRecording
-from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
+from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better, read_embeddings
 from ddtree.training.head.drafts import Drafts, drafts_of_trace
-from ddtree.training.head.embeddings import read_embeddings
 from ddtree.training.head.scorer import NODES_PER_STEP, fit_scorer
 from ddtree.tree import DEFAULT_BUDGET
 

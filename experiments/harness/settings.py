@@ -19,13 +19,14 @@ from pydantic import (
 )
 
 from ddtree.builders import TreeSpec
-from ddtree.errors import DDTreeError
+from ddtree.errors import DDTreeError, whole_number
 from ddtree.experiments.data import DataSettings
 from ddtree.hub import pinned
 from ddtree.sampling import SamplingParams
+from ddtree.serving.flags import speculative_config
+from ddtree.serving.offline.launch import installed_version
 from ddtree.tree import MAX_BUDGET
 
-from .backends import check_arguments, obstacle, with_backend_chosen
 from .schema import Count, OneOrMore, Section, first_fault
 
 AnySettings = TypeVar("AnySettings", bound="Settings")
@@ -33,6 +34,26 @@ AnySettings = TypeVar("AnySettings", bound="Settings")
 Revision = Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 Name = Annotated[str, Field(min_length=1)]  # a hub id or a folder
 Size = Annotated[int, Field(ge=1, le=MAX_BUDGET)]
+
+# These work from recordings. The others need the target's own weights, or run no target at all.
+VLLM_STUDIES = ("compare", "sweep", "fit", "ablation")
+# Engine arguments that can't be given, with the reason.
+REFUSED_ARGUMENTS = {
+    "model": "set target.path",
+    "revision": "set target.revision",
+    "speculative_config": "set drafter.* and tree.*",
+    "worker_cls": "recording needs its own worker",
+    "worker_extension_cls": "timing needs its own extension",
+    "logits_processors": "recordings are drawn by sampling.* alone",
+    "watermark_config": "recordings are drawn by sampling.* alone",
+    "enable_batch_sharded_sampling": "every rank draws every token",
+    "kv_sharing_fast_prefill": "it skips the positions that the drafter reads",
+}
+ONE_ONLY = {
+    "pipeline_parallel_size": "the drafter needs the embedding and the lm_head on one stage",
+    "prefill_context_parallel_size": "the drafter needs a prompt's taps on one rank",
+    "data_parallel_size": "sweep.shards shares prompts among processes",
+}
 
 
 def _sampling_params(values: Any) -> SamplingParams:
@@ -58,7 +79,7 @@ class TargetSettings(Section):
     dtype: str | None
     kernels: str
     cuda_graphs: bool
-    backend: Literal["engine", "vllm", "auto"] = "engine"  # `Settings.read` replaces auto.
+    backend: Literal["engine", "vllm", "auto"] = "engine"  # `Settings` replaces auto.
     vllm: dict[str, Any] = Field(default={})
 
     @property
@@ -68,11 +89,16 @@ class TargetSettings(Section):
 
     @model_validator(mode="after")
     def _check_vllm(self) -> "TargetSettings":
-        if self.vllm and self.backend != "vllm":
+        if self.vllm and self.backend == "engine":
             raise ValueError(f"target.vllm.{min(self.vllm)} needs target.backend=vllm")
         if self.dtype not in (None, "auto", self.vllm.get("dtype", self.dtype)):
             raise ValueError("target.dtype and target.vllm.dtype differ; set one of them")
-        check_arguments(self.vllm)
+        for name, value in self.vllm.items():
+            if name in REFUSED_ARGUMENTS and value:
+                raise ValueError(f"target.vllm.{name} can't be set: {REFUSED_ARGUMENTS[name]}")
+            if name in ONE_ONLY and value != 1:
+                raise ValueError(f"target.vllm.{name} must be 1: {ONE_ONLY[name]}; use tensor_parallel_size")
+        whole_number("target.vllm.tensor_parallel_size", self.vllm.get("tensor_parallel_size", 1))
         return self
 
 
@@ -142,7 +168,7 @@ class Settings(Section):
     def read(cls: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
         """From a resolved config. A bad value is refused in one line that names its key."""
         try:
-            return cls.model_validate(with_backend_chosen(values))
+            return cls.model_validate(values)
         except ValidationError as error:
             raise DDTreeError(first_fault(error, values)) from None
 
@@ -175,12 +201,35 @@ class Settings(Section):
             raise DDTreeError(f"{self.study} needs a drafter; set drafter.path")
         return self.drafter.checkpoint
 
+    def plugin_config(self, budget: int | None, tree: str, **options: Any) -> dict[str, Any]:
+        """The `--speculative-config` that serves the run's drafter with this tree."""
+        self.needed_drafter()
+        options = self.drafter.model_dump(include={"head", "block_size", "shortlist"}) | options
+        options["options"] = self.spec_of(tree).options or None
+        return speculative_config(self.drafter.path, self.drafter.revision, budget, tree=tree, **options)
+
     @model_validator(mode="after")
-    def _check_backend(self) -> "Settings":
-        reason = obstacle(self.study, self.drafter.path, self.target.device)
-        if reason and self.target.backend == "vllm":
+    def _choose_backend(self) -> "Settings":
+        """`auto` becomes what it stands for, so that a run never resumes on the other."""
+        target = self.target
+        reason = self._obstacle_to_vllm()
+        # Engine arguments ask for vLLM, so whatever stands in its way is then an error.
+        if reason and (target.backend == "vllm" or target.vllm):
             raise ValueError(f"target.backend=vllm {reason}")
+        if target.backend == "auto":
+            takes_vllm = target.vllm or (not reason and installed_version())
+            return self.changed(target={"backend": "vllm" if takes_vllm else "engine"})
         return self
+
+    def _obstacle_to_vllm(self) -> str | None:
+        """Why vLLM can't run this, as the end of a sentence."""
+        if self.study not in VLLM_STUDIES:
+            return f"is for the main job, sweep, fit and ablation, and not for {self.study}"
+        if self.drafter.path in (None, "ngram"):
+            return f"needs a block drafter, and drafter.path is {self.drafter.path or 'null'}"
+        if self.target.device not in (None, "auto", "cuda"):
+            return f"takes its GPUs from CUDA_VISIBLE_DEVICES, and target.device is {self.target.device}"
+        return None
 
     @field_validator("baselines")
     @classmethod

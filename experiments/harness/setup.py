@@ -7,8 +7,7 @@ from pathlib import Path
 from ddtree.builders import TREES
 from ddtree.builders.adaptive import head_file
 from ddtree.experiments.data import Request
-from ddtree.experiments.record.models import Models, backend_of
-from ddtree.experiments.record.presets import check_models
+from ddtree.experiments.record.models import Models, backend_of, check_models
 from ddtree.experiments.record.turns import Workload
 from ddtree.hub import CONFIG_FILES, check_weights, fingerprint, locate, revision
 

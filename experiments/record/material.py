@@ -23,15 +23,13 @@ from ddtree.experiments.harness.store import RUN_FILE, open_run
 from ddtree.hub import fingerprint, locate
 from ddtree.recordings import Recording
 from ddtree.training.answers import Answer, load_shard
-from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better
-from ddtree.training.head.embeddings import read_embeddings
+from ddtree.training.head.adapter import fit_adapter, is_wanted, kept_if_better, read_embeddings
 from ddtree.training.head.scorer import fit_scorer
 
 from .answers import answer_requests, collect_answers, collect_drafts
 from .heads import count_table, read_earlier_head
 from .mix import PromptMix, conversation_numbers, mix_digest, mix_prompts
-from .models import Models, backend_of, vocab_size
-from .presets import check_models
+from .models import Models, backend_of, check_models, vocab_size
 from .recordings import record
 
 TABLE_TEMPERATURE = 0.5  # It leaves a row fewer followers than 1 would, and the trees are as good.

@@ -8,7 +8,7 @@ import torch
 from ddtree.builders.adaptive.privacy import common_tokens
 from ddtree.drafters.config import DraftConfig
 from ddtree.drafters.load import Borrowed, check_fit, load_block_drafter
-from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
+from ddtree.drafters.shortlist import SHORTLIST_FILE, read_shortlist, save_shortlist
 from ddtree.engine.preflight import check_pair
 from ddtree.experiments.harness.privacy import why_peoples_text
 from ddtree.experiments.harness.schema import as_override
@@ -16,22 +16,18 @@ from ddtree.experiments.harness.store import open_run
 from ddtree.experiments.record.backend import EngineBackend
 from ddtree.experiments.record.mix import conversation_numbers
 from ddtree.experiments.record.models import load_configured_target
-from ddtree.hub import revision
-from ddtree.target import Target
+from ddtree.hub import CONFIG_FILES, locate, revision
+from ddtree.serving.flags import chain_config, speculative_config, speculative_flag
 from ddtree.training.answers import Answer
-from ddtree.training.drafter.dspark import DSparkDistillation
-from ddtree.training.drafter.export import export, extend_shortlist, serving_flags
 from ddtree.training.drafter.loop import distil
-from ddtree.training.drafter.loss import Distillation
-from ddtree.training.drafter.start import new_backbone, read_dflash, with_markov_head
+from ddtree.training.drafter.weights import export, read_dflash, starting_loss, with_markov_head
 
 from .gains import HELD_OUT, TrainingGain, chain_histograms, report_gains
-from .prompts import Prompts
+from .prompts import Prompts, collect
 from .settings import TrainRecord, TrainSection, TrainSettings
-from .shards import collect
 
 DRAFTER_FOLDER = "drafter"
-Weights = dict[str, torch.Tensor]
+LEAST_MASS = 0.1  # A token joins a shortlist if the target expects it this many times in the new answers.
 
 
 def run(settings: TrainSettings, folder: Path) -> None:
@@ -45,60 +41,48 @@ def run(settings: TrainSettings, folder: Path) -> None:
     open_run(folder, record, revisions, prompts=prompts.digest)
 
     target = load_configured_target(settings)
-    config, weights = _starting_point(train, target)
+    config, weights = read_dflash(train.init, target) if train.init else (train.model.config_for(target), {})
+    check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
+    if train.markov_head:
+        config = with_markov_head(config, train.markov_head, train.markov_rank, is_trained=bool(weights))
     backend = EngineBackend(target, None, cuda_graphs=settings.target.cuda_graphs, scored_taps=config.taps)
     answers = collect(backend, prompts.requests, train, folder / "answers")
     learnt = [answers[index] for index in prompts.trained]
-    allowed = torch.ones(target.vocab_size, dtype=torch.bool)
-    if why_peoples_text(settings):
-        numbers = conversation_numbers([prompts.requests[index] for index in prompts.trained])
-        allowed = common_tokens([answer.tokens for answer in learnt], numbers, target.vocab_size)
-    _train(target, config, weights, learnt, train, allowed, folder)
+
+    torch.manual_seed(train.seed)
+    loss = starting_loss(config, weights, target, learnt)
+    schedule = train.schedule(config, sum(len(answer.top_tokens) for answer in learnt))
+    distil(loss, learnt, schedule, folder / "checkpoint.safetensors")
+    export(loss, target, train.init, folder / DRAFTER_FOLDER)
+    if not config.markov_rank:  # DSpark takes no shortlist.
+        _write_shortlist(settings, prompts, learnt, loss.softmax.mass, folder / DRAFTER_FOLDER)
     if prompts.held_out or prompts.tests:
         report_gains(_measure(backend, prompts, answers, train, folder), folder)
     _print_next_steps(settings, config, folder / DRAFTER_FOLDER)
 
 
-def _starting_point(train: TrainSection, target: Target) -> tuple[DraftConfig, Weights | None]:
-    """The config to train, and the backbone's weights for a warm start."""
-    config, weights = (
-        read_dflash(train.init, target) if train.init else (train.model.config_for(target), None)
-    )
-    check_fit(config, target.hidden_size, target.vocab_size, len(target.layers))
-    if train.markov_head:
-        config = with_markov_head(config, train.markov_head, train.markov_rank, is_trained=bool(weights))
-    return config, weights
-
-
-def _train(
-    target: Target,
-    config: DraftConfig,
-    weights: Weights | None,
-    learnt: list[Answer],
-    train: TrainSection,
-    allowed: torch.Tensor,
-    folder: Path,
+def _write_shortlist(
+    settings: TrainSettings, prompts: Prompts, learnt: Sequence[Answer], mass: torch.Tensor, folder: Path
 ) -> None:
-    """`allowed` [vocab] says which tokens the answers may bring into the shortlist."""
-    torch.manual_seed(train.seed)
-    backbone = new_backbone(config).to(target.device)
-    if weights:
-        backbone.load_state_dict(weights)
-    loss_class = DSparkDistillation if config.markov_rank else Distillation
-    loss = loss_class(backbone, target.embed.weight, target.lm_head.matrix, learnt)
-    if weights:
-        backbone.fc.weight.data /= loss.tap_scale  # The export multiplies it back.
-    schedule = train.schedule(config, sum(len(answer.top_tokens) for answer in learnt))
-    distil(loss, learnt, schedule, folder / "checkpoint.safetensors")
-
-    export(loss, target, train.init, folder / DRAFTER_FOLDER)
-    if config.markov_rank:
-        return  # DSpark takes no shortlist.
+    """`mass` [vocab] counts how often the target expects each token in the answers."""
+    train = settings.train
+    texts = [answer.tokens.long() for answer in learnt]
+    allowed = torch.ones(len(mass), dtype=torch.bool)
+    if why_peoples_text(settings):
+        numbers = conversation_numbers([prompts.requests[index] for index in prompts.trained])
+        allowed = common_tokens(texts, numbers, len(mass))
     if train.shortlist == "auto":
-        extend_shortlist(str(train.init), loss.softmax.mass, learnt, allowed, folder / DRAFTER_FOLDER)
-    elif train.shortlist and train.shortlist < target.vocab_size:
-        likeliest = (loss.softmax.mass.cpu() * allowed).argsort(descending=True, stable=True)
-        save_shortlist(folder / DRAFTER_FOLDER / SHORTLIST_FILE, likeliest[: train.shortlist])
+        file = locate(str(train.init), CONFIG_FILES) / SHORTLIST_FILE
+        if not file.exists():
+            return  # It drafted every token, and still does.
+        old = read_shortlist(file, len(mass))
+        new = torch.cat([(mass >= LEAST_MASS).nonzero()[:, 0], *texts])  # Answers quote their prompts.
+        token_ids = torch.cat([old, new[allowed[new]]]).unique()
+        save_shortlist(folder / SHORTLIST_FILE, token_ids)
+        print(f"The shortlist keeps its {len(old):,} tokens, and gains {len(token_ids) - len(old):,}.")
+    elif train.shortlist and train.shortlist < len(mass):
+        likeliest = (mass * allowed).argsort(descending=True, stable=True)
+        save_shortlist(folder / SHORTLIST_FILE, likeliest[: train.shortlist])
 
 
 def _measure(
@@ -122,8 +106,10 @@ def _measure(
 
 def _print_next_steps(settings: TrainSettings, config: DraftConfig, drafter: Path) -> None:
     print(f"\nSaved the drafter. Use it with {as_override('drafter.path', drafter)}, or serve it with:")
-    for flag in serving_flags(config, drafter):
-        print(f"  {flag}")
+    print(f"  {speculative_flag(speculative_config(str(drafter)))}")
+    if config.family == "DFlash":  # vLLM's own chain takes it too.
+        depth = config.block_size - (not config.anchor_first)
+        print(f"  {speculative_flag(chain_config(str(drafter), None, depth, 'dflash'))}")
     if settings.train.init:
         print(
             "An adaptive head suits only the drafter that it was fitted to; fit another with +experiment=fit."

@@ -14,9 +14,8 @@ from ddtree.builders.adaptive.vectors import FINE_ROWS, pack_vectors, unpack_vec
 from ddtree.hub import folder_at_hand
 from ddtree.recordings import Trace
 from ddtree.training.answers import Answer
-from ddtree.training.head.adapter import fit_adapter, kept_if_better
+from ddtree.training.head.adapter import fit_adapter, kept_if_better, read_embeddings
 from ddtree.training.head.drafts import drafts_of_answer, drafts_of_trace
-from ddtree.training.head.embeddings import read_embeddings
 from ddtree.tree import Lattice
 from tests.tiny import VOCAB, random_adapter
 

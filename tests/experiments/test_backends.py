@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from ddtree import DDTreeError
 from ddtree.engine import preflight
 from ddtree.experiments.benchmarks.servers import started
-from ddtree.experiments.harness import backends
+from ddtree.experiments.harness import settings as harness_settings
 from ddtree.experiments.harness.resume import resumed
 from ddtree.experiments.harness.saved import as_saved, without
 from ddtree.experiments.record import recordings, step_times
@@ -30,7 +30,7 @@ GIB = 1 << 30
 
 @pytest.fixture
 def with_vllm(monkeypatch):
-    for module in (launch, backends):
+    for module in (launch, harness_settings):
         monkeypatch.setattr(module, "installed_version", lambda: "0.35.0")
 
 

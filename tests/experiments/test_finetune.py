@@ -23,7 +23,8 @@ from ddtree.experiments.harness.resume import resumed
 from ddtree.experiments.record.answers import answer_requests
 from ddtree.experiments.record.backend import EngineBackend
 from ddtree.experiments.record.mix import conversations
-from ddtree.experiments.train import shards, study
+from ddtree.experiments.train import prompts as train_prompts
+from ddtree.experiments.train import study
 from ddtree.experiments.train.gains import HELD_OUT, TrainingGain, chain_histograms, report_gains
 from ddtree.experiments.train.prompts import Prompts
 from ddtree.hub import read_json
@@ -180,10 +181,10 @@ def test_long_prompts_are_read_whole_in_small_batches_and_kept_by_their_ends(
         batches.append((backend.batch_size, [len(request.ids) for request in shard]))
         return answer_requests(backend, shard, max_tokens)
 
-    monkeypatch.setattr(shards, "answer_requests", answer)
-    monkeypatch.setattr(shards, "HELD_TOKENS", 40)
+    monkeypatch.setattr(train_prompts, "answer_requests", answer)
+    monkeypatch.setattr(train_prompts, "HELD_TOKENS", 40)
     train = settings("+experiment=train", "train.context_tokens=8", "train.max_tokens=4").train
-    kept = shards.collect(backend, requests, train, tmp_path / "answers")
+    kept = train_prompts.collect(backend, requests, train, tmp_path / "answers")
     assert batches == [(1, [30, 4, 25]), (4, [5, 6])] and len(list(tmp_path.glob("answers/*"))) == 2
     for ids, text, end in zip(prompts, whole, kept, strict=True):
         start = max(len(ids) - 8, 0)

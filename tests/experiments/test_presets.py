@@ -8,7 +8,7 @@ import transformers
 from ddtree import DDTreeError, Engine
 from ddtree.engine import preflight
 from ddtree.experiments.harness import setup
-from ddtree.experiments.record import presets
+from ddtree.experiments.record import models as presets
 from ddtree.hub import read_json
 from ddtree.target.config import text_config
 from tests import published

@@ -17,7 +17,7 @@ from ddtree.experiments.train import study
 from ddtree.target import load_target
 from ddtree.training import answers
 from ddtree.training.drafter import loop
-from ddtree.training.drafter.dspark import DSparkDistillation
+from ddtree.training.drafter.loss import DSparkDistillation
 from tests.cli import run, write_jsonl
 from tests.drafters.common import dspark, random_tensors, save_random
 from tests.tiny import LAYERS, MASK, VOCAB, drafter_config

@@ -92,7 +92,7 @@ def test_text_is_saved_literally_and_secrets_not_at_all(job, monkeypatch, capsys
 def test_every_config_composes(group, name):
     cfg = settings(f"{'+' * (group == 'experiment')}{group}={name}")
     assert cfg.sampling.max_tokens > 0 and arm_names(cfg) and set(cfg.data.sets) <= SETS.keys()
-    assert callable(find_study(cfg.study).run)
+    assert callable(find_study(cfg.study))
 
 
 def test_help_lists_the_presets_and_overrides_without_importing_torch(tmp_path):

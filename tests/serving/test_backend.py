@@ -56,7 +56,7 @@ def pair(tmp_path, monkeypatch):
 def one_engine(monkeypatch):
     """Jobs with the same arguments share their engine until the test ends."""
     with launch.stopping_vllm():
-        monkeypatch.setattr("ddtree.experiments.harness.config.stopping_vllm", nullcontext)
+        monkeypatch.setattr("ddtree.experiments.harness.studies.stopping_vllm", nullcontext)
         yield
 
 

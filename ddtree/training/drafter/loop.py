@@ -1,4 +1,4 @@
-"""The training loop of a drafter, and its schedule."""
+"""The training loop of a drafter, its schedule, and the checkpoint that it resumes from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from ddtree.drafters.weights import DRAFT_HEAD_NAMES
 from ddtree.errors import DDTreeError
+from ddtree.files import damaged, read_checked_tensors, write_tensors
 
 from ..answers import Answer
 from ..muon import Muon
-from .checkpoint import restore_checkpoint, save_checkpoint
 from .loss import BlockLoss, Distillation, Weighting
 
 WARM_UP_STEPS = 20
@@ -23,6 +23,7 @@ ADAM_BETAS = (0.9, 0.99)
 # Adam moves every weight by about its rate a step, which is too much for the layers that DSpark adds.
 DSPARK_RATE_SHARE = 0.25
 SHOWN_DEPTHS = 8
+CHECKPOINT_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,8 @@ def distil(loss: Distillation, answers: Sequence[Answer], schedule: Schedule, ch
         if done % schedule.save_every == 0 or done == schedule.steps:
             save_checkpoint(checkpoint, done, model, optimisers)
             accuracy = (right / guessed.clamp(min=1))[:SHOWN_DEPTHS].tolist()
-            progress.write(
-                f"step {done}: training accuracy by depth {' '.join(f'{a:.3f}' for a in accuracy)}"
-            )
+            shown = " ".join(f"{share:.3f}" for share in accuracy)
+            progress.write(f"step {done}: training accuracy by depth {shown}")
             right.zero_()
             guessed.zero_()
 
@@ -105,3 +105,34 @@ def _backward_passes(
         (result.total / (schedule.rows_per_answer * schedule.answers_per_step)).backward()
         results.append(result)
     return results
+
+
+def save_checkpoint(file: Path, step: int, model: nn.Module, optimisers: Sequence[Optimizer]) -> None:
+    """Tensors are named model/NAME, or OPTIMISER/PARAMETER/NAME with the first two as numbers."""
+    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    for number, optimiser in enumerate(optimisers):
+        for index, state in optimiser.state_dict()["state"].items():
+            tensors |= {f"{number}/{index}/{name}": tensor for name, tensor in state.items()}
+    write_tensors(file, tensors, CHECKPOINT_FORMAT, step=step)
+
+
+def restore_checkpoint(file: Path, model: nn.Module, optimisers: Sequence[Optimizer]) -> int:
+    """Returns the number of steps that were done."""
+    tensors, notes = read_checked_tensors(file, CHECKPOINT_FORMAT)
+    weights = {}
+    states = [optimiser.state_dict() for optimiser in optimisers]
+    try:
+        for key, tensor in tensors.items():
+            owner, *path = key.split("/")
+            if owner == "model":
+                weights[path[0]] = tensor
+            else:
+                index, name = path
+                states[int(owner)]["state"].setdefault(int(index), {})[name] = tensor.clone()
+        model.load_state_dict(weights)
+        step = int(notes["step"])
+    except (LookupError, ValueError, RuntimeError):
+        raise damaged(file, "it doesn't hold this drafter's tensors and a step") from None
+    for optimiser, state in zip(optimisers, states, strict=True):
+        optimiser.load_state_dict(state)
+    return step

@@ -1,13 +1,14 @@
-"""The distillation loss for some blocks of one answer."""
+"""The distillation losses of DFlash and DSpark, for some blocks of one answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddtree.drafters.backbone import Backbone
+from ddtree.drafters.heads import ConfidenceHead, MarkovHead
 
 from ..answers import Answer, token_mass
 
@@ -22,6 +23,10 @@ CHANCE_IF_WRONG = 0.3
 FREQUENT_TOKENS = 2048  # These are in every softmax.
 SAMPLED_TOKENS = 512  # These are drawn anew, to stand for the rest.
 SCALED_ANSWERS = 64  # The taps' scale is measured on this many.
+# The weights of the terms of DSpark's loss.
+CROSS_ENTROPY = 0.1
+L1 = 0.9
+CONFIDENCE = 1.0
 
 
 class BlockLoss(NamedTuple):
@@ -47,8 +52,13 @@ class SampledSoftmax:
         self.mass = token_mass(answers, vocab_size)
         self.frequent = self.mass.topk(min(FREQUENT_TOKENS, vocab_size)).indices
 
-    def draw(self, needed: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """Token ids [n], logit offsets that make them stand for the vocabulary, and `needed`'s columns."""
+    def __call__(
+        self, logits_of: Callable[[Tensor], Tensor], needed: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probabilities of the tokens `needed` [..., k], and whether the first is the best guess.
+
+        `logits_of` takes token ids [n] to their logits [..., n]. Offsets make those stand for the vocabulary.
+        """
         kept = torch.cat([self.frequent, needed.flatten()]).unique()
         ids = kept
         offsets = torch.zeros(len(kept))
@@ -58,7 +68,10 @@ class SampledSoftmax:
             expected_draws = chance[others] / chance.sum() * SAMPLED_TOKENS
             ids = torch.cat([kept, others])
             offsets = torch.cat([offsets, -expected_draws.log()])
-        return ids, offsets, torch.searchsorted(kept, needed)
+        logits = logits_of(ids)
+        columns = torch.searchsorted(kept, needed).to(logits.device)
+        logq = (logits + offsets.to(logits.device)).log_softmax(-1).gather(-1, columns)
+        return logq, logits.argmax(-1) == columns[..., 0]
 
 
 class Distillation:
@@ -127,11 +140,46 @@ class Distillation:
 
         `hidden` is [blocks, rows, hidden], and the others are [blocks, rows].
         """
-        device = hidden.device
         teacher = answer.top_logp[label, :TEACHER_TOKENS].float().softmax(-1) / 2
         teacher[..., 0] += 0.5
-        ids, offsets, columns = self.softmax.draw(answer.top_tokens[label, :TEACHER_TOKENS].long(), generator)
-        columns = columns.to(device)
-        logits = hidden @ self.lm_head[ids].float().T
-        logq = (logits + offsets.to(device)).log_softmax(-1).gather(2, columns)
-        return -(teacher.to(device) * logq).sum(-1), logits.argmax(-1) == columns[..., 0]
+        needed = answer.top_tokens[label, :TEACHER_TOKENS].long()
+        logq, is_right = self.softmax(lambda ids: hidden @ self.lm_head[ids].float().T, needed, generator)
+        return -(teacher.to(hidden.device) * logq).sum(-1), is_right
+
+
+class DSparkDistillation(Distillation):
+    """The backbone, the Markov head and the confidence head, trained together."""
+
+    def __init__(
+        self, backbone: Backbone, embedding: Tensor, lm_head: Tensor, answers: Sequence[Answer]
+    ) -> None:
+        """Gives `backbone` a fresh Markov head and confidence head, under their checkpoint names."""
+        super().__init__(backbone, embedding, lm_head, answers)
+        self.markov = backbone.markov_head = MarkovHead(backbone.config).to(lm_head.device)
+        self.confidence = backbone.confidence_head = ConfidenceHead(backbone.config).to(lm_head.device)
+        nn.init.normal_(self.markov.markov_w1.weight, std=backbone.config.markov_rank**-0.5)
+        nn.init.zeros_(self.markov.markov_w2.weight)  # so that a warm start drafts as it did before
+
+    def row_losses(
+        self, answer: Answer, label: Tensor, hidden: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        device = hidden.device
+        previous = self.markov.markov_w1(answer.tokens[answer.first_anchor + label].long().to(device))
+        features = []
+        memory = torch.zeros_like(previous[:, 0])
+        for row in range(hidden.shape[1]):  # along the true path
+            feature, memory = self.markov(hidden[:, row], previous[:, row], memory)
+            features.append(feature)
+
+        def logits_of(ids: Tensor) -> Tensor:
+            markov_bias = torch.stack(features, 1) @ self.markov.markov_w2.weight[ids].T
+            return hidden @ self.lm_head[ids].float().T + markov_bias
+
+        logq, is_right = self.softmax(logits_of, answer.top_tokens[label].long(), generator)
+        gap = logq.exp() - answer.top_logp[label].float().exp().to(device)
+        l1 = gap.abs().sum(-1) + gap.sum(-1).abs()  # what lies outside the stored tokens counts as one token
+        accepted = (1 - l1.detach() / 2).clamp(0, 1)
+        confidence = F.binary_cross_entropy_with_logits(
+            self.confidence(hidden, previous), accepted, reduction="none"
+        )
+        return CROSS_ENTROPY * -logq[..., 0] + L1 * l1 + CONFIDENCE * confidence, is_right

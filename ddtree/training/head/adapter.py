@@ -1,22 +1,24 @@
 """Distilling the target into an adapter, and checking on other texts that it helps."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from tqdm import trange
 
 from ddtree.analysis.replay import ABSENT, follow
 from ddtree.builders.adaptive.adapter import STATES, Adapter
+from ddtree.hub import weight_files
 from ddtree.kernels.tree.build_ref import best_prefixes
 from ddtree.recordings import Trace
 from ddtree.tree import Lattice, Tree
 
 from ..muon import Muon
 from .drafts import Drafts
-from .embeddings import principal_parts
 
 RANK = 256
 RANDOM_RANK = 128  # Longer vectors that start at random would need more text than a recording has.
@@ -38,6 +40,7 @@ KEPT_IF_UNLIKELY = 0.3
 LEAST_WEIGHT = 0.3
 CHECKED_BUDGET = 16
 CHECKED_ANCHORS = 32  # of each text
+EMBEDDING_NAME = "embed_tokens.weight"
 
 
 def is_wanted(passes: int, lattice: Lattice) -> bool:
@@ -151,3 +154,24 @@ def _emitted(lattice: Lattice, anchor: Tensor, future: Tensor) -> int:
     nodes = best_prefixes(lattice.tokens, lattice.logq, lattice.next, anchor, CHECKED_BUDGET)
     path = follow(Tree(*nodes, max_depth=future.shape[1]), future)
     return len(anchor) + int((path < ABSENT).sum())
+
+
+def read_embeddings(folder: Path, vocab_size: int) -> Tensor | None:
+    """[vocab_size, hidden], or None if the files in `folder` don't hold them as floating-point numbers."""
+    for file in filter(Path.exists, weight_files(folder)):
+        with safe_open(file, "pt") as opened:
+            names = [name for name in opened.keys() if name.endswith(EMBEDDING_NAME)]  # noqa: SIM118
+            if names:
+                embeddings: Tensor = opened.get_tensor(min(names, key=len))
+                is_usable = embeddings.is_floating_point() and len(embeddings) >= vocab_size
+                return embeddings[:vocab_size] if is_usable else None
+    return None
+
+
+def principal_parts(embeddings: Tensor, rank: int) -> Tensor:
+    """From [n, hidden] to [n, rank]: the directions in which they differ most, each with unit variance."""
+    centred = embeddings.float() - embeddings.float().mean(0)
+    variances, directions = torch.linalg.eigh(centred.T @ centred / len(centred))  # in rising order
+    spread = variances[-rank:].clamp(min=1e-6 * float(variances[-1])).sqrt()
+    parts: Tensor = centred @ directions[:, -rank:] / spread
+    return parts

@@ -1,22 +1,25 @@
 """Single kernels at batch 1: against their references, and attention against its rivals."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from timeit import timeit
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 
+from ddtree.analysis.statistics import spread
+from ddtree.graphs import capture
 from ddtree.kernels.backend import TORCH, triton_kernels
 from ddtree.kernels.cases import QWEN36_27B, Shape, arguments
 from ddtree.kernels.selfcheck import TOLERANCE, compare
 
-from .settings import BenchSection
-from .timing import Row, first_line, microseconds
+from .part import BenchSection, Row, first_line
 
 Contenders = dict[str, Callable[[], Any]]
+FLUSH_BYTES = 1 << 28  # above any L2 cache; in a model, other layers have run since the last call
 
 
 def _shape(bench: BenchSection, **changes: Any) -> Shape:
@@ -83,3 +86,34 @@ def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> 
         fa_version=3,
     )
     return contenders
+
+
+def microseconds(work: Mapping[str, Callable[[], Any]], device: torch.device, repeats: int) -> Row:
+    """Each contender's median, lowest and highest, or why it failed. On CUDA all replay as graphs."""
+    failures: dict[str, Any] = {}
+    steps = {}
+    for name, step in work.items():
+        try:
+            step()
+            steps[name] = capture(step, device) if device.type == "cuda" else step
+        except Exception as error:  # A rival that this device or shape lacks must not hide the others.
+            failures[name] = f"failed: {first_line(error)}"
+    flush = torch.empty(FLUSH_BYTES if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(repeats):
+        for name, step in steps.items():
+            flush.zero_()
+            times[name].append(_once(step, device))
+    return failures | {name: spread(runs) for name, runs in times.items()}
+
+
+def _once(step: Callable[[], Any], device: torch.device) -> float:
+    if device.type != "cuda":
+        return 1e6 * timeit(step, number=1)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    start.record()
+    step()
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end)

@@ -1,9 +1,10 @@
 """Whole rounds and prefill of one model with random weights."""
 
 import random
+import timeit
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -12,19 +13,13 @@ from ddtree.analysis.statistics import spread
 from ddtree.drafters.block import BlockDrafter
 from ddtree.engine import Engine
 from ddtree.engine.timing import round_seconds
-from ddtree.experiments.benchmarks.random_models import (
-    SAMPLING,
-    builders_to_compare,
-    random_modules,
-    random_pair,
-)
 from ddtree.kernels.backend import load_kernels
 from ddtree.sampling import SamplingParams
 from ddtree.space import size_text, weight_bytes
 from ddtree.target import Target
 
-from .settings import BenchSection
-from .timing import Row, first_line
+from ..random_models import SAMPLING, builders_to_compare, random_modules, random_pair
+from .part import BenchSection, Row, first_line
 
 SPARE_BYTES = 3 << 30  # one request's caches, activations and graphs
 PREFILL_REPEATS = 3
@@ -59,20 +54,10 @@ def rounds(name: str, bench: BenchSection, device: torch.device, dtype: torch.dt
 def _round_times(
     target: Target, drafter: BlockDrafter, bench: BenchSection, requests: int, params: SamplingParams
 ) -> Row:
-    builders = {"plain": None, **builders_to_compare(target, drafter, bench.nodes - 1)}
-    seconds = round_seconds(
-        target,
-        drafter,
-        [*builders.values()],
-        requests,
-        bench.round_context,
-        params=params,
-        repeats=bench.repeats,
-    )
-    row: Row = {
-        f"{arm}, ms": spread([1000 * run for run in runs])
-        for arm, runs in zip(builders, seconds, strict=True)
-    }
+    builders = builders_to_compare(target, drafter, bench.nodes - 1)
+    timed = partial(round_seconds, target, drafter, params=params, repeats=bench.repeats)
+    seconds = zip(builders, timed([*builders.values()], requests, bench.round_context), strict=True)
+    row: Row = {f"{arm}, ms": spread([1000 * run for run in runs]) for arm, runs in seconds}
     for tree in ("ddtree", "adaptive"):
         row[f"{tree} / chain"] = row[f"{tree}, ms"]["value"] / row["chain, ms"]["value"]
     return row
@@ -82,12 +67,9 @@ def _prefill(target: Target, drafter: BlockDrafter, bench: BenchSection) -> Row:
     """The time to the first token, so it includes the drafter's share and one round."""
     engine = Engine(target, None, drafter, "ddtree", bench.nodes - 1)
     prompt = random.Random(0).choices(range(target.vocab_size), k=bench.prefill_tokens)
-    rates = []
-    for _ in range(1 + min(bench.repeats, PREFILL_REPEATS)):  # The first compiles and captures.
-        start = perf_counter()
-        engine.generate([prompt], SamplingParams(max_tokens=1, temperature=0))
-        rates.append(len(prompt) / (perf_counter() - start))
-    return {"prefill, tokens/s": spread(rates[1:])}
+    generate = partial(engine.generate, [prompt], SamplingParams(max_tokens=1, temperature=0))
+    seconds = timeit.repeat(generate, number=1, repeat=1 + min(bench.repeats, PREFILL_REPEATS))
+    return {"prefill, tokens/s": spread([len(prompt) / run for run in seconds[1:]])}  # The first compiles.
 
 
 def _graph_against_eager(target: Target, drafter: BlockDrafter, bench: BenchSection) -> Row:

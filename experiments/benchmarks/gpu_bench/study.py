@@ -13,15 +13,15 @@ import torch
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.report.tables import Table
 from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.store import environment
 from ddtree.files import write_json
 from ddtree.hub import read_json
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from . import kernels
+from .part import BenchSection, Row, first_line
 from .rounds import rounds
-from .settings import BenchSection, GpuBenchSettings
-from .timing import Row, first_line
 
 Part = Callable[[BenchSection, torch.device, torch.dtype], Iterator[Row]]
 
@@ -35,6 +35,10 @@ GOALS = (
     ("share of peak bandwidth", "greedy", "at least", 0.8),
     ("prefill, tokens/s", None, "at least", 8000),
 )
+
+
+class GpuBenchSettings(Settings):
+    bench: BenchSection
 
 
 def run(settings: GpuBenchSettings, folder: Path) -> None:

@@ -52,6 +52,13 @@ class Counter(TorchDispatchMode):
         with self, swapped(KernelInterface, "__getitem__", launcher):
             yield
 
+    @contextmanager
+    def in_phase(self, name: str, then: str, in_layers: bool) -> Iterator[None]:
+        """Work meanwhile belongs to the phase `name`, and what follows to `then`."""
+        self.phase, self.in_layers = name, in_layers
+        yield
+        self.phase, self.in_layers = then, False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         kind = op.overloadpacket

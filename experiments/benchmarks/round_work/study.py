@@ -1,6 +1,5 @@
 """`+experiment=round_work`: the launches and bytes of one round, by tree, sampling and phase."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -14,12 +13,6 @@ from ddtree.analysis.report.tables import Table
 from ddtree.builders import Builder
 from ddtree.drafters.block import BlockDrafter, BlockState
 from ddtree.engine.batch import Batch, Speculation
-from ddtree.experiments.benchmarks.random_models import (
-    SAMPLING,
-    builders_to_compare,
-    random_pair,
-    real_shapes,
-)
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
 from ddtree.files import write_json
@@ -29,6 +22,7 @@ from ddtree.sampling import SamplingParams, Stages
 from ddtree.target import Target
 from ddtree.tree import MAX_BUDGET
 
+from ..random_models import SAMPLING, builders_to_compare, random_pair, real_shapes
 from .counter import Counter, Work
 
 
@@ -45,10 +39,9 @@ class RoundWorkSettings(Settings):
 
 def run(settings: RoundWorkSettings, folder: Path) -> None:
     work = settings.work
-    target, drafter = random_pair(
-        real_shapes(work.model), triton_kernels(), torch.device("meta"), torch.bfloat16
-    )
-    builders = {"plain": None, **builders_to_compare(target, drafter, work.nodes - 1)}
+    shapes = real_shapes(work.model)
+    target, drafter = random_pair(shapes, triton_kernels(), torch.device("meta"), torch.bfloat16)
+    builders = builders_to_compare(target, drafter, work.nodes - 1)
     rounds = {
         tree: {name: count_round(target, drafter, builder, params, work) for name, params in SAMPLING.items()}
         for tree, builder in builders.items()
@@ -61,9 +54,8 @@ def run(settings: RoundWorkSettings, folder: Path) -> None:
         for tree, by_sampling in rounds.items()
         for sampling, total in by_sampling.items()
     ]
-    phases = [
-        {"phase": name, **_columns(phase)} for name, phase in rounds["ddtree"]["qwen"]["phases"].items()
-    ]
+    by_phase = rounds["ddtree"]["qwen"]["phases"]
+    phases = [{"phase": name, **_columns(phase)} for name, phase in by_phase.items()]
     print(f"One round at the shapes of {work.model}\n{Table(totals).text()}")
     print(f"The phases of ddtree with Qwen's sampling\n{Table(phases).text()}")
     print(f"Results are in {file}")
@@ -78,17 +70,6 @@ def count_round(
     batch = Batch(target, speculation, work.requests, work.context + 1, Stages.needed_by([params]))
     counter = Counter(stack.pool for stack in batch.room.pages.stacks)
 
-    def phase(step: Callable[..., Any], name: str, then: str, layers: bool) -> Callable[..., Any]:
-        def call(*args: Any, **keywords: Any) -> Any:
-            counter.phase = name
-            counter.in_layers = layers
-            result = step(*args, **keywords)
-            counter.phase = then
-            counter.in_layers = False
-            return result
-
-        return call
-
     steps: list[tuple[object, str, str, str, bool]] = [
         (target, "verify", "verify", "accept", True),
         (target, "commit", "commit", "bookkeeping", True),
@@ -98,7 +79,8 @@ def count_round(
     ]
     with ExitStack() as patches:
         for owner, method, name, then, layers in steps:
-            patches.enter_context(swapped(owner, method, phase(getattr(owner, method), name, then, layers)))
+            counted = counter.in_phase(name, then, layers)(getattr(owner, method))
+            patches.enter_context(swapped(owner, method, counted))
         patches.enter_context(counter.counting())
         for _ in range(2):  # The first round also makes constants, which a graph would not make again.
             counter.phases.clear()

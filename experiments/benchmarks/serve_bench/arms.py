@@ -1,22 +1,79 @@
-"""The arms of `serve_bench`: from each one's name to the command that serves it."""
+"""The keys of `serve_bench`, and from each arm's name to the command that serves it."""
 
 import json
 import re
-from typing import Any
+import shlex
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from ddtree.builders import TREES
 from ddtree.errors import DDTreeError
-from ddtree.serving.flags import chain_config, speculative_config
+from ddtree.experiments.harness.schema import Count, Section
+from ddtree.experiments.harness.settings import Settings
+from ddtree.serving.flags import chain_config
 
 from ..servers import VLLM
-from .settings import ServeBenchSettings
 
+TableRow = Annotated[list[NonNegativeInt], Field(min_length=3, max_length=3)]
 ARM = re.compile(
     r"(?P<method>\w+)-(?P<tokens>[1-9]\d*)(?P<sizes>-table|-ragged)?(?P<sampled>-probabilistic)?"
 )
 RESERVED_FLAGS = {"--host", "--port", "--speculative-config"}
 WITHOUT_DRAFTER = ("mtp", "ngram", "ngram_gpu", "suffix")
 SPARE_TOKENS = 128  # past the longest text, so that the length limit cuts no draft
+
+
+class ServeSection(Section):
+    arms: list[str]
+    table: list[TableRow] | None = None
+    probabilistic: bool = False
+    concurrency: list[Count]
+    contexts: list[Count | None] = Field(default=[None])
+    repeats: Count
+    args: str | list[Any] | None
+    speculation: dict[str, Any]
+    url: str | None = None
+    start_timeout: Count
+
+    @property
+    def words(self) -> list[str]:
+        """`args`, as words of a command."""
+        if isinstance(self.args, list):
+            return [str(word) for word in self.args]
+        return shlex.split(self.args or "")
+
+    @field_validator("arms", "concurrency", "contexts")
+    @classmethod
+    def _check_list(cls, values: list[Any]) -> list[Any]:
+        if not values or len(set(values)) < len(values):
+            raise ValueError("must be a list without repeats")
+        return values
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        address = urlsplit(url)
+        if address.scheme not in ("http", "https") or "@" in address.netloc:
+            raise ValueError("serve.url must be like http://127.0.0.1:8000; put a key in OPENAI_API_KEY")
+        return url.rstrip("/").removesuffix("/v1")
+
+
+class ServeBenchSettings(Settings):
+    serve: ServeSection
+
+    @model_validator(mode="after")
+    def _refuse_what_a_server_would_ignore(self) -> "ServeBenchSettings":
+        if self.data.row_settings:
+            raise ValueError("serve_bench sends every request with sampling.*; drop data.row_settings")
+        if self.data.answers == "logged":
+            raise ValueError("serve_bench times a server's own answers; drop data.answers")
+        if self.drafter.min_confidence:
+            raise ValueError("the plugin uses no confidence head; drop drafter.min_confidence")
+        return self
 
 
 def is_stock_chain(arm: str) -> bool:
@@ -57,9 +114,7 @@ def serve_command(settings: ServeBenchSettings, arm: str, longest_prompt: int) -
 def _speculation(settings: ServeBenchSettings, arm: str) -> dict[str, Any]:
     tree = settings.tree
     if arm == "ddtree":
-        return _tree_config(
-            settings, tree.budget, tree=tree.name, width=tree.width, options=tree.options or None
-        )
+        return settings.plugin_config(tree.budget, tree=tree.name, width=tree.width)
     named = ARM.fullmatch(arm)
     if not named or (named["method"] in TREES and (named["sizes"] or named["sampled"])):
         raise DDTreeError(
@@ -68,7 +123,7 @@ def _speculation(settings: ServeBenchSettings, arm: str) -> dict[str, Any]:
         )
     method, tokens = named["method"], int(named["tokens"])
     if method in TREES:
-        return _tree_config(settings, tokens, tree=method, size="fixed")
+        return settings.plugin_config(tokens, tree=method, size="fixed")
     if named["sizes"] == "-table" and not settings.serve.table:
         raise DDTreeError(f"the arm {arm} needs serve.table")
     if is_stock_chain(arm):
@@ -82,10 +137,3 @@ def _speculation(settings: ServeBenchSettings, arm: str) -> dict[str, Any]:
         is_ragged=named["sizes"] == "-ragged",
         is_probabilistic=bool(named["sampled"]),
     )
-
-
-def _tree_config(settings: ServeBenchSettings, budget: int | None, **options: Any) -> dict[str, Any]:
-    settings.needed_drafter()
-    drafter = settings.drafter
-    options |= {"head": drafter.head, "block_size": drafter.block_size, "shortlist": drafter.shortlist}
-    return speculative_config(drafter.path, drafter.revision, budget, **options)

@@ -22,9 +22,8 @@ from ddtree.hub import read_json
 from ddtree.serving import installed_vllm
 
 from ..servers import server
-from .arms import all_arms, is_stock_chain, serve_command
+from .arms import ServeBenchSettings, all_arms, is_stock_chain, serve_command
 from .client import ServerLoad, measure, prompts_of
-from .settings import ServeBenchSettings
 
 FORMAT = 1
 
@@ -128,11 +127,8 @@ def _read(file: Path) -> Measured:
 def _report(folder: Path, rows: list[dict[str, Any]], failures: dict[str, str], url: str | None) -> None:
     """Save and print the table. `url` is a server that ran elsewhere."""
     hardware = f"not known for {url}; the client had {_hardware()}" if url else _hardware()
-    about = {
-        "hardware": hardware,
-        "versions": environment() | {"vllm": installed_vllm()},
-        "failures": failures,
-    }
+    versions = environment() | {"vllm": installed_vllm()}
+    about = {"hardware": hardware, "versions": versions, "failures": failures}
     write_json(folder / "serve_bench.json", {"format": FORMAT, **about, "rows": rows})
     if not rows:
         raise DDTreeError(f"nothing was measured: {next(iter(failures.values()))}")

@@ -4,7 +4,7 @@ import shutil
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
@@ -12,9 +12,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from ddtree.analysis.replay import replay
+from ddtree.analysis.api import replay
 from ddtree.analysis.report import RESULT_FORMAT
-from ddtree.analysis.statistics import spread
 from ddtree.builders import TreeSpec
 from ddtree.engine import Engine
 from ddtree.engine.timing import round_seconds
@@ -30,9 +29,8 @@ from ddtree.files import write_json
 from ddtree.sampling import SamplingParams
 
 from .peers import Decoder, fits_gguf, llama_cpp, transformers_peers, write_gguf
-from .profile import profile
-from .race import ArmTimes, race
 from .report import speed_report
+from .timing import profile, race
 
 # (budget, block size); a short chain needs no more of a block than it verifies.
 TUNED_SIZES = {
@@ -66,20 +64,6 @@ class SpeedSettings(Settings):
         return self
 
 
-@dataclass(frozen=True)
-class EngineArm:
-    """One of our engines as a peer, which also counts its rounds."""
-
-    engine: Engine
-    params: SamplingParams
-    rounds: dict[tuple[int, ...], int] = field(default_factory=dict)  # by prompt
-
-    def __call__(self, prompt: list[int]) -> list[int]:
-        (output,) = self.engine.generate([prompt], self.params)
-        self.rounds[tuple(prompt)] = output.rounds
-        return output.token_ids
-
-
 def run(settings: SpeedSettings, folder: Path) -> None:
     params, speed = settings.sampling, settings.speed
     load_models = lazy_models(settings)
@@ -91,14 +75,12 @@ def run(settings: SpeedSettings, folder: Path) -> None:
     tuning = Workload.read(pilot.target.checkpoint, pilot.data).first
     ours = models.engine(settings.tree.name)
     ours.warm_up([request.ids for request in tuning], params)
-    engines = {"plain": models.engine("plain")}
-    engines |= {f"best {tree}": _best(tree, pilot, tuning, models) for tree in TUNED_SIZES if speed.has(tree)}
-    engines[settings.tree.name] = ours
-
-    arms: dict[str, Decoder] = {name: EngineArm(engine, params) for name, engine in engines.items()}
+    arms: dict[str, Engine | Decoder] = {"plain": models.engine("plain")}
+    arms |= {f"best {tree}": _best(tree, pilot, tuning, models) for tree in TUNED_SIZES if speed.has(tree)}
+    arms[settings.tree.name] = ours
     with ExitStack() as stack:
         arms |= _peers(settings, models, requests, folder, stack)
-        timings, busy_elsewhere = race(arms, requests, speed.repeats)
+        rows, busy_elsewhere = race(arms, requests, params, speed.repeats)
     result = {
         "format": RESULT_FORMAT,
         "title": Path(settings.target.path).name,
@@ -109,7 +91,7 @@ def run(settings: SpeedSettings, folder: Path) -> None:
         "repeats": speed.repeats,
         "busy elsewhere": busy_elsewhere,
         "tree": settings.tree.name,
-        "arms": [_row(name, arm, timings) for name, arm in arms.items()],
+        "arms": rows,
         "profiles": _profiles(ours, requests, params, speed) if ours.speculation else [],
     }
     write_json(folder / "speed.json", result)
@@ -120,26 +102,19 @@ def run(settings: SpeedSettings, folder: Path) -> None:
 
 def _best(tree: str, settings: SpeedSettings, requests: Sequence[Request], models: Models) -> Engine:
     """A baseline at its fastest budget and block size: accept length by replay, over measured round time."""
-    assert models.drafter is not None
+    target, drafter = models.target, models.drafter
+    assert drafter is not None
     speeds = {}
     for budget, block in TUNED_SIZES[tree]:
-        block = min(block, models.drafter.block_size)
+        block = min(block, drafter.block_size)
         at_this_block = settings.changed(drafter={"block_size": block})
-        traces = list(record(at_this_block, requests, RECORDED_WIDTH, lambda: models))
-        builder = TreeSpec(tree, budget).builder(models.drafter.depth(block))
-        emitted = [length for trace in traces for length in replay(trace, [builder])[0].emitted]
+        traces = record(at_this_block, requests, RECORDED_WIDTH, lambda: models)
+        builder = TreeSpec(tree, budget).builder(drafter.depth(block))
         text = traces[0].tokens[:-1].tolist()
         (seconds,) = round_seconds(
-            models.target,
-            models.drafter,
-            [builder],
-            1,
-            len(text),
-            block_size=block,
-            texts=[text],
-            repeats=TUNING_ROUNDS,
+            target, drafter, [builder], 1, len(text), block_size=block, texts=[text], repeats=TUNING_ROUNDS
         )
-        speeds[budget, block] = sum(emitted) / len(emitted) / statistics.median(seconds)
+        speeds[budget, block] = replay(traces, builder).accept_length / statistics.median(seconds)
     budget, block = max(speeds, key=speeds.__getitem__)
     return models.engine(tree, budget=budget, block_size=block, width=None)
 
@@ -166,28 +141,6 @@ def _peers(
             "llama.cpp is left out: it takes llama-server, gguf, and a plain Llama with BPE tokens on a CPU"
         )
     return peers
-
-
-def _row(name: str, arm: Decoder, timings: dict[str, ArmTimes]) -> dict[str, Any]:
-    """An arm in speed.json."""
-    timed = timings[name]
-    row = {
-        "arm": name,
-        "tokens": timed.tokens,
-        "seconds": timed.median_seconds,
-        "equal to plain": timed.equal_outputs(timings["plain"]),
-        "tokens/s": {source: spread(timed.speeds(source)) for source in timed.sources},
-    }
-    if not isinstance(arm, EngineArm):
-        return row
-    rounds = sum(arm.rounds[tuple(request.ids)] for request in timed.requests)
-    speculation = arm.engine.speculation
-    return row | {
-        "nodes": arm.engine.budget,
-        "block": speculation.block_size if speculation else None,
-        "tokens/round": timed.tokens / rounds,
-        "ms/round": 1000 * timed.median_seconds / rounds,
-    }
 
 
 def _profiles(

@@ -1,11 +1,12 @@
-"""The keys of the GPU benchmark."""
+"""What each part of the GPU benchmark is given, and what it yields."""
 
 from typing import Any
 
 from pydantic import Field
 
 from ddtree.experiments.harness.schema import Count, Section
-from ddtree.experiments.harness.settings import Settings
+
+Row = dict[str, Any]  # of a printed table, by column
 
 
 class BenchSection(Section):
@@ -21,5 +22,5 @@ class BenchSection(Section):
     models: dict[str, dict[str, Any] | None]
 
 
-class GpuBenchSettings(Settings):
-    bench: BenchSection
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
