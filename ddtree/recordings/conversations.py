@@ -67,13 +67,12 @@ def _links(count: int, text_at: Callable[[int], tuple[np.ndarray, int]]) -> Iter
     endings = [each.answer_ending if habits[each.answer_ending] == 1 else None for each in marks]
     author = {ending: index for index, ending in enumerate(endings) if ending is not None}
 
-    known_openings, known_endings = (np.array(sorted(known), np.uint64) for known in (opener, author))
     quoters = defaultdict(list)
     for index in range(count):
         tokens, prompt_length = text_at(index)
         prompt = tokens[:prompt_length]
-        yield from ((index, opener[each]) for each in _among(_prefix_hashes(prompt), known_openings))
-        for ending in _among(_window_hashes(prompt), known_endings):
+        yield from ((index, opener[each]) for each in opener.keys() & _prefix_hashes(prompt).tolist())
+        for ending in author.keys() & _window_hashes(prompt).tolist():
             quoters[author[ending]].append(index)
     for quoted, indices in quoters.items():
         if quoted not in indices:  # Otherwise it only copied its own prompt, which others may share.
@@ -104,11 +103,3 @@ def _window_hashes(tokens: np.ndarray) -> np.ndarray:
         hashes = hashes[:-length] * np.uint64(pow(FACTOR, length, 2**64)) + hashes[length:]
         length *= 2
     return hashes
-
-
-def _among(hashes: np.ndarray, known: np.ndarray) -> list[int]:
-    """Those of `hashes` that are in `known`, which is sorted."""
-    if not len(known):
-        return []
-    nearest = known[known.searchsorted(hashes).clip(max=len(known) - 1)]
-    return [int(each) for each in hashes[nearest == hashes]]

@@ -23,13 +23,9 @@ def register() -> None:
         return
     register_speculative_method(METHOD, f"{__name__}.TreeConfig")
     if is_supported():
-        from .startup.named_target import take_only_the_target
+        from .startup.arguments import patch_arguments
 
-        take_only_the_target()
-    if is_release("0.35"):
-        from .startup.lora import hide_drafts_from_the_arguments
-
-        hide_drafts_from_the_arguments()
+        patch_arguments()
 
 
 def __getattr__(name: str) -> type:

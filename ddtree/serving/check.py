@@ -8,6 +8,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from pydantic import ValidationError
+
 from ..errors import DDTreeError
 from . import METHOD, check_release, installed_vllm
 
@@ -30,7 +32,14 @@ def configure(arguments: list[str]) -> "VllmConfig":
     from vllm import platforms
 
     if platforms.current_platform.is_unspecified():
-        from .startup.no_gpu import NoGPU
+
+        class NoGPU(platforms.Platform):
+            """It resolves a GPU's config. vLLM's CPU platform would drop graphs, and take another worker."""
+
+            _enum = platforms.PlatformEnum.OOT
+            device_name = "no GPU"
+            device_type = "cpu"
+            support_hybrid_kv_cache = support_static_graph_mode = staticmethod(lambda: True)
 
         platforms.current_platform = NoGPU()
         print("No GPU was found, so what vLLM refuses or chooses by the GPU is not checked.")
@@ -59,7 +68,6 @@ def describe(config: "VllmConfig") -> str:
     from .startup.capture import describe_sizes
     from .startup.checks import check_config
     from .startup.engine_config import serves_trees
-    from .traffic.log import check_folder
 
     if not serves_trees(config):
         raise DDTreeError(f'ddtree is not asked for: set "method": "{METHOD}" in --speculative-config')
@@ -72,7 +80,7 @@ def describe(config: "VllmConfig") -> str:
         head = find_head(method.drafter, method.options["head"], config.model_config.get_vocab_size())
     builder = method.builder(head)
     if method.recording:
-        check_folder(method.recording.folder, create=False)
+        method.recording.check_folder(create=False)
     ladder = method.ladder(config)
     return "\n".join(
         [
@@ -91,8 +99,6 @@ def describe(config: "VllmConfig") -> str:
 
 def _cause(error: Exception) -> str:
     """vLLM's configs wrap an error in pydantic's, whose text repeats every argument."""
-    from pydantic import ValidationError
-
     if isinstance(error, ValidationError):
         return "; ".join(
             " ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])

@@ -5,23 +5,21 @@ front end fills in itself, and are taken out of it before vLLM's own loggers loo
 """
 
 import json
-from collections import Counter
-from collections.abc import Callable
-from functools import cache, wraps
+from collections.abc import Mapping
+from functools import cache
 
-import prometheus_client
+from prometheus_client import Counter, Gauge
 from vllm.config import VllmConfig
-from vllm.v1.metrics.loggers import StatLoggerBase, StatLoggerManager
+from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
 
-from .seam import patch
 from .series import ENGINE_LABELS, SERIES
 
-Sample = tuple[str, ...]  # a series' name, and then the values of its labels
 MARK = '["ddtree:'  # how each of our keys begins
 
 
-def attach(stats: SchedulerStats, increments: Counter[Sample]) -> None:
+def attach(stats: SchedulerStats, increments: Mapping[tuple[str, ...], int]) -> None:
+    """Each key is a series' name, and then the values of its labels."""
     stats.waiting_lora_adapters.update({json.dumps(sample): count for sample, count in increments.items()})
 
 
@@ -35,38 +33,18 @@ class SeriesLogger(StatLoggerBase):
         carried = scheduler_stats.waiting_lora_adapters if scheduler_stats else {}
         for key in [key for key in carried if key.startswith(MARK)]:
             name, *labels = json.loads(key)
-            metric = _metrics()[name].labels(*self.engine_labels, *labels)
-            if isinstance(metric, prometheus_client.Gauge):
-                metric.set(carried.pop(key))
-            else:
-                metric.inc(carried.pop(key))
+            metric = _metric(name).labels(*self.engine_labels, *labels)
+            update = metric.set if isinstance(metric, Gauge) else metric.inc
+            update(carried.pop(key))
 
     def log_engine_initialized(self) -> None:
         """The series appear with the first step, which says what the workers serve."""
 
 
 @cache
-def _metrics() -> dict[str, prometheus_client.Counter | prometheus_client.Gauge]:
+def _metric(name: str) -> Counter | Gauge:
     """Made once, since a process has one registry for all its engines."""
-    metrics: dict[str, prometheus_client.Counter | prometheus_client.Gauge] = {}
-    for series in SERIES:
-        described = series.name, series.meaning, ENGINE_LABELS + series.labels
-        if series.name.endswith("_total"):
-            metrics[series.name] = prometheus_client.Counter(*described)
-        else:  # The mode is for several API servers, which share their metrics.
-            metrics[series.name] = prometheus_client.Gauge(*described, multiprocess_mode="max")
-    return metrics
-
-
-def add_series(serves_trees: Callable[[VllmConfig], bool]) -> None:
-    """From now on, each engine of this process that `serves_trees` and logs statistics reports the series."""
-    start = StatLoggerManager.__init__
-
-    @wraps(start)
-    def start_with_series(manager: StatLoggerManager, vllm_config: VllmConfig, **settings: object) -> None:
-        if serves_trees(vllm_config):
-            given = settings.get("custom_stat_loggers")
-            settings["custom_stat_loggers"] = [SeriesLogger, *(given if isinstance(given, list) else ())]
-        start(manager, vllm_config, **settings)
-
-    patch(StatLoggerManager, "__init__", start_with_series)
+    (series,) = (series for series in SERIES if series.name == name)
+    described = name, series.meaning, ENGINE_LABELS + series.labels
+    # The mode is for several API servers, which share their metrics.
+    return Counter(*described) if name.endswith("_total") else Gauge(*described, multiprocess_mode="max")

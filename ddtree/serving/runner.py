@@ -7,9 +7,9 @@ the front, so the scheduler, the drafter and the metrics all see an accepted cha
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import fields
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig, get_layers_from_vllm_config
@@ -28,14 +28,11 @@ from ..kernels.backend import TORCH
 from .drafting.speculator import TreeSpeculator
 from .scheduling.scheduler import TreeOutput
 from .scheduling.sizing import FREE_ROWS, Ladder, StepCosts
-from .scheduling.tally import Serving
-from .seam import check_seam, patch
+from .seam import check_seam, patch, wrap
 from .startup.capture import describe_sizes, target_graphs
 from .startup.checks import check_config, check_model
-from .startup.connectors import paused
 from .startup.costs import measure_step_costs
 from .startup.kernels import reference_bytes
-from .traffic.log import check_folder
 from .traffic.recorder import TrafficRecorder
 from .verifying.deltanet import pages_without_drafts, tree_layers
 from .verifying.masks import RowMasks
@@ -55,7 +52,7 @@ class TreeWorker(Worker):
         check_seam()
         check_config(self.vllm_config)
         if self.rank == 0 and (recording := self.speculative_config.speculator_config.recording):
-            check_folder(recording.folder)
+            recording.check_folder()
         # The scheduler admits no more than this, so buffers and graphs for more would be wasted.
         scheduler = self.scheduler_config
         scheduler.max_num_seqs = scheduler.max_num_active_seqs or scheduler.max_num_seqs
@@ -81,16 +78,16 @@ class TreeWorker(Worker):
             logger.info("ddtree's sizes:\n%s", describe_sizes(self.vllm_config, runner.ladder))
         is_automatic = runner.ladder.prescribed is None
         costs = self._measure_step_costs() if is_automatic or config.times_for_recording else None
-        if is_automatic:
-            runner.step_costs = runner.unsent_costs = costs
-        runner.unsent_serving = runner.speculator.serving
+        runner.step_costs = costs if is_automatic else None
+        runner.unsent = {"step_costs": runner.step_costs, "serving": runner.speculator.serving}
         if self.rank == 0 and config.recording:
             runner.recorder = TrafficRecorder(runner, config.recording, costs)
 
     def _measure_step_costs(self) -> StepCosts | None:
         runner = self.model_runner
+        runner.kv_connector.set_disabled(True)  # No scheduler makes these steps, as in vLLM's warm-up.
         try:
-            with runner.eplb.suppress(), paused(runner.kv_connector):
+            with runner.eplb.suppress():
                 costs: StepCosts = measure_step_costs(self)
         except Exception as error:
             if self.parallel_config.world_size > 1:
@@ -104,6 +101,8 @@ class TreeWorker(Worker):
             runner.drop_requests()
             runner.fallbacks["untimed"] = 1
             return None
+        finally:
+            runner.kv_connector.set_disabled(False)
         if self.rank == 0:
             logger.info("Milliseconds a step:\n%s", costs)
         return costs
@@ -127,11 +126,8 @@ class TreeRunner(GPUModelRunner):
         self.step_costs: StepCosts | None = None
         self.recorder: TrafficRecorder | None = None
         self.sharing: Sharing | None = None  # the latest step's, if it had room for more nodes than it took
-        # For the scheduler. The arrays are [B, ...], and valid once the step's tokens have reached the host.
-        self.tiers: np.ndarray | None = None
-        self.first_choices: np.ndarray | None = None
-        self.unsent_costs: StepCosts | None = None
-        self.unsent_serving: Serving | None = None
+        # Fields of the next `TreeOutput`. Its arrays are valid once the step's tokens have reached the host.
+        self.unsent: dict[str, Any] = {}
 
     def load_model(self, *args: object, **kwargs: object) -> None:
         with tree_layers():
@@ -158,15 +154,11 @@ class TreeRunner(GPUModelRunner):
     def initialize_kv_cache(self, *args: object, **kwargs: object) -> None:
         self.page_sizing.close()
         # No step can have more requests than the cache has blocks, so it is enough that no graph has.
-        resolve = self.compilation_config.resolve_cudagraph_mode_and_sizes
-        with patch(
-            self.compilation_config, "resolve_cudagraph_mode_and_sizes", partial(_for_any_requests, resolve)
-        ):
+        with wrap(self.compilation_config, "resolve_cudagraph_mode_and_sizes", _for_any_requests):
             super().initialize_kv_cache(*args, **kwargs)
         self.verifier.bind()
-        config, requests_by_rows = target_graphs(
-            self.vllm_config, self.ladder, self.kv_cache_config.num_blocks
-        )
+        blocks = self.kv_cache_config.num_blocks
+        config, requests_by_rows = target_graphs(self.vllm_config, self.ladder, blocks)
         self.cudagraph_manager = ModelCudaGraphManager(
             config,
             self.device,
@@ -241,26 +233,22 @@ class TreeRunner(GPUModelRunner):
         super().add_requests(scheduler_output)
         self.rejection_sampler.chains.admit(scheduler_output)
         if self.recorder:
-            self.recorder.admit(scheduler_output.scheduled_new_reqs)
+            with self.recorder.containing_faults():
+                self.recorder.record_arrivals(scheduler_output.scheduled_new_reqs)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncOutput | None:
-        self.tiers = self.first_choices = None
         step = self.execute_model_state
         output = super().sample_tokens(grammar_output)
         if output is None or step is None:
             return output
         if self.recorder:
-            self.recorder.step(step.input_batch, output, has_drafted=step.num_spec_tokens_to_schedule > 0)
+            with self.recorder.containing_faults():
+                self.recorder.record_step(step.input_batch, output, step.num_spec_tokens_to_schedule > 0)
         self.fallbacks["nonfinite_draft"] = self.speculator.finite_watch.not_finite
-        output.model_runner_output = TreeOutput(
-            **TreeOutput.inherited_from(output.model_runner_output),
-            tiers=self.tiers,
-            first_choices=self.first_choices,
-            fallbacks=dict(self.fallbacks),
-            step_costs=self.unsent_costs,
-            serving=self.unsent_serving,
-        )
-        self.unsent_costs = self.unsent_serving = None
+        usual = output.model_runner_output
+        inherited = {column.name: getattr(usual, column.name) for column in fields(usual)}
+        output.model_runner_output = TreeOutput(**inherited, **self.unsent, fallbacks=dict(self.fallbacks))
+        self.unsent = {}
         return output
 
     def sample(
@@ -273,8 +261,8 @@ class TreeRunner(GPUModelRunner):
         if pending:  # These copies are queued before that of the tokens, which vLLM waits for.
             trees = self.speculator.trees
             paths = trees.path[input_batch.idx_mapping]
-            self.tiers = async_copy_to_np(self.sharing.in_tiers(paths) if self.sharing else paths)
-            self.first_choices = async_copy_to_np(trees.first_choices[input_batch.idx_mapping])
+            self.unsent["tiers"] = async_copy_to_np(self.sharing.in_tiers(paths) if self.sharing else paths)
+            self.unsent["first_choices"] = async_copy_to_np(trees.first_choices[input_batch.idx_mapping])
         return sampled
 
     def _get_num_drafted_and_verified(self, input_batch: InputBatch) -> tuple[Tensor | None, Tensor | None]:

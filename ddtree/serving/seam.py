@@ -5,8 +5,10 @@ docs/architecture.md has the steps for porting to a new release. This module imp
 """
 
 import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import wraps
 from importlib import import_module
 from pkgutil import resolve_name
 
@@ -19,6 +21,9 @@ DRAFTER = f"{GPU}.spec_decode.dflash.speculator:DFlashSpeculator"
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 GRAMMARS = "vllm.v1.structured_output:StructuredOutputManager"
 ATTENTION = "vllm.model_executor.layers.attention.attention:Attention"
+DELTANET = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention"
+PROCESSOR = f"{GPU}.sample.logits_processor.interface:LogitsProcessor"
+LORA = "vllm.config:LoRAConfig"
 
 
 @dataclass(frozen=True)
@@ -27,120 +32,64 @@ class Use:
 
     owner: str  # a module, or "module:Class"
     name: str
-    reason: str
     # Those of a function, since we override it or pass them by position. None for any other attribute.
     parameters: str | None = None
     release: str | None = None  # if only one needs it
 
 
-# What is replaced while vLLM runs, always through `patch`. Each acts only on an engine that serves trees.
+# What is replaced while vLLM runs, by `patch` or `wrap`. Each acts only on an engine that serves trees.
 PATCHES = (
-    Use(
-        "vllm.config:VllmConfig",
-        "__post_init__",
-        "A method is shown only the speculative config, and must also choose the scheduler and the graphs.",
-        "self",
-    ),
-    Use(
-        "vllm.engine.arg_utils",
-        "maybe_override_with_speculators",
-        "A drafter that names its target would set the method and the budget, before any hook of ours runs.",
-    ),
-    Use(
-        "vllm.config:LoRAConfig",
-        "verify_with_speculative_config",
-        "It wants room in a step for every request's whole budget, which no step takes.",
-        "self speculative_config scheduler_config",
-        release="0.36",
-    ),
-    Use("vllm.engine.arg_utils:EngineArgs", "create_speculative_config", "The same.", release="0.35"),
-    Use(
-        "vllm.config:CompilationConfig",
-        "resolve_cudagraph_mode_and_sizes",
-        "It refuses a hybrid with fewer cache blocks than requests, as a 27B model has on 80 GB by default.",
-    ),
-    Use(
-        "vllm.model_executor.models.interfaces:IsHybrid",
-        "get_mamba_state_shape_from_config",
-        "Pages are sized by the model's class and not by its layers, and so would be padded for the budget.",
-        "vllm_config",
-    ),
-    Use(
-        "vllm.v1.attention.backend:AttentionImpl",
-        "forward",
-        "Trees attend in our kernel. `register_backend` can't do it for one engine alone: it holds for the "
-        "whole process, and vLLM keeps the first choice in a private cache.",
-    ),
-    Use(
-        RUNNER, "adaptive_verification", "A step's rows are shared through its hooks, at a size that is ours."
-    ),
-    Use(ATTENTION, "query_quant", "A tree's queries keep the model's dtype beside an FP8 cache."),
-    Use(
-        f"{GPU}.sample.logits_processor.interface:LogitsProcessor",
-        "add_request",
-        "vLLM doesn't record which processor took a request, and one that a custom one took needs a chain.",
-        "self req_idx sampling_params",
-    ),
-    Use(
-        f"{GPU}.sample.sampler:Sampler",
-        "sample",
-        "With `target.backend=vllm` a seed must give the standalone engine's text.",
-    ),
-    Use(
-        "vllm.v1.metrics.loggers:StatLoggerManager",
-        "__init__",
-        "It adds the `ddtree:*` series. A logger plugin would undo --disable-log-stats for every engine.",
-    ),
+    # A method is shown only the speculative config, and must also choose the scheduler and the graphs.
+    Use("vllm.config:VllmConfig", "__post_init__", "self"),
+    # A drafter that names its target would set the method and the budget, before any hook of ours runs.
+    Use("vllm.engine.arg_utils", "maybe_override_with_speculators"),
+    # With LoRA these want room in a step for every request's whole budget, which no step takes.
+    Use(LORA, "verify_with_speculative_config", "self speculative_config scheduler_config", release="0.36"),
+    Use("vllm.engine.arg_utils:EngineArgs", "create_speculative_config", release="0.35"),
+    # It refuses a hybrid with fewer cache blocks than requests, as a 27B model has on 80 GB by default.
+    Use("vllm.config:CompilationConfig", "resolve_cudagraph_mode_and_sizes"),
+    # Pages are sized by the model's class and not by its layers, and so would be padded for the budget.
+    Use("vllm.model_executor.models.interfaces:IsHybrid", "get_mamba_state_shape_from_config", "vllm_config"),
+    # Trees attend in our kernel. `register_backend` can't do it for one engine alone: it holds for the whole
+    # process, and vLLM keeps the first choice in a private cache.
+    Use("vllm.v1.attention.backend:AttentionImpl", "forward"),
+    Use(RUNNER, "adaptive_verification"),  # A step's rows are shared through its hooks, at a size of ours.
+    Use(ATTENTION, "query_quant"),  # A tree's queries keep the model's dtype beside an FP8 cache.
+    # vLLM doesn't record which processor took a request, and one that a custom one took needs a chain.
+    Use(PROCESSOR, "add_request", "self req_idx sampling_params"),
+    # With `target.backend=vllm` a seed must give the standalone engine's text.
+    Use(f"{GPU}.sample.sampler:Sampler", "sample"),
+    # It adds the `ddtree:*` series. A logger plugin would undo --disable-log-stats for every engine.
+    Use("vllm.v1.metrics.loggers:StatLoggerManager", "__init__"),
 )
 
 PRIVATE_NAMES = (
-    Use("vllm.v1.worker.gpu_worker:Worker", "_make_model_runner", "Our runner in place of vLLM's.", "self"),
-    Use(
-        RUNNER,
-        "_get_num_drafted_and_verified",
-        "Nodes that a step's size cuts off are not counted as drafted.",
-        "self input_batch",
-    ),
-    Use(
+    Use("vllm.v1.worker.gpu_worker:Worker", "_make_model_runner", "self"),  # Our runner replaces vLLM's.
+    # Nodes that a step's size cuts off are not counted as drafted.
+    Use(RUNNER, "_get_num_drafted_and_verified", "self input_batch"),
+    Use(  # The walk replaces a chain's rejection sampling.
         f"{GPU}.spec_decode.rejection_sampler:RejectionSampler",
         "_verify",
-        "The walk in place of a chain's rejection sampling.",
         "self logits draft_logits draft_sampled pos cu_num_logits idx_mapping idx_mapping_np "
         "expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np",
     ),
-    Use(
-        "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
-        "_forward_core",
-        "A tree's recurrence, between the layer's own projections.",
-        "self mixed_qkv b a core_attn_out",
-    ),
-    Use(
-        f"{GPU}.model_states.mamba_hybrid:MambaHybridModelState",
-        "_mamba_ctx",
-        "It copies all layers' states in one launch, for prefix caching.",
-    ),
-    Use(ATTENTION, "_q_scale", "Queries are quantised for the backend as the layer would."),
-    Use(ATTENTION, "_k_scale", "Our kernel reads an FP8 cache."),
-    Use(ATTENTION, "_v_scale", "Our kernel reads an FP8 cache."),
-    Use(DRAFTER, "_generate_draft", "Trees are built inside the drafter's graph."),
-    Use(DRAFTER, "_run_model", "The backbone's pass, without vLLM's choice of one token a row."),
-    Use(
-        DRAFTER,
-        "_num_graph_context_tokens",
-        "The drafter's graph would store too few rows for trees.",
-        "self num_reqs",
-    ),
-    Use(SCHEDULER, "_needs_no_more_steps", "Such a request is no part of a step's load.", "self request"),
-    Use(
-        SCHEDULER,
-        "_update_after_schedule",
-        "Drafting is skipped before the asynchronous scheduler makes room for drafts.",
-        "self scheduler_output",
-    ),
-    Use(GRAMMARS, "_get_reasoner", "Only an end of reasoning in one token suits a tree.", "self request"),
-    Use(GRAMMARS, "_get_constraint_bounds", "It finds the node at which a grammar's masks begin to apply."),
-    Use(f"{GPU}.warmup", "_warmup_block_counter", "Timed steps need cache blocks.", "model_runner"),
-    Use(f"{GPU}.sample.gumbel", "_log1p_neg_stable", "The builder must round the sampler's noise alike."),
+    # A tree's recurrence runs between the layer's own projections.
+    Use(DELTANET, "_forward_core", "self mixed_qkv b a core_attn_out"),
+    # It copies all layers' states in one launch, for prefix caching.
+    Use(f"{GPU}.model_states.mamba_hybrid:MambaHybridModelState", "_mamba_ctx"),
+    Use(ATTENTION, "_q_scale"),  # Queries are quantised for the backend as the layer would.
+    Use(ATTENTION, "_k_scale"),  # Our kernel reads an FP8 cache.
+    Use(ATTENTION, "_v_scale"),
+    Use(DRAFTER, "_generate_draft"),  # Trees are built inside the drafter's graph.
+    Use(DRAFTER, "_run_model"),  # It is the backbone's pass, without vLLM's choice of one token a row.
+    Use(DRAFTER, "_num_graph_context_tokens", "self num_reqs"),  # Its graph would store too few rows.
+    Use(SCHEDULER, "_needs_no_more_steps", "self request"),  # Such a request is no part of a step's load.
+    # Drafting is skipped before the asynchronous scheduler makes room for drafts.
+    Use(SCHEDULER, "_update_after_schedule", "self scheduler_output"),
+    Use(GRAMMARS, "_get_reasoner", "self request"),  # Only an end of reasoning in one token suits a tree.
+    Use(GRAMMARS, "_get_constraint_bounds"),  # It finds the node at which a grammar's masks begin to apply.
+    Use(f"{GPU}.warmup", "_warmup_block_counter", "model_runner"),  # Timed steps need cache blocks.
+    Use(f"{GPU}.sample.gumbel", "_log1p_neg_stable"),  # The builder must round the sampler's noise alike.
 )
 
 # What `rest_of` does with each field of vLLM's batch, when it cuts the trees off its front.
@@ -198,6 +147,12 @@ def patch(owner: object, name: str, replacement: object) -> ExitStack:
         undo.callback(delattr, owner, name)
     setattr(owner, name, replacement)
     return undo
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> ExitStack:
+    """Patch a function with `wrapper`, which is given that function and then its arguments."""
+    usual = getattr(owner, name)
+    return patch(owner, name, wraps(usual)(lambda *args, **kwargs: wrapper(usual, *args, **kwargs)))
 
 
 def check_seam() -> None:

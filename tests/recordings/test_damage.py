@@ -17,8 +17,7 @@ from ddtree import DDTreeError, Lattice, Trace
 from ddtree.hub import weights_digest
 from ddtree.recordings import Rounds
 from ddtree.recordings.served import frames as frames_module
-from ddtree.recordings.served.format import Notes
-from ddtree.recordings.served.frames import HEAD, read_log
+from ddtree.recordings.served.frames import HEAD, Notes, read_log
 from ddtree.serving.traffic.log import Log
 from ddtree.serving.traffic.options import RecordOptions
 from ddtree.serving.traffic.writer import FRAME_ROUNDS
@@ -132,7 +131,7 @@ def test_damage_anywhere_loses_only_the_requests_that_it_touches(tmp_path, monke
     whole, _, stated = opened(folder)
     assert not stated
     (log,) = folder.glob("*/requests.log")
-    frames, _ = read_log(log)
+    frames = read_log(log, "")
     starts = [0, *(frame.lattice_bytes.stop for frame in frames[:-1])]
     others = sorted(set(log.parent.iterdir()) - {log}) if kind == "today's" else []
 
@@ -188,7 +187,7 @@ def test_a_copy_of_a_start_counts_once_and_the_fuller_one_is_read(tmp_path):
     write_as_served(tmp_path, server(), [(trace, rounds)])
     (log,) = tmp_path.glob("*/requests.log")
     shutil.copytree(log.parent, tmp_path / "copy")
-    log.write_bytes(log.read_bytes()[: read_log(log)[0][-2].lattice_bytes.stop])
+    log.write_bytes(log.read_bytes()[: read_log(log, "")[-2].lattice_bytes.stop])
     (read,) = ddtree.load_recording(tmp_path)
     assert read.tokens.equal(trace.tokens)
 

@@ -24,7 +24,7 @@ from ddtree.kernels.tree.build_cpu import best_prefixes
 from ddtree.recordings import DrafterFacts
 from ddtree.recordings.served.format import Opening
 from ddtree.serving.traffic import writer as writer_module
-from ddtree.serving.traffic.log import LiveRequest, Log, check_folder
+from ddtree.serving.traffic.log import LiveRequest, Log
 from ddtree.serving.traffic.options import RECORD_OPTIONS, RecordOptions
 from ddtree.serving.traffic.writer import FRAME_ROUNDS, Stepped, Writer
 from tests.analysis.constructed import END_THINK, THINK, constructed
@@ -75,8 +75,7 @@ def full_disk(folder):
 def drain(writer):
     """Wait until the writer's thread has handled all that was sent."""
     done = threading.Event()
-    nothing = np.zeros(0, int)
-    writer.step(Stepped({}, nothing, nothing, nothing, {}, done.set))
+    writer.send(done.set)
     assert done.wait(60)
 
 
@@ -145,7 +144,7 @@ def test_steps_become_rounds_with_the_candidates_of_their_anchors(tmp_path):
 
 def test_the_files_are_private_and_an_idle_server_leaves_none(tmp_path):
     folder = tmp_path / "traffic"
-    check_folder(folder)
+    RecordOptions(folder, 1, 0).check_folder()
     (head := tmp_path / "head").write_text("any")
     feeder = Feeder(folder, head=head)
     assert not list(folder.iterdir())
@@ -153,7 +152,7 @@ def test_the_files_are_private_and_an_idle_server_leaves_none(tmp_path):
     modes = sorted(stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")])
     assert modes == [0o600] * 4 + [0o700] * 2
     with pytest.raises(DDTreeError, match="can't be made"):
-        check_folder(head)
+        RecordOptions(head, 1, 0).check_folder()
 
 
 def test_a_full_disk_drops_requests_says_so_once_and_recovers(tmp_path):
@@ -194,7 +193,7 @@ def test_a_stalled_writer_refuses_more_and_never_blocks(tmp_path, monkeypatch):
     while feeder.writer.has_room():
         feeder.step("a", [10], wait=released.wait)
     feeder.admit("b")
-    assert feeder.writer.recorded == {"a"}
+    assert list(feeder.writer.recorded) == ["a"]
     released.set()
     drain(feeder.writer)
     feeder.answer("c")
@@ -202,6 +201,20 @@ def test_a_stalled_writer_refuses_more_and_never_blocks(tmp_path, monkeypatch):
     assert len(ddtree.load_recording(tmp_path)) == 2
     (warning,) = feeder.warnings
     assert "too slow" in warning
+
+
+def test_a_fault_ends_the_recording_and_is_said_once(tmp_path):
+    feeder = Feeder(tmp_path)
+    feeder.answer("before")
+    feeder.admit("a")
+    for cause in ("first", "second"):
+        feeder.step("a", [10], wait=mock.Mock(side_effect=MemoryError(cause)))
+    feeder.step("a", [11])
+    feeder.step("a", [12])
+    feeder.writer.close()
+    assert len(ddtree.load_recording(tmp_path)) == 1 and not feeder.writer.has_room()
+    (warning,) = feeder.warnings
+    assert "stopped on MemoryError('first')" in warning
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,9 @@ def test_the_flag_alone_serves_a_hybrid_whose_steps_are_timed(models, offloading
 def test_every_other_connector_of_vllms_is_refused_by_name():
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    from ddtree.serving.startup.connectors import SERVED, check_connector
+    from ddtree.serving.startup.checks import CONNECTORS, check_connector
 
-    others = KVConnectorFactory._registry.keys() - SERVED
+    others = KVConnectorFactory._registry.keys() - CONNECTORS
     assert {"NixlConnector", "LMCacheMPConnector", "MultiConnector"} <= others
     for name in others:
         with pytest.raises(DDTreeError, match=f"connector {name}: drop --kv-transfer-config"):

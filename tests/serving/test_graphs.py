@@ -47,7 +47,7 @@ def price(served, best_sizes):
     seconds = {
         size: {n: 1 if size == best else 100 for n, best in enumerate(best_sizes, 1)} for size in SIZES
     }
-    served.runner.unsent_costs = None
+    served.runner.unsent.pop("step_costs", None)
     served.scheduler.sizer = Sizer(served.scheduler.sizer.ladder, StepCosts(seconds))
 
 
@@ -62,9 +62,9 @@ def test_the_scheduler_gets_the_costs_measured_at_start_up(engine):
     assert {size: list(row) for size, row in costs.seconds.items()} == {size: [2] for size in SIZES}
     assert all(seconds > 0 for row in costs.seconds.values() for seconds in row.values())
     assert tuple(costs.per_token) == SIZES and min(costs.per_token.values()) >= 0
-    engine.runner.unsent_costs = costs  # as at start-up, whichever test ran first
+    engine.runner.unsent["step_costs"] = costs  # as at start-up, whichever test ran first
     engine.generate([prompt(3)], greedy(1))
-    assert engine.scheduler.sizer.costs == costs and engine.runner.unsent_costs is None
+    assert engine.scheduler.sizer.costs == costs and not engine.runner.unsent
 
 
 @pytest.fixture

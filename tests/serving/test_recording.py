@@ -18,6 +18,7 @@ import ddtree
 from ddtree.analysis.replay import build_at
 from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import VLLM_NOISE, AdaptiveHead
+from ddtree.serving.traffic.options import RecordOptions
 from tests.cli import run
 from tests.recordings.test_served import drain, full_disk
 from tests.serving.cpu.syncs import watch
@@ -86,7 +87,7 @@ def served(models, loop):
 
 def recorded(served: Served, since=0):
     served.llm.llm_engine.step()  # The worker hears of a request's end with the next step.
-    writer = served.runner.recorder.writer
+    writer = served.runner.recorder
     drain(writer)
     return ddtree.load_recording(writer.log.folder)[since:] if writer.log.folder else []
 
@@ -170,7 +171,7 @@ def test_stopped_cancelled_and_preempted_requests_are_recorded_truly(served):
 def test_a_full_disk_stops_no_request_and_is_said_once(served, monkeypatch):
     served.check_greedy([prompt(3)], 3)
     since = len(recorded(served))
-    writer = served.runner.recorder.writer
+    writer = served.runner.recorder
     warnings = []
     monkeypatch.setattr(writer, "_warn", warnings.append)
     with full_disk(writer.log.folder):
@@ -185,7 +186,7 @@ def test_a_full_disk_stops_no_request_and_is_said_once(served, monkeypatch):
 def test_a_share_of_a_batch_gets_its_own_candidates(served, monkeypatch):
     since = len(recorded(served))
     taken = iter([False, True])
-    monkeypatch.setattr(served.runner.recorder, "options", SimpleNamespace(takes=lambda *_: next(taken)))
+    monkeypatch.setattr(RecordOptions, "takes", lambda *_: next(taken))
     served.check_greedy([prompt(3), prompt(4)], 8)
     (trace,) = recorded(served, since)
     offered = trace.lattice.tokens[:, 0, 0, :2]

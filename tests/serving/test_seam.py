@@ -10,7 +10,7 @@ import pytest
 
 import ddtree.serving
 from ddtree import DDTreeError
-from ddtree.serving.seam import PATCHES, PRIVATE_NAMES, check_seam, patch
+from ddtree.serving.seam import PATCHES, PRIVATE_NAMES, check_seam, patch, wrap
 from tests.serving.harness import vllm
 
 ROOT = Path(ddtree.serving.__file__).parent
@@ -46,8 +46,9 @@ def test_every_private_name_and_patch_is_listed():
 
     used = set().union(*(private_names_of_vllm(file) for file in NODES if file.stem != "__init__"))
     assert used == {use.name for use in PRIVATE_NAMES}
-    calls = [node for nodes in NODES.values() for node in nodes if isinstance(node, ast.Call)]
-    patched = {call.args[1].value for call in calls if getattr(call.func, "id", "") == "patch"}
+    others = (nodes for file, nodes in NODES.items() if file.stem != "seam")
+    calls = [node for nodes in others for node in nodes if isinstance(node, ast.Call)]
+    patched = {call.args[1].value for call in calls if getattr(call.func, "id", "") in ("patch", "wrap")}
     assert patched == {use.name for use in PATCHES}
     check_seam()
 
@@ -60,6 +61,8 @@ def test_a_patch_is_undone():
     layer = Layer()
     with patch(layer, "forward", lambda: "ours"), patch(Layer, "forward", None):
         assert layer.forward() == "ours"
+    with wrap(Layer, "forward", lambda usual, layer: f"not {usual(layer)}"):
+        assert layer.forward() == "not vLLM's"
     assert layer.forward() == "vLLM's" and not vars(layer)
 
 

@@ -1,8 +1,10 @@
 """A server's recording, which has a folder for each time that it was started."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
+from operator import attrgetter
 from pathlib import Path
 
 from ddtree.builders.adaptive import AdaptiveHead
@@ -11,7 +13,8 @@ from ddtree.errors import DDTreeError
 from ..conversations import conversations
 from ..lazy import LazyTraces
 from ..splits import Markers
-from .format import LOG_FILE, SPARE_FILE, Columns, Server
+from .format import LOG_FILE, SPARE_FILE, Server
+from .frames import Columns
 from .start import LoggedRequest, Start, joined
 from .trace import ServedTrace
 
@@ -103,21 +106,14 @@ def _start_folders(folder: Path) -> list[Path]:
         # A disk that is kept for recordings has a lost+found, which only root can read.
         # A hidden folder is one that a server is still making.
         inside = [each for each in inside if each.name != "lost+found" and not each.name.startswith(".")]
-        return list(filter(_is_start, [folder, *inside]))
+        folders = filter(Path.is_dir, [folder, *inside])
+        return [each for each in folders if {LOG_FILE, SPARE_FILE}.intersection(os.listdir(each))]
     except PermissionError as error:
         raise DDTreeError(f"{error.filename} can't be read: only the server's user may") from None
 
 
-def _is_start(folder: Path) -> bool:
-    return folder.is_dir() and any(file.name in (LOG_FILE, SPARE_FILE) for file in folder.iterdir())
-
-
 def _are_alike(one: Server, other: Server) -> bool:
     """Whether two starts ran the same models. Weights count where both starts have a digest of them."""
-
-    def names(server: Server) -> tuple[object, ...]:
-        drafter = server.drafter
-        return server.target, server.vocab_size, drafter.path, drafter.revision, drafter.block_size
-
+    names = attrgetter("target", "vocab_size", "drafter.path", "drafter.revision", "drafter.block_size")
     has_same_weights = all(other.weights.get(role, digest) == digest for role, digest in one.weights.items())
     return names(one) == names(other) and has_same_weights

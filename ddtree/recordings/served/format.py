@@ -37,8 +37,6 @@ LATTICE_TYPES = {
     "entropy": "<f2",  # [R, depth, M]
 }
 
-Columns = Mapping[str, np.ndarray]
-
 
 @dataclass(frozen=True, kw_only=True)
 class ServedDrafter(DrafterFacts):
@@ -86,20 +84,6 @@ class Opening:
     sampling: dict[str, Any]  # the request's other settings
 
 
-@dataclass(frozen=True)
-class Notes:
-    """What a frame holds: the description of a `server`, a `piece` of text, or some rounds of a `request`."""
-
-    server: Server | None = None
-    piece: int | None = None  # Pieces and requests are numbered apart, in rising order.
-    request: int | None = None
-    opening: Opening | None = None  # in a request's first frame
-    start: int = 0  # how many tokens come before the frame's own
-    after: int | None = None  # for a piece or a first frame: the piece in which those tokens end
-    shapes: dict[str, list[int]] = field(default_factory=dict)  # of the arrays
-    checksum: int | None = None  # the CRC-32 of their two streams
-
-
 def to_stored(lattice: Lattice) -> dict[str, Tensor]:
     """A copy of the lattice in LATTICE_TYPES, on its device."""
     stored = {name: column for name, column in vars(lattice).items() if column is not None}
@@ -109,8 +93,9 @@ def to_stored(lattice: Lattice) -> dict[str, Tensor]:
     return {name: column.to(types[name], copy=True) for name, column in stored.items()}
 
 
-def from_stored(stored: Mapping[str, Tensor]) -> Lattice:
-    tokens = stored["tokens"].long()
-    next_state = stored["next"].long() if "next" in stored else torch.zeros_like(tokens)
-    entropy = stored["entropy"].float() if "entropy" in stored else None
-    return Lattice(tokens, stored["logq"].float(), next_state, entropy)
+def from_stored(stored: Mapping[str, Tensor | np.ndarray]) -> Lattice:
+    columns = {name: torch.as_tensor(column) for name, column in stored.items()}
+    tokens = columns["tokens"].long()
+    next_state = columns["next"].long() if "next" in columns else torch.zeros_like(tokens)
+    entropy = columns["entropy"].float() if "entropy" in columns else None
+    return Lattice(tokens, columns["logq"].float(), next_state, entropy)

@@ -1,25 +1,45 @@
 """A log's bytes. A frame is a head, notes in JSON, new tokens with their rounds, and their candidates."""
 
 import struct
+import warnings
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from ddtree.files import damaged
 
 from ..codec import deflate, inflate
 from ..earlier import is_whole_stream
-from .format import LATTICE_TYPES, ROUND_TYPES, Columns, Notes
+from .format import LATTICE_TYPES, ROUND_TYPES, Opening, Server
 
 MAGIC = b"ddtr"
 HEAD = struct.Struct("<4sIIII")  # MAGIC, the notes' CRC-32, and the bytes of the three parts
-NOTES = TypeAdapter(Notes)
 LARGEST_FRAME = 2**28  # A damaged size must not make the reader take gigabytes.
 SEARCHED_BYTES = 2**20  # at a time
+
+Columns = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What a frame holds: the description of a `server`, a `piece` of text, or some rounds of a `request`."""
+
+    server: Server | None = None
+    piece: int | None = None  # Pieces and requests are numbered apart, in rising order.
+    request: int | None = None
+    opening: Opening | None = None  # in a request's first frame
+    start: int = 0  # how many tokens come before the frame's own
+    after: int | None = None  # for a piece or a first frame: the piece in which those tokens end
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of the arrays
+    checksum: int | None = None  # the CRC-32 of their two streams
+
+
+NOTES = TypeAdapter(Notes)
 
 
 def encode_frame(notes: Notes, columns: Columns) -> bytes:
@@ -42,6 +62,7 @@ class Frame:
     notes: Notes
     round_bytes: range
     lattice_bytes: range
+    unread_before: int  # how many earlier bytes of the log are in no sound frame
 
     @property
     def length(self) -> int:
@@ -66,25 +87,33 @@ class Frame:
         return dict(zip(layout, arrays, strict=True))
 
 
-def read_log(file: Path) -> tuple[list[Frame], list[range]]:
-    """The sound frames, and the bytes between them that are in none."""
-    size = file.stat().st_size  # A server may be adding more.
+def read_log(file: Path, outcome: str) -> list[Frame]:
+    """The sound frames. If anything else is in the log, a warning says so and ends in `outcome`."""
+    if not file.exists() or not (size := file.stat().st_size):  # A server may be adding more.
+        warnings.warn(f"{file} is empty or missing; {outcome}", stacklevel=1)
+        return []
     frames = []
-    gaps = []
-    sound_until = offset = 0
+    offset = first_unread = unread = 0
     with file.open("rb") as log:
         while offset < size:
-            if frame := _frame_at(log, offset, size, file):
+            if frame := _frame_at(log, offset, size, file, unread):
                 frames.append(frame)
-                gaps.append(range(sound_until, offset))
-                sound_until = offset = frame.lattice_bytes.stop
-            else:
-                offset = _next_magic(log, offset + 1, size)
-    gaps.append(range(sound_until, size))
-    return frames, [gap for gap in gaps if gap]
+                offset = frame.lattice_bytes.stop
+                continue
+            # Go on where the next frame may begin.
+            log.seek(offset + 1)
+            index = log.read(SEARCHED_BYTES + len(MAGIC)).find(MAGIC)
+            skipped = min(SEARCHED_BYTES if index < 0 else index + 1, size - offset)
+            first_unread = first_unread if unread else offset
+            offset += skipped
+            unread += skipped
+    if unread:
+        loss = f"{unread:,} of its {size:,} bytes, the first at {first_unread:,}, can't be read"
+        warnings.warn(f"{file} is damaged or cut short: {loss}; {outcome}", stacklevel=1)
+    return frames
 
 
-def _frame_at(log: BinaryIO, offset: int, size: int, file: Path) -> Frame | None:
+def _frame_at(log: BinaryIO, offset: int, size: int, file: Path, unread_before: int) -> Frame | None:
     """None unless a whole and sound frame begins there."""
     log.seek(offset)
     magic, notes_checksum, *sizes = HEAD.unpack(log.read(HEAD.size).ljust(HEAD.size))
@@ -103,13 +132,4 @@ def _frame_at(log: BinaryIO, offset: int, size: int, file: Path) -> Frame | None
         is_sound = zlib.crc32(lattice, zlib.crc32(rounds)) == notes.checksum
     end = log.tell()
     round_bytes = range(end - len(lattice) - len(rounds), end - len(lattice))
-    return Frame(file, notes, round_bytes, range(round_bytes.stop, end)) if is_sound else None
-
-
-def _next_magic(log: BinaryIO, offset: int, size: int) -> int:
-    """Where the next frame may begin, or `size`."""
-    for start in range(offset, size, SEARCHED_BYTES):
-        log.seek(start)
-        if (index := log.read(SEARCHED_BYTES + len(MAGIC)).find(MAGIC)) >= 0:
-            return start + index
-    return size
+    return Frame(file, notes, round_bytes, range(round_bytes.stop, end), unread_before) if is_sound else None

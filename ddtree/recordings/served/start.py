@@ -16,11 +16,10 @@ from ddtree.errors import DDTreeError
 from ddtree.files import NewerFormat, read_stored
 
 from ..earlier import goes_on_from
-from .format import FORMAT, LOG_FILE, SERVER_FILE, SPARE_FILE, Columns, Opening, Server, from_stored
-from .frames import Frame, read_log
+from .format import FORMAT, LOG_FILE, SERVER_FILE, SPARE_FILE, Opening, Server, from_stored
+from .frames import Columns, Frame, read_log
 from .trace import ServedTrace
 
-SOURCE = "server"
 KEPT_PIECES = 1024  # Each turn of a conversation reads the pieces of all turns before it.
 _warn = partial(warnings.warn, stacklevel=1)
 
@@ -65,10 +64,9 @@ class LoggedRequest:
     def read(self, width: int) -> ServedTrace:
         opening = self.opening
         columns = self.rounds()
-        stored = joined([frame.lattice() for frame in self.frames])
-        lattice = from_stored({name: torch.from_numpy(column) for name, column in stored.items()})
+        lattice = from_stored(joined([frame.lattice() for frame in self.frames]))
         return ServedTrace(
-            source=SOURCE,
+            source="server",
             tokens=self.tokens(),
             prompt_length=opening.prompt_length,
             seed=opening.seed,
@@ -103,15 +101,14 @@ class Start:
     @classmethod
     def read(cls, folder: Path) -> "Start | None":
         """None if nothing says any more which server it was."""
-        frames, gaps = _read_log(folder / LOG_FILE, "the requests there are left out, or end before them")
-        spare: list[Frame] = []
+        frames = read_log(folder / LOG_FILE, "the requests there are left out, or end before them")
         # A log of format 1 has no spare, and its frames have no checksum in their notes.
-        if (folder / SPARE_FILE).exists() or any(frame.notes.checksum is not None for frame in frames):
-            spare, _ = _read_log(folder / SPARE_FILE, f"it only repeats parts of {LOG_FILE}")
-        server = _server(folder, [*frames, *spare])
+        has_spare = (folder / SPARE_FILE).exists() or any(each.notes.checksum is not None for each in frames)
+        spare = read_log(folder / SPARE_FILE, f"it only repeats parts of {LOG_FILE}") if has_spare else []
+        server = _server(folder, frames + spare)
         if server is None:
             return None
-        requests = _requests(server, frames, gaps, _pieces([*frames, *spare]))
+        requests = _requests(server, frames, _pieces(frames + spare))
         if lost := len({frame.notes.request for frame in frames} - {None}) - len(requests):
             _warn(f"{folder} has lost the beginnings of {lost:,} requests, so their rest is left out too")
         return cls(folder, server, requests)
@@ -124,18 +121,6 @@ class Start:
             _warn(f"{file} is damaged or missing, so the server's head is left out")
             return None
         return file if file.exists() else None
-
-
-def _read_log(file: Path, outcome: str) -> tuple[list[Frame], list[range]]:
-    """As `read_log`, with a warning that ends in `outcome` if anything is amiss."""
-    if not file.exists() or not (size := file.stat().st_size):
-        _warn(f"{file} is empty or missing; {outcome}")
-        return [], []
-    frames, gaps = read_log(file)
-    if gaps:
-        unread = f"{sum(map(len, gaps)):,} of its {size:,} bytes, the first at {gaps[0].start:,}"
-        _warn(f"{file} is damaged or cut short: {unread}, can't be read; {outcome}")
-    return frames, gaps
 
 
 def _server(folder: Path, frames: Sequence[Frame]) -> Server | None:
@@ -166,9 +151,7 @@ def _pieces(frames: Sequence[Frame]) -> dict[int, Frame]:
     return pieces
 
 
-def _requests(
-    server: Server, frames: Sequence[Frame], gaps: Sequence[range], pieces: Mapping[int, Frame]
-) -> list[LoggedRequest]:
+def _requests(server: Server, frames: Sequence[Frame], pieces: Mapping[int, Frame]) -> list[LoggedRequest]:
     """In the order in which they came. Each goes as far as its first frame that is lost."""
     requests: dict[int, LoggedRequest] = {}
     ended = set()
@@ -178,16 +161,16 @@ def _requests(
             continue
         if notes.opening and (notes.after is None or notes.after in pieces):
             requests[notes.request] = LoggedRequest(server, notes.opening, [frame], pieces)
-        elif (request := requests.get(notes.request)) and _is_next(frame, request, gaps):
+        elif (request := requests.get(notes.request)) and _is_next(frame, request):
             request.frames.append(frame)
         else:
             ended.add(notes.request)
     return [requests[number] for number in sorted(requests)]
 
 
-def _is_next(frame: Frame, request: LoggedRequest, gaps: Sequence[range]) -> bool:
+def _is_next(frame: Frame, request: LoggedRequest) -> bool:
     """Whether no frame of the request is lost before this one."""
     if frame.notes.checksum is not None:
         return frame.notes.start == request.length
-    between = range(request.frames[-1].lattice_bytes.stop, frame.round_bytes.start)
-    return not any(gap.start in between for gap in gaps) or goes_on_from(frame.rounds(), request.length)
+    is_unbroken = frame.unread_before == request.frames[-1].unread_before
+    return is_unbroken or goes_on_from(frame.rounds(), request.length)

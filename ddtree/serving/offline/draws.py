@@ -8,10 +8,9 @@ from torch import Tensor
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.states import RequestState
 
-from ddtree.kernels.sampling.draw_ref import DrawSettings
-
 from ...kernels.backend import Kernels
 from ...kernels.nodes import Nodes
+from ...kernels.sampling.draw_ref import DrawSettings
 from ...sampling import SamplingParams, Stages
 from ...target.sampler import Sampler
 from . import DRAW_KEY, HELD_BACK_KEY
@@ -37,9 +36,8 @@ class Draws:
         params = self.params[slot] = SamplingParams(**asked[DRAW_KEY]) if DRAW_KEY in asked else GREEDY
         assert params.seed is not None
         tokens = torch.tensor(request.prefill_token_ids, device=self.device)
-        self.sampler.admit(
-            slot, params, params.seed, tokens[: request.prompt_len], asked.get(HELD_BACK_KEY, ())
-        )
+        prompt = tokens[: request.prompt_len]
+        self.sampler.admit(slot, params, params.seed, prompt, asked.get(HELD_BACK_KEY, ()))
         output = tokens[request.prompt_len :]
         self._count(torch.full_like(output, slot), output, torch.ones_like(output))
 
@@ -57,17 +55,10 @@ class Draws:
         """As vLLM's `Sampler.sample`: the draws [B] from logits [B, V], and those logits."""
         slots = slots.long()
         stages = Stages.needed_by([self.params[slot] for slot in slots_on_host])
-        depth = torch.zeros_like(positions)[:, None]
-        roots = Nodes(
-            parent=depth - 1,
-            depth=depth,
-            visible=(depth == 0)[:, :, None],
-            context=positions,
-            max_context=self.req_states.max_model_len,
-        )
-        drawn, _ = self.kernels.draw_tokens(
-            logits[:, None].contiguous(), self._settings(slots, stages), tokens.long()[:, None], roots
-        )
+        settings = self._settings(slots, stages)
+        roots = Nodes.chain(positions, 1, self.req_states.max_model_len)
+        rows = logits[:, None].contiguous()  # [B, 1, V]
+        drawn, _ = self.kernels.draw_tokens(rows, settings, tokens.long()[:, None], roots)
         if stages.penalties:
             # vLLM discards the draw after any chunk of a prompt but the last.
             is_emitted = positions + 1 >= self.req_states.prefill_len.gpu[slots]

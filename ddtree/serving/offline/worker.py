@@ -19,13 +19,12 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import get_target_lm_head
 from vllm.v1.worker.gpu_worker import Worker
 
-from ddtree.recordings import DrafterFacts
-
 from ...drafters.block import BlockDrafter
 from ...drafters.load import Borrowed, load_block_drafter
 from ...drafters.recording import ANCHORS_PER_PASS, candidates_along, joined_on_cpu
 from ...errors import DDTreeError
 from ...kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, load_kernels
+from ...recordings import DrafterFacts
 from ..drafting.draft import VocabProjection
 from ..seam import check_seam, patch
 from . import DRAFTER_KEY, READ_KEY, DrafterRequest

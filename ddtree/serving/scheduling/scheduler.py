@@ -4,22 +4,23 @@ There is one scheduler for all ranks, so they can't disagree. What it needs from
 step's tokens, and nothing waits for it.
 """
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.structured_output.utils import strip_speculative_padding
 
 from ddtree.errors import DDTreeError
 
 from ..metrics import attach
-from .grammar import GrammarMasks
+from ..series import STEPS
 from .sizing import Sizer, StepCosts
 from .tally import RoundTally, Serving
 
@@ -37,17 +38,20 @@ class TreeOutput(ModelRunnerOutput):
     step_costs: StepCosts | None = None
     serving: Serving | None = None
 
-    @staticmethod
-    def inherited_from(output: ModelRunnerOutput) -> dict[str, object]:
-        return {column.name: getattr(output, column.name) for column in fields(output)}
+
+@dataclass(slots=True)
+class TreeGrammarOutput(GrammarOutput):
+    # For each request, how many leading nodes are still reasoning, the root included. 0 once masks apply.
+    reasoning_nodes: list[int]
 
 
-class TreeScheduler(GrammarMasks, Scheduler):
+class TreeScheduler(Scheduler):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         config = self.vllm_config.speculative_config.speculator_config
         self.sizer = Sizer(config.ladder(self.vllm_config))
         self.tally = RoundTally(logger.info)
+        self.masked_requests: set[str] = set()  # those whose next draft is a chain, for their grammar
         # Without such a table, vLLM pads a new request's only token to the whole budget.
         self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
 
@@ -64,7 +68,7 @@ class TreeScheduler(GrammarMasks, Scheduler):
         # A table may name more nodes than a step has room for.
         step.tree_size = min(size, max(map(len, step.scheduled_spec_decode_tokens.values()), default=0))
         if any(request.request_id in step.num_scheduled_tokens for request in decoding):
-            self.tally.count_step(step.tree_size)
+            self.tally.add(STEPS, step.tree_size)
         return step
 
     def _cut_drafts(self, decoding: list[Request], size: int) -> None:
@@ -73,10 +77,8 @@ class TreeScheduler(GrammarMasks, Scheduler):
         tokens = min(ladder.max_tokens, self.max_num_scheduled_tokens)
         reach = ladder.room(size, len(decoding), tokens, self.block_size)
         for request in decoding:
-            is_chain = request.request_id in self.masked_requests
-            request.spec_token_ids = request.spec_token_ids[
-                : min(reach, ladder.chain_size) if is_chain else reach
-            ]
+            nodes = min(reach, ladder.chain_size) if request.request_id in self.masked_requests else reach
+            request.spec_token_ids = request.spec_token_ids[:nodes]
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         """The drafter builds whole trees, unless the next step would verify none."""
@@ -89,12 +91,41 @@ class TreeScheduler(GrammarMasks, Scheduler):
                 scheduler_output.num_spec_tokens_to_schedule = 0
         super()._update_after_schedule(scheduler_output)
 
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> TreeGrammarOutput | None:
+        """The verified rows' masks. vLLM gives each request the whole budget's, of 31 kB each on Qwen3.6."""
+        masks = super().get_grammar_bitmask(scheduler_output)
+        if masks is None:
+            return None
+        request_ids = masks.structured_output_request_ids
+        verified = []
+        counts = []
+        by_request = np.split(masks.grammar_bitmask, len(request_ids))
+        for request_id, rows in zip(request_ids, by_request, strict=True):
+            drafts = scheduler_output.scheduled_spec_decode_tokens.get(request_id, [])
+            verified.append(rows[: len(drafts) + 1])
+            counts.append(self._count_reasoning_nodes(self.requests[request_id], drafts))
+            if counts[-1] == 0:
+                self.masked_requests.add(request_id)
+        self.masked_requests &= self.requests.keys()
+        return TreeGrammarOutput(request_ids, np.concatenate(verified), counts)
+
+    def _count_reasoning_nodes(self, request: Request, drafts: list[int]) -> int:
+        """The leading nodes whose masks are right, although vLLM fills them in as if they were a chain.
+
+        Until reasoning ends the grammar doesn't advance, and all rows get one mask.
+        """
+        manager = self.structured_output_manager
+        parser = manager._get_reasoner(request)
+        if parser is None or not parser.reasoning_end_token_ids:
+            return 0  # An end marker of several tokens could lie along a path, and not in the nodes' order.
+        bounds = manager._get_constraint_bounds(request, strip_speculative_padding(drafts))
+        return int(bounds.constraint_start)
+
     def update_from_output(self, scheduler_output: SchedulerOutput, output: ModelRunnerOutput) -> object:
         if isinstance(output, TreeOutput):
             self._learn(scheduler_output, output)
-            self._count(scheduler_output.scheduled_spec_decode_tokens, output)
         for request_id in scheduler_output.finished_req_ids:
-            self.tally.forget(request_id)
+            self.tally.open_chains.pop(request_id, None)
         return super().update_from_output(scheduler_output, output)
 
     def make_stats(self, *args: object, **kwargs: object) -> SchedulerStats | None:
@@ -112,25 +143,18 @@ class TreeScheduler(GrammarMasks, Scheduler):
     def _learn(self, step: SchedulerOutput, output: TreeOutput) -> None:
         if output.step_costs is not None:
             self.sizer.costs = output.step_costs
-        if output.tiers is None:
-            return
-        for request_id, tokens, tiers in zip(
-            output.req_ids, output.sampled_token_ids, output.tiers, strict=True
-        ):
-            if tokens and request_id in step.scheduled_spec_decode_tokens:
-                self.sizer.tiers.observe(step.tree_size, tiers[: len(tokens)])
-
-    def _count(self, drafts: dict[str, list[int]], output: TreeOutput) -> None:
         if output.serving is not None:
             self.tally.begin(output.serving)
         self.tally.count_fallbacks(output.fallbacks)
-        chains = [] if output.first_choices is None else output.first_choices.tolist()
-        for row, (request_id, tokens) in enumerate(
-            zip(output.req_ids, output.sampled_token_ids, strict=True)
-        ):
-            # A step may have been in flight when its request ended.
-            if tokens and request_id in self.requests:
-                self.tally.count_tokens(request_id, tokens, chains[row] if request_id in drafts else None)
+        for row, tokens in enumerate(output.sampled_token_ids):
+            request_id = output.req_ids[row]
+            chain = None
+            if tokens and request_id in step.scheduled_spec_decode_tokens:
+                assert output.tiers is not None and output.first_choices is not None
+                self.sizer.tiers.observe(step.tree_size, output.tiers[row, : len(tokens)])
+                chain = output.first_choices[row].tolist()
+            if tokens and request_id in self.requests:  # A step may have been in flight when it ended.
+                self.tally.count_tokens(request_id, tokens, chain)
 
 
 class AsyncTreeScheduler(TreeScheduler, AsyncScheduler):

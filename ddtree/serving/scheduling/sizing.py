@@ -113,7 +113,7 @@ class Tiers:
         self.verified = np.zeros(budget + 1)  # rounds, by tier
         self.accepted = np.zeros(budget + 1)
 
-    def observe(self, size: int, tiers: Sequence[int]) -> None:
+    def observe(self, size: int, tiers: Sequence[int] | np.ndarray) -> None:
         """One request's round in a step of `size`, with the tier of each node that it accepted."""
         self.verified[: size + 1] += 1
         np.add.at(self.accepted, np.minimum(tiers, size), 1)

@@ -59,7 +59,9 @@ class BlockConfig(DFlashSpeculatorConfig):
     @classmethod
     def draft_hf_overrides(cls, spec: SpeculativeConfig) -> ConfigOverride:
         stored = _stored_config(spec)
-        _let_transformers_open(stored.get("model_type"))
+        # vLLM has transformers parse config.json first, which fails on a type such as TorchSpec's.
+        if (kind := stored.get("model_type")) and kind not in CONFIG_MAPPING:
+            AutoConfig.register(kind, type("UnreadConfig", (PreTrainedConfig,), {"model_type": kind}))
         return partial(_replace_config, _vllm_keys(spec, stored), super().draft_hf_overrides(spec))
 
     @classmethod
@@ -215,9 +217,3 @@ def _replace_config(
     if quantisation := getattr(parsed, "quantization_config", None):  # It may be in a file of its own.
         config.quantization_config = quantisation
     return usual_overrides(config)
-
-
-def _let_transformers_open(model_type: str | None) -> None:
-    """vLLM has transformers parse config.json first, which fails on a type such as TorchSpec's."""
-    if model_type and model_type not in CONFIG_MAPPING:
-        AutoConfig.register(model_type, type("UnreadConfig", (PreTrainedConfig,), {"model_type": model_type}))

@@ -22,13 +22,9 @@ HEADER_TYPES |= dict.fromkeys(("I32", "I64"), torch.int64)
 def read_headers(source: str, revision: str | None) -> dict[str, Tensor]:
     """A checkpoint's tensors on the meta device, by standard name. Empty if only a download would tell."""
     headers = standard_names(get_safetensors_params_metadata(source, revision=revision))
-    return {
-        name: torch.empty(
-            header["shape"], dtype=HEADER_TYPES.get(header["dtype"], torch.uint8), device="meta"
-        )
-        for name, header in headers.items()
-        if name != "__metadata__"
-    }
+    headers.pop("__metadata__", None)
+    types = {name: HEADER_TYPES.get(header["dtype"], torch.uint8) for name, header in headers.items()}
+    return {name: torch.empty(headers[name]["shape"], dtype=types[name], device="meta") for name in headers}
 
 
 def check_tensors(tensors: Mapping[str, Tensor], config: DraftConfig, model_config: ModelConfig) -> None:

@@ -1,17 +1,20 @@
 """What trees need of the engine's config: their worker, their scheduler, their graphs and their metrics."""
 
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
-from vllm.config import ParallelConfig, SchedulerConfig, VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.metrics.loggers import StatLoggerManager
 
 from ddtree.errors import DDTreeError
 
 from .. import METHOD
-from ..metrics import add_series
-from ..seam import patch
+from ..metrics import SeriesLogger
+from ..seam import wrap
+from .arguments import judged_by_one_draft
 from .capture import note_capture_settings
-from .lora import judged_by_one_draft
 
 WORKER = "ddtree.serving.runner.TreeWorker"
 SCHEDULER = "ddtree.serving.scheduling.scheduler.TreeScheduler"
@@ -33,24 +36,24 @@ def choose_worker(parallel: ParallelConfig) -> None:
 @cache
 def extend_engine_config() -> None:
     """From now on, this process adapts each engine's config that asks for trees."""
-    resolve = VllmConfig.__post_init__
-
-    @wraps(resolve)
-    def resolve_with_trees(config: VllmConfig) -> None:
-        if not serves_trees(config):
-            resolve(config)
-            return
-        note_capture_settings(config)
-        with judged_by_one_draft(config):
-            resolve(config)
-        _choose_scheduler(config.scheduler_config)
-
-    patch(VllmConfig, "__post_init__", resolve_with_trees)
-    add_series(serves_trees)
+    wrap(VllmConfig, "__post_init__", _resolve)
+    wrap(StatLoggerManager, "__init__", _add_series)
 
 
-def _choose_scheduler(scheduler: SchedulerConfig) -> None:
-    """vLLM's own scheduler would neither size the trees nor tell which of a grammar's masks are right."""
+def _add_series(start: Callable[..., None], manager: object, vllm_config: VllmConfig, **given: Any) -> None:
+    if serves_trees(vllm_config):
+        given["custom_stat_loggers"] = [SeriesLogger, *(given.get("custom_stat_loggers") or ())]
+    start(manager, vllm_config, **given)
+
+
+def _resolve(resolve: Callable[[VllmConfig], None], config: VllmConfig) -> None:
+    if not serves_trees(config):
+        return resolve(config)
+    note_capture_settings(config)
+    with judged_by_one_draft(config):
+        resolve(config)
+    # vLLM's own scheduler would neither size the trees nor tell which of a grammar's masks are right.
+    scheduler = config.scheduler_config
     if scheduler.scheduler_cls in (None, SCHEDULER, ASYNC_SCHEDULER):
         scheduler.scheduler_cls = ASYNC_SCHEDULER if scheduler.async_scheduling else SCHEDULER
     else:

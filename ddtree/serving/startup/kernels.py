@@ -14,19 +14,10 @@ from .. import WAY_BACK
 from ..verifying.attention import FP8_DTYPES
 from ..verifying.deltanet import TreeDeltaNet
 
-# vLLM does this work with its own kernels.
-LEFT_TO_VLLM = EXPERT_KERNELS | {
-    "rotate_and_store",
-    "add_norm",
-    "gated_norm",
-    "silu_gate",
-    "gelu_gate",
-    "sigmoid_gate",
-    "chain_attention",
-    "chain_delta",
-    "conv_of_a_prefill",
-    "draw_tokens",
-}
+# vLLM does the pointwise work, the experts, the prefill and the draw with its own kernels.
+POINTWISE = {"rotate_and_store", "add_norm", "gated_norm", "silu_gate", "gelu_gate", "sigmoid_gate"}
+PREFILL = {"chain_attention", "chain_delta", "conv_of_a_prefill"}
+LEFT_TO_VLLM = EXPERT_KERNELS | POINTWISE | PREFILL | {"draw_tokens"}
 MOST_REFERENCE_BYTES = 4 * 2**30
 
 

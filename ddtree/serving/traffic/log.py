@@ -1,59 +1,36 @@
-"""Writing one server's files, privately and within a limit."""
+"""Writing one server's files, privately and within a limit.
+
+Each turn of an agent repeats its whole conversation, which would fill the disk with the square of its length.
+So a prompt's whole blocks are kept in pieces, and a later prompt names the piece where it parts from them.
+"""
 
 import errno
+import hashlib
 import os
 import secrets
-import shutil
 import time
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from ddtree.builders.adaptive import HEAD_FILE
-from ddtree.errors import DDTreeError
 from ddtree.files import stored_json
-from ddtree.recordings.served.format import (
-    FORMAT,
-    LOG_FILE,
-    SERVER_FILE,
-    SPARE_FILE,
-    Columns,
-    Notes,
-    Opening,
-    Server,
-)
-from ddtree.recordings.served.frames import encode_frame
+from ddtree.recordings.served.format import FORMAT, LOG_FILE, SERVER_FILE, SPARE_FILE, Opening, Server
+from ddtree.recordings.served.frames import Columns, Notes, encode_frame
 
-from .options import RecordOptions
-from .pieces import Pieces
+from .options import PRIVATE_FILE, PRIVATE_FOLDER, RecordOptions
 
-PRIVATE_FOLDER = 0o700
-PRIVATE_FILE = 0o600
+BLOCK_TOKENS = 256
+MOST_BLOCKS = 2**18  # These take about 30 MB. Past them all are forgotten, and text is stored anew.
 # Other servers may write to the folder too, so it is measured this often, and before each write once it is
 # closer to its limit than they could come meanwhile.
 MEASURING_SECONDS = 1
 NEAR_BYTES = 2**28
-
-
-class LimitReached(Exception):
-    pass
-
-
-def check_folder(folder: Path, create: bool = True) -> None:
-    """A wrong path stops the start. A full disk doesn't, since it may have room later."""
-    while not create and not folder.exists():  # It can be made if the nearest one that exists allows it.
-        folder = folder.parent
-    try:
-        folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return
-        raise DDTreeError(f'"record": the folder {folder} can\'t be made: {error.strerror}') from None
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise DDTreeError(f'"record": this user can\'t write in {folder}')
 
 
 @dataclass
@@ -69,6 +46,7 @@ class LiveRequest:
     rounds: list[Columns] = field(default_factory=list)  # those that aren't written yet
     written: int = 0  # tokens
     folder: Path | None = None  # of the start that they are in
+    is_closed: bool = False  # It has ended, or lost a frame.
 
     def take(self, tokens: list[int], nodes: int | None, load: int) -> bool:
         """Add a step's tokens, and say whether the request has ended. With no tree, `nodes` is None.
@@ -104,32 +82,44 @@ class Log:
         self._first_files[SERVER_FILE] = stored_json(server, FORMAT).encode()
         self._first_files |= {SPARE_FILE: description, LOG_FILE: description}
         self._lengths: dict[Path, int] = {}  # of the two logs' whole frames
-        self._pieces = Pieces()
+        self._piece_of: dict[bytes, int | None] = {}  # by a digest of a block and of all before it
+        self._piece_numbers = count(1)  # None is used again, since a write that fails may reach one log.
         self._room = 0
         self._measured_at = 0.0
-        self._refused_bytes = 0
+        self.refused_bytes = 0  # of the write that reached the limit, while there is no room for it
 
     def append(self, request: LiveRequest) -> None:
-        """Write what is new in `request`. If this raises, the log has none of that."""
+        """Write what is new in `request`. If this raises an OSError, the log has none of that."""
         if not self._is_intact():
             self.folder = None
-            self._pieces.forget()
+            self._piece_of.clear()
         if self.folder and request.folder == self.folder:
             self._add(request, Notes(request=request.number, start=request.written))
         elif request.rounds:
-            # What an earlier start has of the request is its prompt in this one, as after a preemption.
-            opening = replace(request.opening, prompt_length=request.written or request.opening.prompt_length)
-            start, after, piece = self._pieces.add(np.array(request.tokens[: opening.prompt_length], "i4"))
-            notes = Notes(request=request.number, opening=opening, start=start, after=after)
-            try:
-                self._add(request, notes, piece)
-            except Exception:
-                self._pieces.forget()
-                raise
+            self._open(request)
 
-    def has_room_again(self) -> bool:
-        """For the write that reached the limit."""
-        return self._has_room(self._refused_bytes)
+    def look_for_room(self) -> None:
+        if self.refused_bytes and self._has_room(self.refused_bytes):
+            self.refused_bytes = 0
+
+    def _open(self, request: LiveRequest) -> None:
+        """Write a request's first frame, after a piece with the blocks of its prompt that are new."""
+        # What an earlier start has of the request is its prompt in this one, as after a preemption.
+        opening = replace(request.opening, prompt_length=request.written or request.opening.prompt_length)
+        blocks = np.array(request.tokens[: opening.prompt_length // BLOCK_TOKENS * BLOCK_TOKENS], "i4")
+        digests = _running_digests(blocks)
+        if len(self._piece_of) > MOST_BLOCKS:
+            self._piece_of.clear()
+        known = sum(digest in self._piece_of for digest in digests)  # These are the first ones.
+        after = self._piece_of[digests[known - 1]] if known else None
+        piece = b""
+        if known < len(digests):
+            notes = Notes(piece=next(self._piece_numbers), start=known * BLOCK_TOKENS, after=after)
+            piece = encode_frame(notes, {"text": blocks[notes.start :]})
+            after = notes.piece
+        notes = Notes(request=request.number, opening=opening, start=len(blocks), after=after)
+        self._add(request, notes, piece)
+        self._piece_of |= dict.fromkeys(digests[known:], after)
 
     def _add(self, request: LiveRequest, notes: Notes, piece: bytes = b"") -> None:
         names = request.rounds[0] if request.rounds else ()
@@ -139,8 +129,8 @@ class Log:
         if not self.folder:
             size += sum(map(len, self._first_files.values()))
         if not self._has_room(size):
-            self._refused_bytes = size
-            raise LimitReached
+            self.refused_bytes = size
+            raise OSError(errno.EDQUOT, 'it is at "record_max_gb"; move some of it out')
         self._room -= size
 
         folder = self.folder or self._begin()
@@ -167,32 +157,33 @@ class Log:
         stamp = time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime())
         folder = self.options.folder / f"{stamp}-{secrets.token_hex(3)}"
         folder.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        # It gets its name only when it is whole, so that a reader doesn't take it for a damaged one.
-        partial = folder.with_name(f".{folder.name}")
-        partial.mkdir(PRIVATE_FOLDER)
-        try:
+        # It is private, and gets its name only when it is whole, so that no reader takes it for damaged.
+        with TemporaryDirectory(prefix=".", dir=folder.parent) as partial:
             for name, content in self._first_files.items():
-                (partial / name).touch(PRIVATE_FILE)
-                (partial / name).write_bytes(content)
-            partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+                Path(partial, name).touch(PRIVATE_FILE)
+                Path(partial, name).write_bytes(content)
+            os.rename(partial, folder)
         self._lengths = {folder / name: len(self._first_files[name]) for name in (LOG_FILE, SPARE_FILE)}
         self.folder = folder
         return folder
 
     def _write(self, file: Path, content: bytes) -> None:
-        # It is opened each time, so that deleting the folder frees the disk while the server runs.
-        with file.open("r+b", buffering=0) as log:
-            try:
+        try:  # It is opened each time, so that deleting the folder frees the disk while the server runs.
+            with file.open("r+b") as log:
                 log.seek(self._lengths[file])
-                unwritten = memoryview(content)
-                while unwritten:
-                    unwritten = unwritten[log.write(unwritten) :]
-            except OSError:
-                log.truncate(self._lengths[file])
-                raise
+                log.write(content)
+        except OSError:
+            os.truncate(file, self._lengths[file])
+            raise
         self._lengths[file] += len(content)
+
+
+def _running_digests(tokens: np.ndarray) -> list[bytes]:
+    """For each block of the tokens, a digest of it and of all before it."""
+    digests = [b""]
+    for block in tokens.reshape(-1, BLOCK_TOKENS):
+        digests.append(hashlib.sha256(digests[-1] + block.tobytes()).digest()[:16])
+    return digests[1:]
 
 
 def _bytes_in(recording: Path) -> int:

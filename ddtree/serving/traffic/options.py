@@ -1,6 +1,8 @@
 """The keys of `speculator_options` that concern recording."""
 
+import errno
 import math
+import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ from typing import Any
 from ddtree.errors import DDTreeError, true_or_false
 
 RECORD_OPTIONS = {"record": None, "record_share": 1.0, "record_max_gb": 10.0, "record_salted": False}
+PRIVATE_FOLDER = 0o700
+PRIVATE_FILE = 0o600
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,17 @@ class RecordOptions:
         """
         is_in_share = zlib.crc32(request_id.encode(errors="replace")) < self.share * 2**32
         return is_in_share and (self.salted or not is_salted)
+
+    def check_folder(self, create: bool = True) -> None:
+        """A wrong path stops the start. A full disk doesn't, since it may have room later."""
+        folder = self.folder
+        while not create and not folder.exists():  # It can be made if the nearest one that exists allows it.
+            folder = folder.parent
+        try:
+            folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return
+            raise DDTreeError(f'"record": the folder {folder} can\'t be made: {error.strerror}') from None
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise DDTreeError(f'"record": this user can\'t write in {folder}')

@@ -1,13 +1,12 @@
 """What the serving thread does for a recording: it queues copies to the host, and waits for none."""
 
-from collections.abc import Callable
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -32,53 +31,32 @@ if TYPE_CHECKING:
     from ..runner import TreeRunner
 
 Name = TypeVar("Name")
-
 logger = init_logger(f"vllm.{__name__}")
 
 PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 SAMPLING_KEYS = ("max_tokens", "top_p", "top_k", "min_p", *PENALTIES)
 
 
-def _contained(method: Callable[..., None]) -> Callable[..., None]:
-    """Makes a fault, such as a lack of memory for a copy, end the recording and not the server."""
-
-    def guarded(recorder: "TrafficRecorder", *args: object, **kwargs: object) -> None:
-        try:
-            method(recorder, *args, **kwargs)
-        except Exception as error:
-            recorder.writer.stop(error)
-
-    return guarded
-
-
-class TrafficRecorder:
-    """Made once the server has warmed up, so that it sees no made-up request."""
+class TrafficRecorder(Writer):
+    """The writer, fed by vLLM's runner. It is made after the warm-up, so that it sees no made-up request."""
 
     def __init__(self, runner: "TreeRunner", options: RecordOptions, costs: StepCosts | None) -> None:
+        log = Log(options, _describe(runner, costs), runner.speculator.config.head_file())
+        super().__init__(log, logger.warning)
         self.runner = runner
-        self.options = options
-        head = runner.speculator.config.head_file()
-        log = Log(options, _describe(runner, costs), head)
-        self.writer = Writer(log, logger.warning, lambda: current_platform.set_device(runner.device))
+        self.send(partial(current_platform.set_device, runner.device))
         logger.info(
             "Recording %.4g%% of requests, prompts included, in %s", 100 * options.share, options.folder
         )
 
-    def leave(self, request_id: str) -> None:
-        self.writer.leave(request_id)
-
-    def close(self) -> None:
-        self.writer.close()
-
-    @_contained
-    def admit(self, new_requests: list[NewRequestData]) -> None:
+    def record_arrivals(self, new_requests: list[NewRequestData]) -> None:
         """After vLLM has given them slots, and seeds to those that have none."""
         runner = self.runner
         for request in new_requests:
             params = request.sampling_params
             has_tokens = request.prompt_token_ids is not None and request.prompt_embeds is None
             is_salted = getattr(request, "is_salted", True)  # Only our scheduler can tell that it is not.
-            if params is None or not has_tokens or not self.options.takes(request.req_id, is_salted):
+            if params is None or not has_tokens or not self.log.options.takes(request.req_id, is_salted):
                 continue
             slot = runner.req_states.req_id_to_index[request.req_id]
             tokens = list(request.prefill_token_ids)  # In one process this is the scheduler's own list.
@@ -91,20 +69,22 @@ class TrafficRecorder:
             )
             max_length = min(request.prompt_len + params.max_tokens, runner.max_model_len)
             stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
-            self.writer.admit(request.req_id, LiveRequest(opening, tokens, max_length, stop_ids))
+            self.admit(request.req_id, LiveRequest(opening, tokens, max_length, stop_ids))
 
-    @_contained
-    def step(self, batch: InputBatch, output: AsyncOutput, has_drafted: bool) -> None:
+    def record_step(self, batch: InputBatch, output: AsyncOutput, has_drafted: bool) -> None:
         """After the draft is launched. `output` is vLLM's, whose tokens are on their way to the host."""
-        writer = self.writer
-        rows = {name: row for row, name in enumerate(batch.req_ids) if name in writer.recorded}
+        rows = {name: row for row, name in enumerate(batch.req_ids) if name in self.recorded}
         if not rows:
             return
-        if not writer.has_room():
+        if not self.has_room():
             for request_id in rows:
-                writer.leave(request_id)
+                self.leave(request_id)
             return
-        drafts = self._copy_drafts(batch.num_reqs, list(rows.values())) if has_drafted else {}
+        # These copies are on the device, because the next draft overwrites the speculator's buffers.
+        drafts = to_stored(self.runner.speculator.drafted(batch.num_reqs)) if has_drafted else {}
+        if drafts and len(rows) < batch.num_reqs:
+            chosen = async_tensor_h2d(np.array(list(rows.values())), device=self.runner.device)
+            drafts = {name: column[chosen] for name, column in drafts.items()}
 
         # vLLM copies the step's tokens on this stream too, so one event covers them.
         main_stream = self.runner.main_stream
@@ -126,15 +106,7 @@ class TrafficRecorder:
             drafts=on_host,
             wait=copied.synchronize,
         )
-        writer.step(step)
-
-    def _copy_drafts(self, requests: int, rows: list[int]) -> dict[str, Tensor]:
-        """On the device, because the next draft overwrites the speculator's buffers."""
-        columns = to_stored(self.runner.speculator.drafted(requests))
-        if len(rows) == requests:
-            return columns
-        chosen = async_tensor_h2d(np.array(rows), device=self.runner.device)
-        return {name: column[chosen] for name, column in columns.items()}
+        self.step(step)
 
 
 def _describe(runner: "TreeRunner", costs: StepCosts | None) -> Server:
@@ -147,10 +119,8 @@ def _describe(runner: "TreeRunner", costs: StepCosts | None) -> Server:
     vocabulary = tokenizer.get_vocab() if tokenizer else {}
     ranks = runner.parallel_config.tensor_parallel_size
     device = current_platform.get_device_name(runner.device.index or 0)
-    weights = {
-        "target": weights_digest(runner.model_config.model, runner.model_config.revision),
-        "drafter": weights_digest(spec.model, spec.revision),
-    }
+    checkpoints = {"target": runner.model_config, "drafter": spec}
+    weights = {role: weights_digest(each.model, each.revision) for role, each in checkpoints.items()}
     return Server(
         started=datetime.now(timezone.utc).isoformat(),
         target=_findable(runner.model_config.model),

@@ -2,16 +2,17 @@
 
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
 import numpy as np
 
-from ddtree.recordings.served.format import Columns
+from ddtree.recordings.served.frames import Columns
 
-from .log import LimitReached, LiveRequest, Log
+from .log import LiveRequest, Log
 
 FRAME_ROUNDS = 32  # A kill loses at most this many of each running request.
 MAX_BACKLOG_BYTES = 2**27
@@ -38,44 +39,44 @@ class Writer:
     A request that loses a step or a frame is recorded no further, so the log holds a true start of each.
     """
 
-    def __init__(
-        self, log: Log, warn: Callable[[str], None], prepare_thread: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, log: Log, warn: Callable[[str], None]) -> None:
         self.log = log
-        self.recorded: set[str] = set()  # the serving thread's view
-        self._folder = log.options.folder
+        self.recorded: dict[str, LiveRequest] = {}  # Only the serving thread adds and removes them.
         self._warn = warn
         self._said: set[str] = set()
         self._is_stopped = False
-        self._is_full = False  # The writing thread looks again with each new request.
         self._tasks: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
         # Each of these counters has one thread that writes it, so neither needs a lock.
         self._queued_bytes = 0
         self._handled_bytes = 0
-        self._requests: dict[str, LiveRequest] = {}
         self._numbers = count()
-        self._thread = threading.Thread(target=self._run, args=[prepare_thread], name="record", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="record", daemon=True)
         self._thread.start()
 
     def admit(self, request_id: str, request: LiveRequest) -> None:
         self.leave(request_id)
         if self._keeps_up():
-            self.recorded.add(request_id)
-            size = BYTES_PER_ITEM + BYTES_PER_PROMPT_TOKEN * len(request.tokens)
-            self._send(partial(self._begin, request_id, request), size)
+            request.number = next(self._numbers)
+            self.recorded[request_id] = request
+            self.send(self.log.look_for_room, BYTES_PER_ITEM + BYTES_PER_PROMPT_TOKEN * len(request.tokens))
 
     def step(self, step: Stepped) -> None:
         """Only after `has_room`, so that nothing is copied in vain."""
+        requests = {row: self.recorded[request_id] for request_id, row in step.rows.items()}
         size = sum(array.nbytes for array in (step.sampled, *step.drafts.values()))
-        self._send(partial(self._take_step, step), size + BYTES_PER_ITEM * (1 + len(step.rows)))
+        self.send(partial(self._take_step, step, requests), size + BYTES_PER_ITEM * (1 + len(requests)))
 
     def leave(self, request_id: str) -> None:
-        if request_id in self.recorded:
-            self.recorded.remove(request_id)
-            self._send(partial(self._finish, request_id), 0)  # It frees memory, so it is never refused.
+        if request := self.recorded.pop(request_id, None):
+            self.send(partial(self._write, request, is_last=True))  # It frees memory, so it is never refused.
+
+    def send(self, task: Callable[[], None], size: int = 0) -> None:
+        """Queue a task for the writing thread, which holds `size` bytes until it is done."""
+        self._queued_bytes += size
+        self._tasks.put((task, size))
 
     def has_room(self) -> bool:
-        return not self._is_full and self._keeps_up()
+        return not self.log.refused_bytes and self._keeps_up()
 
     def close(self) -> None:
         """Write what is left. A disk that hangs doesn't keep the server from ending."""
@@ -84,72 +85,52 @@ class Writer:
         self._tasks.put(None)
         self._thread.join(CLOSING_SECONDS)
 
-    def stop(self, error: Exception) -> None:
-        """For a fault of the recording's own, which must not reach the requests."""
-        self._is_stopped = True
-        self._say_once("fault", f"Recording has stopped on {error!r}.")
+    @contextmanager
+    def containing_faults(self) -> Iterator[None]:
+        """A fault in here, such as a lack of memory for a copy, ends the recording and not the server."""
+        try:
+            yield
+        except Exception as error:
+            if not self._is_stopped:
+                self._is_stopped = True
+                self._say_once(f"Recording has stopped on {error!r}.")
 
     def _keeps_up(self) -> bool:
         if is_behind := self._queued_bytes - self._handled_bytes >= MAX_BACKLOG_BYTES:
-            self._say_once("slow", f"Writing to {self._folder} is too slow, so some requests are left out.")
+            self._say_once(f"{self.log.options.folder} is too slow to write, so some requests are left out.")
         return not (is_behind or self._is_stopped)
 
-    def _send(self, task: Callable[[], None], size: int) -> None:
-        self._queued_bytes += size
-        self._tasks.put((task, size))
-
-    def _say_once(self, cause: str, text: str) -> None:
-        if cause not in self._said:
-            self._said.add(cause)
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
             self._warn(f"{text} Serving goes on, and this is said once.")
 
-    def _run(self, prepare_thread: Callable[[], None]) -> None:
-        prepare_thread()
-        while queued := self._tasks.get():
-            task, size = queued
-            try:
+    def _run(self) -> None:
+        for task, size in iter(self._tasks.get, None):
+            with self.containing_faults():
                 task()
-            except Exception as error:
-                self.stop(error)
-                self._requests.clear()
             self._handled_bytes += size
 
-    def _begin(self, request_id: str, request: LiveRequest) -> None:
-        self._is_full = self._is_full and not self.log.has_room_again()
-        request.number = next(self._numbers)
-        self._requests[request_id] = request
-
-    def _take_step(self, step: Stepped) -> None:
+    def _take_step(self, step: Stepped, requests: Mapping[int, LiveRequest]) -> None:
         step.wait()
-        for index, (request_id, row) in enumerate(step.rows.items()):
-            request = self._requests.get(request_id)
-            if request is None or not step.counts[row]:
+        for index, (row, request) in enumerate(requests.items()):
+            if request.is_closed or not step.counts[row]:
                 continue
             tokens = step.sampled[row, : step.counts[row]].tolist()
             nodes = int(step.nodes[row]) if row < len(step.nodes) else None
             has_ended = request.take(tokens, nodes, load=len(step.counts))
             # A copy lets go of the step's pinned memory.
             request.draft = {name: column[index].copy() for name, column in step.drafts.items()}
-            if has_ended:
-                self._finish(request_id)
-            elif len(request.rounds) == FRAME_ROUNDS and not self._write(request):
-                del self._requests[request_id]
+            if has_ended or len(request.rounds) == FRAME_ROUNDS:
+                self._write(request, is_last=has_ended)
 
-    def _finish(self, request_id: str) -> None:
-        request = self._requests.pop(request_id, None)
-        if request and request.written < len(request.tokens):
-            self._write(request)
-
-    def _write(self, request: LiveRequest) -> bool:
-        try:
-            if not (self._is_stopped or self._is_full):
+    def _write(self, request: LiveRequest, is_last: bool) -> None:
+        has_news = not request.is_closed and request.written < len(request.tokens)
+        request.is_closed = True  # unless this frame is written, and more are to come
+        if has_news and not self._is_stopped and not self.log.refused_bytes:
+            try:
                 self.log.append(request)
-                return True
-        except LimitReached:
-            self._is_full = True
-            cause = f'{self._folder} is at "record_max_gb"'
-            self._say_once("limit", f"{cause}, so nothing is recorded until some of it is moved out.")
-        except OSError as error:
-            cause = f"{self._folder} can't be written ({error.strerror})"
-            self._say_once("disk", f"{cause}, so requests aren't recorded while that lasts.")
-        return False
+                request.is_closed = is_last
+            except OSError as error:
+                cause = f"{self.log.options.folder} can't be written ({error.strerror})"
+                self._say_once(f"{cause}, so requests aren't recorded while that lasts.")

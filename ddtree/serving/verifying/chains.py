@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,8 +12,8 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from ..drafting.trees import Trees
-from ..scheduling.grammar import TreeGrammarOutput
-from ..seam import patch
+from ..scheduling.scheduler import TreeGrammarOutput
+from ..seam import wrap
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -30,7 +29,7 @@ class Chains:
         self.slots: dict[str, int] = sampler.req_states.req_id_to_index
         self.custom_slots: set[int] = set()  # those just admitted that a custom processor acts on
         for processor in sampler.logits_processors[BUILT_IN_PROCESSORS:]:
-            patch(processor, "add_request", partial(self._offer_request, processor.add_request))
+            wrap(processor, "add_request", self._offer_request)
         # By slot, in a step with grammars: how many leading nodes have right masks, wherever they branch.
         self.usable_nodes: Tensor | None = None
 
@@ -72,9 +71,7 @@ class Chains:
         usable = (node < self.usable_nodes[slots, None]) | (node == self.trees.depth[slots])
         return torch.where(usable, tokens, -1)
 
-    def _offer_request(
-        self, add_request: Callable[[int, SamplingParams], bool], slot: int, params: SamplingParams
-    ) -> bool:
+    def _offer_request(self, add_request: Callable[..., bool], slot: int, params: SamplingParams) -> bool:
         """vLLM doesn't record which of its processors took a request."""
         taken = add_request(slot, params)
         if taken:

@@ -5,7 +5,7 @@ replays the accepted path, so a request has the same single state as without spe
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ from ddtree.kernels.backend import Kernels
 from ddtree.kernels.deltanet.replay import DeltaWeights, Replay
 from ddtree.target.deltanet import verify_deltanet
 
-from ..seam import patch
+from ..seam import wrap
 from .step import current_step
 
 
@@ -117,11 +117,10 @@ def tree_layers() -> Iterator[None]:
 
 def pages_without_drafts(model_class: type[IsHybrid]) -> ExitStack:
     """Until the result is closed, the class gives the size of one state, without the budget's."""
-    state_shape = model_class.get_mamba_state_shape_from_config
 
-    def without_drafts(config: VllmConfig) -> object:
+    def without_drafts(state_shape: Callable[[VllmConfig], object], config: VllmConfig) -> object:
         plain = copy.copy(config)
         plain.speculative_config = None
         return state_shape(plain)
 
-    return patch(model_class, "get_mamba_state_shape_from_config", staticmethod(without_drafts))
+    return wrap(model_class, "get_mamba_state_shape_from_config", without_drafts)

@@ -1,5 +1,6 @@
 """The DeltaNet layers' states: where vLLM keeps them, and one commit for all layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -29,16 +30,6 @@ class StateSlots:
     block_end: Tensor  # [R]: where prefix caching wants the state at the end of a block
 
 
-@dataclass(frozen=True)
-class Bound:
-    """Each layer's caches in vLLM, and its `StateSlots`."""
-
-    tails: Scattered
-    states: Scattered
-    running: Scattered
-    block_end: Scattered
-
-
 class States:
     def __init__(self, runner: "TreeRunner", layers: dict[str, TreeDeltaNet], kernels: Kernels) -> None:
         self.runner = runner
@@ -48,7 +39,7 @@ class States:
         self.block_size = 0  # tokens between the states that prefix caching keeps, if it is on
         self.column = torch.zeros(self.capacity, dtype=torch.int64, device=runner.device)  # of `running`
         self.groups: list[StateSlots] = []
-        self.bound: Bound | None = None
+        self.commits: list[Callable[..., None]] = []  # to the running states, and to those at a block's end
 
         weights = next(iter(layers.values())).delta_weights()
         # It has the rows of the step's trees, so its memory doesn't depend on how they are shared out.
@@ -71,12 +62,12 @@ class States:
                     self.block_size = group.kv_cache_spec.block_size
         for name, layer in self.layers.items():
             layer.slots = by_layer[name].running
-        self.bound = Bound(
-            tails=Scattered([layer.tail for layer in self.layers.values()]),
-            states=Scattered([layer.state for layer in self.layers.values()]),
-            running=Scattered([by_layer[name].running for name in self.layers]),
-            block_end=Scattered([by_layer[name].block_end for name in self.layers]),
-        )
+        tails = Scattered([layer.tail for layer in self.layers.values()])
+        states = Scattered([layer.state for layer in self.layers.values()])
+        running = Scattered([by_layer[name].running for name in self.layers])
+        block_end = Scattered([by_layer[name].block_end for name in self.layers])
+        commit = partial(commit_deltanet, self.kernels, self.replay, tails, states)
+        self.commits = [partial(commit, running), partial(commit, block_end)]
 
     def locate(self, lengths: Tensor) -> None:
         """Find the running states of requests whose scheduled tokens end at lengths [R]."""
@@ -87,12 +78,10 @@ class States:
 
     def commit(self, slots: Tensor, nodes: Nodes, path: Tensor, count: Tensor, may_fork: bool) -> None:
         """Advance the state of the request in slots[b] by count[b] nodes of path [B, P]."""
-        bound = self.bound
-        assert bound is not None
-        commit = partial(commit_deltanet, self.kernels, self.replay, bound.tails, bound.states)
+        to_running, to_block_end = self.commits
         if may_fork:
-            commit(bound.block_end, nodes, path, self._fork(slots, nodes.context, count))
-        commit(bound.running, nodes, path, count)
+            to_block_end(nodes, path, self._fork(slots, nodes.context, count))
+        to_running(nodes, path, count)
 
     def _fork(self, slots: Tensor, context: Tensor, count: Tensor) -> Tensor:
         """Where a path runs past the end of a block, copy the old state into that block, for prefix caching.

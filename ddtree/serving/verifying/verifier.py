@@ -50,11 +50,8 @@ class Verifier:
         self.trees = trees
         self.kernels = kernels
         self.deltanets = {name: layer for name, layer in layers.items() if isinstance(layer, TreeDeltaNet)}
-        self.attentions = {
-            name: TreeAttention(layer, kernels)
-            for name, layer in layers.items()
-            if name not in self.deltanets
-        }
+        others = (name for name in layers if name not in self.deltanets)
+        self.attentions = {name: TreeAttention(layers[name], kernels) for name in others}
         self.capacity = runner.ladder.most_drafted
         self.slots = torch.full((self.capacity,), trees.spare, device=runner.device)  # request slots
         self.context = torch.zeros_like(self.slots, dtype=torch.int32)
@@ -62,9 +59,7 @@ class Verifier:
         # Each step's trees are the first rows and nodes of these.
         self.parent = trees.parent[self.slots]  # [R, N]
         self.depth = trees.depth[self.slots]  # [R, N]
-        self.visible = torch.zeros(
-            self.capacity, trees.size, trees.size, dtype=torch.bool, device=runner.device
-        )
+        self.visible = self.slots.new_zeros(self.capacity, trees.size, trees.size, dtype=torch.bool)
         self.tables: list[SharedTable] = []
         self.graphs: dict[tuple[object, ...], Callable[[], object]] = {}  # by a method and its arguments
 
@@ -89,7 +84,7 @@ class Verifier:
         self.tables = []
         self.graphs = {}
         if self.states:
-            self.states.bound = None
+            self.states.commits = []
 
     def _table_of(self, group: AttentionGroup, attentions: list[TreeAttention]) -> SharedTable:
         source = self.runner.block_tables.input_block_tables[group.kv_cache_group_id][: self.capacity]
