@@ -9,7 +9,7 @@ import torch
 from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import NGramTable
-from ddtree.experiments.fit.shortlist import choose_tokens
+from ddtree.experiments.fit.study import choose_tokens
 from ddtree.training.answers import Answer
 from tests.cli import read_jsonl, run, settings
 from tests.experiments.conftest import FIT

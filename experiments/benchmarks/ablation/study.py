@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from pydantic import Field, TypeAdapter
 from tqdm import tqdm
 
-from ddtree.analysis.acceptance import AcceptCurve, Histogram, histogram, paired_gain, reach_counts
+from ddtree.analysis.acceptance import AcceptCurve, histogram, paired_gain, reach_counts, stacked
 from ddtree.analysis.replay import replay
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.statistics import Bootstrap, Estimate, ratio
 from ddtree.builders import TreeSpec
-from ddtree.builders.adaptive import AdaptiveHead
+from ddtree.builders.adaptive import AdaptiveHead, head_file
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
@@ -27,8 +29,7 @@ from ddtree.experiments.record.recordings import record
 from ddtree.files import write_json
 from ddtree.recordings import Recording
 
-from .report import ablation_report
-from .result import ABLATION_FILE, DEEP, AblationResult, AdaptiveGain, SamplingResult
+from .report import ABLATION_FILE, DEEP, AblationResult, AdaptiveGain, SamplingResult, ablation_report
 
 EVERYTHING = {"table": True, "context": True, "noise": True, "adapter": True}
 NOTHING = dict.fromkeys(EVERYTHING, False)
@@ -81,27 +82,18 @@ def run(settings: AblationSettings, folder: Path) -> None:
             material().fit(**INGREDIENTS[arm]).save(file)
         return AdaptiveHead.load(file, head.sources.vocab_size)
 
+    has_head = head_file(settings.drafter.checkpoint, settings.drafter.head) is not None
+    variants = ["unfitted"] * has_head + list(INGREDIENTS) * bool(settings.fit.sources)
+    variants = [arm for arm in variants if settings.fit.adapter.passes or "adapter" not in arm]
     samplings = []
     for setting in study.samplings:
         sampled = settings.changed(sampling=setting.sampling)
         chosen = [requests[index] for index in _first_of_each(requests, setting.limit)]
-        arms = _Arms(record(sampled, chosen, max(LATTICE_WIDTH, *study.budgets), models), head_of)
-        variants = ["unfitted"] * bool(head.scorer) + list(INGREDIENTS) * bool(settings.fit.sources)
-        variants = [arm for arm in variants if sampled.sampling.temperature or "noise" not in arm]
-        variants = [arm for arm in variants if settings.fit.adapter.passes or "adapter" not in arm]
-        shown = [*variants, "adaptive"] if variants and setting.ingredients else []
-
-        groups = [group for group, prompts in arms.groups.items() if prompts]
-        rows = []
-        curves = {}
-        for budget in study.budgets:
-            rows += [arms.group_row(group, budget, WITHOUT_CONTEXT in shown) for group in groups]
-            curves[str(budget)] = {
-                arm: arms.curve(arm, budget, arms.groups["all"]).survival_intervals for arm in COMPARED
-            }
+        recording = record(sampled, chosen, max(LATTICE_WIDTH, *study.budgets), models)
+        shown = [arm for arm in variants if sampled.sampling.temperature or "noise" not in arm]
+        shown = [*shown, "adaptive"] if shown and setting.ingredients else []
         few = _first_of_each(chosen, study.ingredient_limit)
-        ingredients = [arms.ingredient_row(arm, study.budgets[0], few) for arm in shown]
-        samplings.append(SamplingResult(setting.name, rows, curves, ingredients))
+        samplings.append(_compared(setting.name, recording, head_of, study.budgets, shown, few))
     result = AblationResult(Path(settings.target.path).name, samplings)
     stored = TypeAdapter(AblationResult).dump_python(result, mode="json", by_alias=True)
     write_json(folder / ABLATION_FILE, {"format": RESULT_FORMAT, **stored})
@@ -127,69 +119,60 @@ def loops(tokens: Sequence[int]) -> bool:
     return len(set(grams)) < len(grams) * 2 / 3
 
 
-@dataclass(frozen=True)
-class _Arms:
-    """The trees on one recording. `prompts` are indices into it."""
+def _compared(
+    name: str,
+    recording: Recording,
+    head_of: Callable[[str], AdaptiveHead],
+    budgets: Sequence[int],
+    variants: Sequence[str],
+    few: list[int],
+) -> SamplingResult:
+    """The trees on each group of the prompts, and the `variants` on the prompts with the indices `few`."""
+    sources = np.array([files.source for files in recording.requests])
+    is_clean = np.array([not loops(trace.output.tolist()) for trace in recording])
+    groups = {source: sources == source for source in sources.tolist()}
+    groups |= {"all": np.ones_like(is_clean), "all without loops": is_clean}
 
-    recording: Recording
-    head_of: Callable[[str], AdaptiveHead]
-    replayed: dict[tuple[str, int], dict[int, Histogram]] = field(default_factory=dict)  # by arm and budget
+    def replayed(arm: str, budget: int, prompts: Sequence[int] = range(len(recording))) -> np.ndarray:
+        spec = TreeSpec(arm if arm in COMPARED else "adaptive", budget)
+        builder = spec.builder(recording.facts.depth, head_of(arm) if spec.is_adaptive else None)
+        rounds = (replay(recording[index], [builder])[0] for index in tqdm(prompts, f"{arm} {budget}"))
+        return stacked([histogram(each.emitted) for each in rounds])
 
-    @cached_property
-    def groups(self) -> dict[str, list[int]]:
-        """The prompts of each data set, all of them, and those whose output doesn't loop."""
-        groups: dict[str, list[int]] = {}
-        for index, files in enumerate(self.recording.requests):
-            groups.setdefault(files.source, []).append(index)
-        clean = [index for index, trace in enumerate(self.recording) if not loops(trace.output.tolist())]
-        return groups | {"all": list(range(len(self.recording))), "all without loops": clean}
+    arms = [*COMPARED, *({WITHOUT_CONTEXT} & set(variants))]
+    counts = {budget: {arm: replayed(arm, budget) for arm in arms} for budget in budgets}
+    rows = []
+    curves = {}
+    for budget, by_arm in counts.items():
+        rows += [_group_row(budget, by_arm, group, mask) for group, mask in groups.items() if mask.any()]
+        curves[str(budget)] = {arm: AcceptCurve.of(by_arm[arm]).survival_intervals for arm in COMPARED}
 
-    def histograms(self, arm: str, budget: int, prompts: Sequence[int]) -> list[Histogram]:
-        known = self.replayed.setdefault((arm, budget), {})
-        if missing := [index for index in prompts if index not in known]:
-            spec = TreeSpec(arm if arm in COMPARED else "adaptive", budget)
-            builder = spec.builder(
-                self.recording.facts.depth, self.head_of(arm) if spec.is_adaptive else None
-            )
-            for index in tqdm(missing, f"{arm} {budget}"):
-                known[index] = histogram(replay(self.recording[index], [builder])[0].emitted)
-        return [known[index] for index in prompts]
+    ingredients = []
+    budget, clean = budgets[0], is_clean[few]
+    ddtree = counts[budget]["ddtree"][few]
+    for arm in variants:
+        ours = counts[budget][arm][few] if arm in arms else replayed(arm, budget, few)
+        without_loops = paired_gain(ours[clean], ddtree[clean]) if clean.any() else None
+        ingredients.append(_gain(budget, ours, ddtree, tree=arm, ratio_without_loops=without_loops))
+    return SamplingResult(name, rows, curves, ingredients)
 
-    def curve(self, arm: str, budget: int, prompts: Sequence[int]) -> AcceptCurve:
-        return AcceptCurve.of(self.histograms(arm, budget, prompts))
 
-    def gain(self, arm: str, budget: int, prompts: Sequence[int], over: str = "ddtree") -> Estimate:
-        return paired_gain(self.histograms(arm, budget, prompts), self.histograms(over, budget, prompts))
+def _group_row(budget: int, counts: dict[str, np.ndarray], group: str, mask: np.ndarray) -> AdaptiveGain:
+    chain, ddtree, adaptive = (counts[arm][mask] for arm in COMPARED)
+    blind = counts.get(WITHOUT_CONTEXT)
+    return replace(
+        _gain(budget, adaptive, ddtree, prompts=group),
+        chain=AcceptCurve.of(chain).accept_length_interval,
+        ddtree=AcceptCurve.of(ddtree).accept_length_interval,
+        over_chain=paired_gain(adaptive, chain),
+        without_context=None if blind is None else paired_gain(blind[mask], ddtree),
+    )
 
-    def group_row(self, group: str, budget: int, also_without_context: bool) -> AdaptiveGain:
-        prompts = self.groups[group]
-        return replace(
-            self._row("adaptive", budget, prompts),
-            prompts=group,
-            chain=self.curve("chain", budget, prompts).accept_length_interval,
-            ddtree=self.curve("ddtree", budget, prompts).accept_length_interval,
-            over_chain=self.gain("adaptive", budget, prompts, over="chain"),
-            without_context=self.gain(WITHOUT_CONTEXT, budget, prompts) if also_without_context else None,
-        )
 
-    def ingredient_row(self, arm: str, budget: int, prompts: Sequence[int]) -> AdaptiveGain:
-        clean = [index for index in prompts if index in self.groups["all without loops"]]
-        without_loops = self.gain(arm, budget, clean) if clean else None
-        return replace(self._row(arm, budget, prompts), ratio_without_loops=without_loops)
-
-    def _row(self, arm: str, budget: int, prompts: Sequence[int]) -> AdaptiveGain:
-        reached, ddtree_reached = (
-            Bootstrap(len(prompts)).totals(reach_counts(self.histograms(tree, budget, prompts), DEEP))
-            for tree in (arm, "ddtree")
-        )
-        deep = reached[:, DEEP] / reached[:, 0]
-        ddtree_deep = ddtree_reached[:, DEEP] / ddtree_reached[:, 0]
-        return AdaptiveGain(
-            tree=arm,
-            budget=budget,
-            count=len(prompts),
-            length=self.curve(arm, budget, prompts).accept_length_interval,
-            ratio=self.gain(arm, budget, prompts),
-            deep=Estimate.share(reached[:, DEEP], reached[:, 0]),
-            deep_ratio=Estimate.of(ratio(deep, ddtree_deep)),
-        )
+def _gain(budget: int, ours: np.ndarray, ddtree: np.ndarray, **more: Any) -> AdaptiveGain:
+    """From two trees' histograms [prompts, 1 + depths]. `more` are further fields of the row."""
+    curve = AcceptCurve.of(ours, DEEP)
+    length, deep = curve.accept_length_interval, curve.survival_intervals[DEEP - 1]
+    reached = [Bootstrap(len(ours)).totals(reach_counts(each, DEEP)) for each in (ours, ddtree)]
+    deep_ratio = Estimate.of(ratio(*(draws[:, DEEP] / draws[:, 0] for draws in reached)))
+    return AdaptiveGain(budget, len(ours), length, paired_gain(ours, ddtree), deep, deep_ratio, **more)
