@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -111,21 +112,18 @@ def _files(group: str) -> dict[str, Path]:
 def _presets(kind: str) -> str:
     """The lines of `--help` for one kind of preset: "studies", "models" or "benchmarks"."""
     folders = study_folders()
-    without_preset = set(folders) - {OmegaConf.load(CONF / "config.yaml").study}
-    lines = []
-    for name, file in _files("experiment").items():
-        study = OmegaConf.select(OmegaConf.load(file), "study")
-        without_preset.discard(study)
-        if _kind(folders.get(study)) == kind:
-            lines.append(f"  {name:<18} {_first_sentence(file)}")
-    lines += [f"  study={name}" for name in sorted(without_preset) if _kind(folders[name]) == kind]
-    return "\n".join(lines).replace("$", "$$")  # Hydra would fill in $NAMES.
+    presets = _files("experiment").values()
+    lines = [(_study_of(file), f"  {file.stem:<18} {_first_sentence(file)}") for file in presets]
+    without_preset = set(folders) - {_study_of(file) for file in (CONF / "config.yaml", *presets)}
+    lines += [(name, f"  study={name}") for name in sorted(without_preset)]
+    kinds = {name: BENCHMARKS if at.parent.name == BENCHMARKS else "studies" for name, at in folders.items()}
+    text = "\n".join(line for study, line in lines if kinds.get(study, "models") == kind)
+    return text.replace("$", "$$")  # Hydra would fill in $NAMES.
 
 
-def _kind(study_folder: Path | None) -> str:
-    if study_folder is None:
-        return "models"
-    return "benchmarks" if study_folder.parent.name == BENCHMARKS else "studies"
+@cache  # Hydra fills in the text of --help whenever it composes a config, which is twice in every run.
+def _study_of(config: Path) -> Any:
+    return OmegaConf.select(OmegaConf.load(config), "study")
 
 
 def _first_sentence(preset: Path) -> str:
