@@ -10,11 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import attention_cpu
+from .attention import attention_cpu, attention_ref, store_ref
 from .cases import CHECKED, Shape
+from .deltanet import commit_ref, conv_ref, delta_ref
 from .errors import KernelError
-from .pointwise import product_ref
+from .experts import experts_ref
+from .pointwise import rows_ref
+from .sampling import draw_ref, top_ref
 from .selfcheck import TOLERANCE, WAY_OUT, Kernel, first_that_works
+from .tree import accept_ref, build_ref
 
 DELTANET_KERNELS = frozenset(
     {"tree_conv", "tree_delta", "chain_delta", "commit_tails", "commit_states", "gated_norm"}
@@ -24,67 +28,47 @@ EXPERT_KERNELS = frozenset({"route", "mix_experts"})
 
 @dataclass(frozen=True)
 class Kernels:
-    """Each reference documents its kernel."""
+    """The defaults are the references, which document the kernels."""
 
     name: str
-    tree_attention: Callable[..., Tensor]
-    rotate_and_store: Callable[..., Tensor]
-    add_norm: Callable[..., tuple[Tensor, Tensor]]
-    gated_norm: Callable[..., Tensor]
-    silu_gate: Callable[..., Tensor]
-    gelu_gate: Callable[..., Tensor]
-    sigmoid_gate: Callable[..., Tensor]
-    tree_conv: Callable[..., None]
-    tree_delta: Callable[..., None]
-    chain_delta: Callable[..., None]
-    commit_tails: Callable[..., None]
-    commit_states: Callable[..., None]
-    route: Callable[..., tuple[Tensor, Tensor]]
-    mix_experts: Callable[..., Tensor]
-    top_tokens: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    best_prefixes: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]
-    ancestor_mask: Callable[..., Tensor]
-    accept_walk: Callable[..., tuple[Tensor, Tensor]]
-    move_kv: Callable[..., None]
-    draw_tokens: Callable[..., tuple[Tensor, Tensor]]
+    tree_attention: Callable[..., Tensor] = attention_ref.tree_attention
+    rotate_and_store: Callable[..., Tensor] = store_ref.rotate_and_store
+    add_norm: Callable[..., tuple[Tensor, Tensor]] = rows_ref.add_norm
+    gated_norm: Callable[..., Tensor] = rows_ref.gated_norm
+    silu_gate: Callable[..., Tensor] = rows_ref.silu_gate
+    gelu_gate: Callable[..., Tensor] = rows_ref.gelu_gate
+    sigmoid_gate: Callable[..., Tensor] = rows_ref.sigmoid_gate
+    tree_conv: Callable[..., None] = conv_ref.tree_conv
+    tree_delta: Callable[..., None] = delta_ref.tree_delta
+    chain_delta: Callable[..., None] = delta_ref.chain_delta
+    commit_tails: Callable[..., None] = commit_ref.commit_tails
+    commit_states: Callable[..., None] = commit_ref.commit_states
+    route: Callable[..., tuple[Tensor, Tensor]] = experts_ref.route
+    mix_experts: Callable[..., Tensor] = experts_ref.mix_experts
+    top_tokens: Callable[..., tuple[Tensor, Tensor, Tensor]] = top_ref.top_tokens
+    best_prefixes: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]] = build_ref.best_prefixes
+    ancestor_mask: Callable[..., Tensor] = build_ref.ancestor_mask
+    accept_walk: Callable[..., tuple[Tensor, Tensor]] = accept_ref.accept_walk
+    move_kv: Callable[..., None] = store_ref.move_kv
+    draw_tokens: Callable[..., tuple[Tensor, Tensor]] = draw_ref.draw_tokens
     # Not a kernel itself: it makes the function that multiplies by one weight.
-    linear: Callable[[Tensor, Tensor | None], product_ref.Linear] = product_ref.linear
+    linear: Callable[[Tensor, Tensor | None], rows_ref.Linear] = rows_ref.linear
 
     def by_name(self) -> dict[str, Callable[..., Any]]:
         return {name: kernel for name, kernel in vars(self).items() if name not in ("name", "linear")}
 
 
-# Each kernel's Triton module. Its reference has the same name, in the module that ends in `_ref`.
-MODULES = {
-    "attention.attention": ["tree_attention"],
-    "attention.rotary": ["rotate_and_store"],
-    "attention.move": ["move_kv"],
-    "deltanet.conv": ["tree_conv"],
-    "deltanet.delta": ["tree_delta", "chain_delta"],
-    "deltanet.commit": ["commit_tails", "commit_states"],
-    "experts.experts": ["route", "mix_experts"],
-    "pointwise.norm": ["add_norm", "gated_norm"],
-    "pointwise.gate": ["silu_gate", "gelu_gate", "sigmoid_gate"],
-    "sampling.top": ["top_tokens"],
-    "sampling.draw": ["draw_tokens"],
-    "tree.build": ["best_prefixes", "ancestor_mask"],
-    "tree.accept": ["accept_walk"],
-}
-
-
-def _imported(suffix: str) -> dict[str, Kernel]:
-    modules = {name: f".{module}{suffix}" for module, names in MODULES.items() for name in names}
-    return {name: getattr(import_module(module, __package__), name) for name, module in modules.items()}
-
-
-TORCH = Kernels("torch", **_imported("_ref"))
+TORCH = Kernels("torch")
 
 
 def triton_kernels() -> Kernels:
     """The Triton kernels, unchecked. Nothing imports Triton before this is called."""
     if find_spec("triton") is None:
         raise KernelError(f"The Triton kernels need the `triton` package, which is not installed. {WAY_OUT}")
-    return Kernels("triton", **_imported(""))
+    kernels = {}
+    for name, reference in TORCH.by_name().items():  # Each has its reference's name, in the module beside it.
+        kernels[name] = getattr(import_module(reference.__module__.removesuffix("_ref")), name)
+    return Kernels("triton", **kernels)
 
 
 @cache
@@ -148,9 +132,8 @@ def numba_kernels() -> Kernels:
     """The references, with the slowest replaced by loops for float32 on a CPU."""
     from .pointwise import fused_cpu, product_cpu  # slow to import
 
-    return replace(
-        TORCH,
-        name="numba",
+    return Kernels(
+        "numba",
         tree_attention=attention_cpu.tree_attention,
         add_norm=fused_cpu.add_norm,
         rotate_and_store=fused_cpu.rotate_and_store,
@@ -183,7 +166,7 @@ def load_kernels(
     if dtype not in TOLERANCE:
         raise KernelError(f"The Triton kernels take float32, float16 or bfloat16, not {dtype}. {WAY_OUT}")
     kernels = triton_kernels()
-    from .pointwise.gate import INTERPRETED
+    from .pointwise.rows import INTERPRETED
 
     if INTERPRETED and dtype == torch.bfloat16:
         raise KernelError(f"Triton's interpreter multiplies bfloat16 wrongly: use float32. {WAY_OUT}")

@@ -12,10 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ddtree.kernels.attention.rotary_ref import rotate
-from ddtree.kernels.pointwise.norm_ref import rms_norm
-
-from ..target.step import Angles
+from ..kernels.attention.store_ref import Angles, rotate
+from ..kernels.pointwise.rows_ref import rms_norm
 from .config import DraftConfig
 from .rope import make_rope
 

@@ -5,10 +5,11 @@ from functools import partial
 
 from torch import Tensor
 
+from ..kernels.attention.attention_ref import Scoring
+from ..kernels.attention.store_ref import Angles, HeadNorms
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
 from ..target.projection import Projection
-from ..target.step import Angles
 from .backbone import Backbone, DraftLayer, within
 
 
@@ -20,7 +21,7 @@ class FusedLayer:
         self.layer = layer
         self.kernels = kernels
         self.head_dim = attention.head_dim
-        self.head_norms = (attention.q_norm.weight, attention.k_norm.weight, attention.k_norm.eps)
+        self.head_norms = HeadNorms(attention.q_norm.weight, attention.k_norm.weight, attention.k_norm.eps)
         # The context needs only K and V, so they are fused without Q.
         self.q = Projection(attention.q_proj, kernels=kernels)
         self.k_and_v = Projection(attention.k_proj, attention.v_proj, kernels=kernels)
@@ -33,11 +34,11 @@ class FusedLayer:
         k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.k_and_v.split(x))
         if q is None:
             q = k[:, :, :0]
-        return self.kernels.rotate_and_store(q, k, v, self.head_norms, *angles, kv[0], kv[1], nodes)
+        return self.kernels.rotate_and_store(q, k, v, self.head_norms, angles, kv, nodes)
 
     def attention(self, x: Tensor, kv: Tensor, nodes: Nodes, angles: Angles) -> Tensor:
         q = self.store(x, kv, nodes, angles, self.q(x).unflatten(-1, (-1, self.head_dim)))
-        out = self.kernels.tree_attention(q, kv[0], kv[1], nodes, self.head_dim**-0.5)
+        out = self.kernels.tree_attention(q, kv[0], kv[1], nodes, Scoring(self.head_dim**-0.5))
         return self.attention_out(out.flatten(2))
 
     def mlp(self, x: Tensor) -> Tensor:

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddtree.kernels.attention import attention_ref
-
+from ..kernels.attention.attention_ref import Scoring, attend
 from ..kernels.nodes import Nodes
 from ..target import Cache, Target
 from ..target.pages import Pages
@@ -183,22 +182,14 @@ def _readable(model: Target, tokens: Tensor) -> Tensor:
 
 
 def _masked_attention(
-    seen: Tensor,
-    distance: Tensor,
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    nodes: Nodes,
-    scale: float,
-    softcap: float = 0.0,
-    sinks: Tensor | None = None,
+    seen: Tensor, distance: Tensor, q: Tensor, k: Tensor, v: Tensor, nodes: Nodes, scoring: Scoring
 ) -> Tensor:
     """`tree_attention` over a dense cache, with `seen` [N, keys] and how far back each key lies."""
     if nodes.window:
         seen = seen & (distance < nodes.window)
     bias = torch.where(seen, 0.0, -torch.inf)[None, None]
     keys = seen.shape[1]
-    return attention_ref.attend(q, k_cache[:, :, :keys], v_cache[:, :, :keys], bias, scale, softcap, sinks)
+    return attend(q, k[:, :, :keys], v[:, :, :keys], bias, scoring)
 
 
 def _chain(

@@ -1,41 +1,40 @@
-"""The core of a Gated DeltaNet layer, between its projections. The engine and the vLLM plugin share it.
+"""The core of a Gated DeltaNet layer, between its projections. The engine and the vLLM plugin share it."""
 
-raw [..., C], a and b [..., Hv] are the input projection's outputs, with [R] or [B, N] for the dots. tail
-[state slots, C, W - 1] and state [state slots, Hv, K, V] are one layer's, and slots [B] says where each
-request's are.
-"""
-
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..kernels.backend import Kernels
-from ..kernels.deltanet.replay import DeltaWeights, Replay
+from ..kernels.deltanet.replay import DeltaWeights, Projected, Replay
 from ..kernels.layered import Layered
 from ..kernels.nodes import Nodes
 
 
-def verify_deltanet(
-    kernels: Kernels,
-    weights: DeltaWeights,
-    raw: Tensor,
-    a: Tensor,
-    b: Tensor,
-    tail: Tensor,
-    state: Tensor,
-    slots: Tensor,
-    nodes: Nodes,
-    replay: Replay,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Every node's output [..., Hv, V]. It fills the layer's `replay`, and only reads tail and state."""
-    out = raw.new_empty(*a.shape, state.shape[3]) if out is None else out
-    raw, a, b = (x.flatten(0, -2) for x in (raw, a, b))
-    replay = replay.select(slice(len(raw)))
-    kernels.tree_conv(raw, a, b, weights, tail, slots, nodes, replay)
-    kernels.tree_delta(replay, state, slots, nodes, out.flatten(0, -3))
-    return out
+@dataclass(frozen=True)
+class DeltaCore:
+    """One layer in one pass. Its methods write every node's output to `out` [R, Hv, V]."""
+
+    kernels: Kernels
+    weights: DeltaWeights
+    tail: Tensor  # [state slots, C, W - 1]
+    state: Tensor  # [state slots, Hv, K, V]
+    slots: Tensor  # [B]: where each request's are
+
+    def verify(self, projected: Projected, nodes: Nodes, replay: Replay, out: Tensor) -> None:
+        """Run trees. It fills the layer's `replay`, and only reads the tail and the state."""
+        replay = replay.select(slice(len(out)))
+        self.kernels.tree_conv(projected, self.weights, self.tail, self.slots, nodes, replay)
+        self.kernels.tree_delta(replay, self.state, self.slots, nodes, out)
+
+    def prefill(self, projected: Projected, chain: Nodes, out: Tensor) -> None:
+        """Run chains that are kept whole. The tail and the state advance to their ends."""
+        raw = projected[0]
+        mixed = replace(Replay.empty(1, len(raw), self.weights, raw.dtype, raw.device).select(0), raw=raw)
+        self.kernels.tree_conv(projected, self.weights, self.tail, self.slots, chain, mixed)
+        count = torch.full_like(self.slots, chain.size)
+        self.kernels.commit_tails(raw[None], self.tail[None], self.slots[None], chain, chain.depth, count)
+        self.kernels.chain_delta(mixed, self.state, self.slots, chain, out)
 
 
 def commit_deltanet(
@@ -51,25 +50,3 @@ def commit_deltanet(
     """Advance all layers' tails and states by the first count[b] nodes of path [B, P]."""
     kernels.commit_tails(replay.raw, tails, slots, nodes, path, count)
     kernels.commit_states(replay, states, slots, nodes, path, count)
-
-
-def prefill_deltanet(
-    kernels: Kernels,
-    weights: DeltaWeights,
-    raw: Tensor,
-    a: Tensor,
-    b: Tensor,
-    tail: Tensor,
-    state: Tensor,
-    slots: Tensor,
-    chain: Nodes,
-) -> Tensor:
-    """Every output [B, N, Hv, V] of a chain that is kept whole. The tail and state advance to its end."""
-    out = raw.new_empty(*a.shape, state.shape[3])
-    raw, a, b = (x.flatten(0, 1) for x in (raw, a, b))
-    mixed = replace(Replay.empty(1, len(raw), weights, raw.dtype, raw.device).select(0), raw=raw)
-    kernels.tree_conv(raw, a, b, weights, tail, slots, chain, mixed)
-    count = torch.full_like(slots, chain.size)
-    kernels.commit_tails(raw[None], tail[None], slots[None], chain, chain.depth, count)
-    kernels.chain_delta(mixed, state, slots, chain, out.flatten(0, 1))
-    return out

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.backend import Kernels
 from ..kernels.deltanet.replay import DeltaWeights
 from .attention import Attention
-from .deltanet import prefill_deltanet, verify_deltanet
+from .deltanet import DeltaCore
 from .projection import Projection
 from .step import Pass
 
@@ -39,13 +39,14 @@ class DeltaNet:
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         raw, gate, a, b = self.inputs.split(x)
-        tail = step.cache.conv[self.index]
-        state = step.cache.state[self.index]
-        given = (step.kernels, self.weights, raw, a, b, tail, state, step.slots, step.nodes)
+        projected = (raw.flatten(0, 1), a.flatten(0, 1), b.flatten(0, 1))
+        tail, state = step.cache.conv[self.index], step.cache.state[self.index]
+        core = DeltaCore(step.kernels, self.weights, tail, state, step.slots)
+        out = raw.new_empty(*a.shape, len(self.norm))  # [B, N, Hv, V]
         if step.replay is None:
-            out = prefill_deltanet(*given)
+            core.prefill(projected, step.nodes, out.flatten(0, 1))
         else:
-            out = verify_deltanet(*given, step.replay.select(self.index))
+            core.verify(projected, step.nodes, step.replay.select(self.index), out.flatten(0, 1))
         return self.out(step.kernels.gated_norm(out, gate.view(out.shape), self.norm, self.eps).flatten(2))
 
 

@@ -5,13 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ddtree.kernels.deltanet.replay import Replay
-
+from ..kernels.attention.store_ref import Angles
 from ..kernels.backend import Kernels
+from ..kernels.deltanet.replay import Replay
 from ..kernels.nodes import Nodes
 from .cache import Cache
-
-Angles = tuple[Tensor, Tensor]  # cos and sin, [..., R / 2] float32
 
 
 @dataclass(eq=False)

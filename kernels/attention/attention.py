@@ -15,6 +15,7 @@ from ..errors import KernelError
 from ..launch import blocks, launch, padded, processors, takes_wide_tiles
 from ..nodes import Nodes
 from .attention_jit import attend, merge
+from .attention_ref import Scoring
 
 MAX_SPLITS = 64
 FP8_EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
@@ -46,12 +47,8 @@ def tree_attention(
     k_cache: Tensor,
     v_cache: Tensor,
     nodes: Nodes,
-    scale: float,
-    softcap: float = 0.0,
-    sinks: Tensor | None = None,
-    kv_scales: tuple[Tensor, Tensor] | None = None,
+    scoring: Scoring,
     out: Tensor | None = None,
-    q_scale: Tensor | None = None,
     *,
     wide: bool = True,
     context_part: ContextPart | None = None,
@@ -99,11 +96,11 @@ def tree_attention(
 
     visible, visible_pitch = (None, 0) if nodes.visible is None else pitched(nodes.visible)
     depth, depth_pitch = pitched(nodes.depth) if nodes.window and visible is not None else (None, 0)
-    k_scale, v_scale = _scales(kv_scales, kv_heads)
+    k_scale, v_scale = _scales(scoring.kv_scales, kv_heads)
     form = bundle(
         PAGE=page_size(k_cache, nodes),
         WINDOW=nodes.window,
-        SOFTCAP=float(softcap),
+        SOFTCAP=float(scoring.softcap),
         FP8_EXPONENT=fp8_exponent,
         SCALE_STRIDE=int(k_scale is not None and k_scale.numel() > 1),
         REQUESTS=padded(batch, 128),
@@ -123,7 +120,7 @@ def tree_attention(
         v_ptr=v_cache,
         k_scale_ptr=k_scale,
         v_scale_ptr=v_scale,
-        sinks_ptr=None if sinks is None else sinks.contiguous(),
+        sinks_ptr=None if scoring.sinks is None else scoring.sinks.contiguous(),
         context_ptr=nodes.context.contiguous(),
         depth_ptr=depth,
         depth_pitch=depth_pitch,
@@ -134,7 +131,7 @@ def tree_attention(
         context_part=context_part and ContextPart(*(x.contiguous() for x in context_part)),
         out_ptr=out,
         scratch=scratch,
-        scale=scale,
+        scale=scoring.scale,
         batch=batch,
         rows=rows,
         wave=wave,

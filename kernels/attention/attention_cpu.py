@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..nodes import Nodes
 from . import attention_ref
+from .attention_ref import Scoring
 
 
 @dataclass(frozen=True)
@@ -27,25 +28,14 @@ _SPANS: WeakKeyDictionary[Nodes, list[Span]] = WeakKeyDictionary()  # A pass's l
 
 
 def tree_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    nodes: Nodes,
-    scale: float,
-    softcap: float = 0.0,
-    sinks: Tensor | None = None,
-    kv_scales: tuple[Tensor, Tensor] | None = None,
-    out: Tensor | None = None,
-    q_scale: Tensor | None = None,
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, nodes: Nodes, scoring: Scoring, out: Tensor | None = None
 ) -> Tensor:
-    if k_cache.dtype != q.dtype or kv_scales or q.dim() == 3 or (nodes.table is None and len(q) > 1):
-        return attention_ref.tree_attention(q, k_cache, v_cache, nodes, scale, softcap, sinks, kv_scales, out)
+    if k_cache.dtype != q.dtype or scoring.kv_scales or q.dim() == 3 or (nodes.table is None and len(q) > 1):
+        return attention_ref.tree_attention(q, k_cache, v_cache, nodes, scoring, out)
     if nodes not in _SPANS:
         _SPANS[nodes] = [_span(nodes, request, k_cache.shape[2]) for request in range(len(q))]
     results = [
-        attention_ref.attend(
-            rows, _read(k_cache, span), _read(v_cache, span), span.bias, scale, softcap, sinks
-        )
+        attention_ref.attend(rows, _read(k_cache, span), _read(v_cache, span), span.bias, scoring)
         for rows, span in zip(q.split(1), _SPANS[nodes], strict=True)
     ]
     result = results[0] if len(results) == 1 else torch.cat(results)

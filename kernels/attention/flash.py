@@ -15,6 +15,7 @@ from torch import Tensor
 from ..addressing import pitched
 from ..nodes import Nodes
 from . import attention
+from .attention_ref import Scoring
 
 # FlashAttention 2 neither splits a paged context nor shares K and V within a group, so it is given only
 # passes that fill a GPU without that, such as a prompt's chunks.
@@ -38,17 +39,12 @@ class FlashAttention:
         k_cache: Tensor,
         v_cache: Tensor,
         nodes: Nodes,
-        scale: float,
-        softcap: float = 0.0,
-        sinks: Tensor | None = None,
-        kv_scales: tuple[Tensor, Tensor] | None = None,
+        scoring: Scoring,
         out: Tensor | None = None,
-        q_scale: Tensor | None = None,
     ) -> Tensor:
-        ours = partial(
-            attention.tree_attention, q, k_cache, v_cache, nodes, scale, softcap, sinks, kv_scales, out
-        )
+        ours = partial(attention.tree_attention, q, k_cache, v_cache, nodes, scoring, out)
         q = q.flatten(0, -3)
+        scale, softcap, _, kv_scales, q_scale = scoring
         # Version 3 multiplies in FP8, so it reads such a cache only where q may be rounded too.
         fp8_scales = (q_scale, *kv_scales) if kv_scales and q_scale is not None else ()
         is_plain = k_cache.dtype == q.dtype and not kv_scales

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from ..attention.attention_ref import Scoring
+from ..attention.store_ref import HeadNorms
 from .maker import FOUR_REQUESTS, Arguments, Maker, case
 
 SHARPNESS = 3  # of the scores. A row then rests on a few keys, so a lost one shows even in a long context.
@@ -23,8 +25,8 @@ def tree_attention(make: Maker) -> Arguments:
         q_scale = torch.tensor(0.5).to(make.device)
         q.copy_(q.to(torch.float8_e4m3fn))
     sinks = make.normal(shape.heads) + 2 * SHARPNESS if shape.sinks else None
-    out = q.new_zeros(q.shape)
-    return q, *caches, make.nodes, shape.dim**-0.5, shape.softcap, sinks, kv_scales, out, q_scale
+    scoring = Scoring(shape.dim**-0.5, shape.softcap, sinks, kv_scales, q_scale)
+    return q, *caches, make.nodes, scoring, q.new_zeros(q.shape)
 
 
 @case(dict(size=16, contexts=(3000, 40, 0, 700)), kernel="tree_attention", in_graph=True)
@@ -50,14 +52,14 @@ def rotate_and_store(make: Maker) -> Arguments:
     q, k, v = (make.rows(heads, shape.dim) for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
     q_weight, k_weight = make.normal(2, shape.dim, dtype=torch.float32)
     angle = make.normal(make.batch, shape.size, shape.rotary // 2, dtype=torch.float32)
-    norms = (q_weight, k_weight, 1e-6) if shape.head_norms else None
-    return q, k, v, norms, angle.cos(), angle.sin(), *make.cache(2), make.nodes
+    norms = HeadNorms(q_weight, k_weight, 1e-6) if shape.head_norms else None
+    return q, k, v, norms, (angle.cos(), angle.sin()), make.cache(2), make.nodes
 
 
 @case(kernel="rotate_and_store")
 def store_alone_with_normed_values(make: Maker) -> Arguments:
-    q, *others = rotate_and_store(make)
-    return q[:, :, :0], *others, True
+    q, k, v, norms, *others = rotate_and_store(make)
+    return q[:, :, :0], k, v, norms and norms._replace(of_v=True), *others
 
 
 @case(FOUR_REQUESTS)

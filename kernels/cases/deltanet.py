@@ -52,15 +52,15 @@ def tree_conv(make: Maker) -> Arguments:
     a_log = torch.linspace(-4, 0, heads, dtype=torch.float32).to(make.device)
     conv = make.normal(_channels(shape), TAPS)
     weights = DeltaWeights(conv, a_log, make.normal(heads), shape.key_heads, shape.key_dim)
-    inputs = (make.flat_rows(size) for size in (len(conv), heads, heads))
-    return *inputs, weights, _tails(make, 1)[0], _slots(make, 1)[0], make.nodes, _replay(make, 1).select(0)
+    projected = tuple(make.flat_rows(size) for size in (len(conv), heads, heads))
+    return projected, weights, _tails(make, 1)[0], _slots(make, 1)[0], make.nodes, _replay(make, 1).select(0)
 
 
 @case(kernel="tree_conv")
 def conv_of_a_prefill(make: Maker) -> Arguments:
     """Its input is not copied."""
-    _, *others, out = tree_conv(make)
-    return out.raw, *others, out
+    (_, a, b), *others, out = tree_conv(make)
+    return (out.raw, a, b), *others, out
 
 
 # One node, each tile that holds a whole tree, and trees of several tiles.

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..addressing import at, bundle, pitched, row_arguments, rows_of, views
 from ..launch import blocks, launch, padded
 from ..nodes import Nodes
-from .replay import DeltaWeights, Replay
+from .replay import DeltaWeights, Projected, Replay
 
 CHANNELS = tl.constexpr(256)  # a program
 
@@ -61,16 +61,10 @@ def _convolve(x, out, slots_ptr, parent_ptr, pitch, starts_ptr, size, form):
 
 
 def tree_conv(
-    raw: Tensor,
-    a: Tensor,
-    b: Tensor,
-    weights: DeltaWeights,
-    tail: Tensor,
-    slots: Tensor,
-    nodes: Nodes,
-    out: Replay,
+    projected: Projected, weights: DeltaWeights, tail: Tensor, slots: Tensor, nodes: Nodes, out: Replay
 ) -> None:
     """silu(sum over t of conv[W - 1 - t] raw[t-th ancestor]), the tail standing in above the root."""
+    raw, a, b = projected
     width, taps = weights.conv.shape
     heads = a.shape[1]
     together = 1 if nodes.size == 1 else 8

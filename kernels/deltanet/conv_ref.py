@@ -5,24 +5,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..nodes import Nodes
-from .replay import DeltaWeights, Replay
+from .replay import DeltaWeights, Projected, Replay
 
 
 def tree_conv(
-    raw: Tensor,
-    a: Tensor,
-    b: Tensor,
-    weights: DeltaWeights,
-    tail: Tensor,
-    slots: Tensor,
-    nodes: Nodes,
-    out: Replay,
+    projected: Projected, weights: DeltaWeights, tail: Tensor, slots: Tensor, nodes: Nodes, out: Replay
 ) -> None:
-    """Fill one layer's `out`, of R rows, from raw [R, C] and from a and b [R, Hv].
+    """Fill one layer's `out`, of R rows.
 
     `mixed` is silu of the convolution of each node with its nearest ancestors, and then with the committed
     tail [state slots, C, W - 1], which has the oldest first. slots [B] says where each request's is.
     """
+    raw, a, b = projected
     x = nodes.by_request(raw).float()
     kept = weights.conv.shape[1] - 1
     rows = torch.cat([tail[slots].transpose(1, 2).float(), x], 1)  # [B, W - 1 + N, C]

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Projected = tuple[Tensor, Tensor, Tensor]  # by the input projection: raw [R, C], and a and b [R, Hv]
+
 
 @dataclass(frozen=True)
 class DeltaWeights:

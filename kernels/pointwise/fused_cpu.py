@@ -8,10 +8,10 @@ import torch
 from numba import njit
 from torch import Tensor
 
-from ..attention import rotary_ref
+from ..attention.store_ref import Angles, HeadNorms, norm_heads
 from ..compiling import cached
 from ..nodes import Nodes
-from . import norm_ref
+from . import rows_ref
 
 Array = np.ndarray
 compiled = cached(njit, fastmath={"contract", "reassoc"})
@@ -20,7 +20,7 @@ NO_TABLE = np.empty((0, 0), np.int32)
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     if update is None:
-        return norm_ref.add_norm(x, update, weight, eps)
+        return rows_ref.add_norm(x, update, weight, eps)
     rows = np.ascontiguousarray(x.numpy())
     total, normed = _add_norm(rows, np.ascontiguousarray(update.numpy()), weight.numpy(), eps)
     return torch.from_numpy(total), torch.from_numpy(normed)
@@ -43,38 +43,20 @@ def _add_norm(x: Array, update: Array, weight: Array, eps: float) -> tuple[Array
 
 
 def rotate_and_store(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    norms: tuple[Tensor, Tensor, float] | None,
-    cos: Tensor,
-    sin: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    nodes: Nodes,
-    v_norm: bool = False,
+    q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None, angles: Angles, cache: Tensor, nodes: Nodes
 ) -> Tensor:
-    q, k, v = rotary_ref.norm_heads(q, k, v, norms, v_norm)
-    arrays = [tensor.numpy() for tensor in (q, k, v, cos, sin, k_cache, v_cache, nodes.context.long())]
+    q, k, v = norm_heads(q, k, v, norms)
+    arrays = [tensor.numpy() for tensor in (q, k, v, *angles, cache, nodes.context.long())]
     table = NO_TABLE if nodes.table is None else nodes.table.int().numpy()
     return torch.from_numpy(_rotate_and_store(*arrays, table))
 
 
 # The signature allows any strides, so that it compiles once.
-@cached(
-    njit, "f4[:,:,:,::1](" + "f4[:,:,:,:]," * 3 + "f4[:,:,:]," * 2 + "f4[:,:,:,:]," * 2 + "i8[:],i4[:,:])"
-)
+@cached(njit, "f4[:,:,:,::1](" + "f4[:,:,:,:]," * 3 + "f4[:,:,:]," * 2 + "f4[:,:,:,:,:],i8[:],i4[:,:])")
 def _rotate_and_store(
-    q: Array,
-    k: Array,
-    v: Array,
-    cos: Array,
-    sin: Array,
-    k_cache: Array,
-    v_cache: Array,
-    context: Array,
-    table: Array,
+    q: Array, k: Array, v: Array, cos: Array, sin: Array, cache: Array, context: Array, table: Array
 ) -> Array:
+    k_cache, v_cache = cache[0], cache[1]
     out = np.empty(q.shape, np.float32)
     heads = q.shape[2]
     half = cos.shape[2]

@@ -20,8 +20,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..compiling import cached
-from . import product_ref
-from .product_ref import Linear
+from . import rows_ref
 
 # Packing keeps a second copy of the weight, which only small models can afford.
 PACKED_UP_TO_INPUTS = 2560
@@ -38,14 +37,14 @@ VECTOR = ir.VectorType(FLOAT, LANES)
 Job = ctypes.c_int64 * 8  # the next share to take, shares, rows, inputs, outputs, and three addresses
 
 
-def linear(weight: Tensor, bias: Tensor | None) -> Linear:
+def linear(weight: Tensor, bias: Tensor | None) -> rows_ref.Linear:
     """The function x @ weight.T + bias: this file's product where it suits, else torch's."""
     outputs, inputs = weight.shape
     suits_weight = weight.is_cpu and weight.dtype == torch.float32 and outputs % LANES == 0
     suits_machine = torch.backends.cpu.get_cpu_capability().startswith("AVX") and launcher() is not None
     if suits_weight and suits_machine and inputs <= PACKED_UP_TO_INPUTS:
         return PackedLinear(weight, bias)
-    return product_ref.linear(weight, bias)
+    return rows_ref.linear(weight, bias)
 
 
 @dataclass

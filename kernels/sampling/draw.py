@@ -5,42 +5,18 @@ The first launch reads the logits once, and keeps a few numbers for each span of
 joins a node's spans, and reads again only the blocks that its filters have to look into.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..addressing import bundle
 from ..launch import blocks, launch, padded
 from ..nodes import Nodes
 from .draw_filters import BLOCK, TILE, filtered_winner
 from .draw_ref import DrawSettings
 from .draw_scores import has_floor, load_logits, position_of, scores_of, shift_for, winner_of
 from .noise import gumbel_noise
-
-
-class _Tree(NamedTuple):
-    """Contiguous tensors. A row is one node of one request."""
-
-    logits_ptr: Tensor  # [rows, V]
-    vocab_size: int
-    tokens_ptr: Tensor  # [rows]
-    parent_ptr: Tensor  # [rows]
-    depth_ptr: Tensor  # [rows]
-    context_ptr: Tensor  # [B]
-
-
-class _Spans(NamedTuple):
-    """What the first launch leaves, each [rows, spans]. A mass is a sum of exponentials below its peak."""
-
-    logit_peak_ptr: Tensor
-    logit_mass_ptr: Tensor
-    score_peak_ptr: Tensor
-    score_mass_ptr: Tensor
-    best_ptr: Tensor  # the winner's score with its noise
-    winner_score_ptr: Tensor
-    winner_ptr: Tensor  # int32
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -129,7 +105,7 @@ def draw_tokens(
     batch, size, vocab_size = logits.shape
     rows = batch * size
     span_count = blocks(vocab_size, TILE.value * BLOCK.value)
-    tree = _Tree(
+    tree = bundle(  # A row of these is one node of one request.
         logits_ptr=logits.contiguous(),
         vocab_size=vocab_size,
         tokens_ptr=tokens.contiguous(),
@@ -141,8 +117,11 @@ def draw_tokens(
     def scratch(dtype: torch.dtype, per_span: int = 1) -> Tensor:
         return logits.new_empty(rows, span_count * per_span, dtype=dtype)
 
-    spans = _Spans._make(
-        scratch(torch.int32 if field == "winner_ptr" else torch.float32) for field in _Spans._fields
+    # What the first launch leaves, each [rows, spans]. A mass is a sum of exponentials below its peak, and
+    # `best` is the winner's score with its noise.
+    floats = ("logit_peak", "logit_mass", "score_peak", "score_mass", "best", "winner_score")
+    spans = bundle(
+        **{f"{name}_ptr": scratch(torch.float32) for name in floats}, winner_ptr=scratch(torch.int32)
     )
     peaks = scratch(torch.float32, TILE.value)
     drawn = logits.new_empty(batch, size, dtype=torch.int64)

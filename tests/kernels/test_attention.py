@@ -8,6 +8,7 @@ import torch
 
 from ddtree.kernels import backend
 from ddtree.kernels.attention import attention_cpu, attention_ref
+from ddtree.kernels.attention.attention_ref import Scoring
 from ddtree.kernels.cases import CASES, QWEN36_27B, Shape, arguments
 from ddtree.kernels.errors import KernelError
 from ddtree.kernels.nodes import Nodes
@@ -29,8 +30,9 @@ PATHS = {
 }
 
 
-def oracle(q, k_cache, v_cache, nodes, scale, softcap=0.0, sinks=None, kv_scales=None, *others):
+def oracle(q, k_cache, v_cache, nodes, scoring, *others):
     """One node at a time, in float64. Rows that are no node's stay 0, as in a case's `out`."""
+    scale, softcap, sinks, kv_scales, _ = scoring
     result = torch.zeros(q.shape, dtype=torch.float64)
     q, out = q.flatten(0, -3), result.flatten(0, -3)
     starts = range(0, len(q) + 1, nodes.size) if nodes.starts is None else nodes.starts.tolist()
@@ -92,20 +94,20 @@ def test_windows_chains_caps_and_sinks(path, name, changes):
 @pytest.mark.parametrize("path", PATHS)
 def test_a_window_also_parts_nodes_that_see_later_ones(path):
     kernel, device = PATHS[path]
-    q, k, v, nodes, scale, *_ = case(device=device, max_depth=10, window=3)
-    assert error(kernel, (q, k, v, replace(nodes, visible=torch.ones_like(nodes.visible)), scale)) < 1e-5
+    q, k, v, nodes, scoring, _ = case(device=device, max_depth=10, window=3)
+    assert error(kernel, (q, k, v, replace(nodes, visible=torch.ones_like(nodes.visible)), scoring)) < 1e-5
 
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("fp8", "scales"), [(torch.float8_e4m3fn, 2), (torch.float8_e5m2, 1)])
 def test_an_fp8_cache_is_scaled_back_and_written_to_out(path, fp8, scales):
     kernel, device = PATHS[path]
-    q, k, v, nodes, scale, *_ = case(device=device, kv_heads=2)
-    given = q, k.to(fp8), v.to(fp8), nodes, scale
+    q, k, v, nodes, scoring, _ = case(device=device, kv_heads=2)
     kv_scales = tuple(torch.tensor([[0.5, 1.5], [3.0, 0.1]], device=device)[:, :scales])
+    given = q, k.to(fp8), v.to(fp8), nodes, scoring._replace(kv_scales=kv_scales)
     out = torch.empty(q.shape, device=device)
-    assert kernel(*given, kv_scales=kv_scales, out=out) is out
-    assert difference(out.double(), oracle(*given, kv_scales=kv_scales)) < 1e-5
+    assert kernel(*given, out=out) is out
+    assert difference(out.double(), oracle(*given)) < 1e-5
 
 
 @pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
@@ -114,7 +116,7 @@ def test_every_finite_fp8_value_is_read_exactly(fp8):
     v = values.to(fp8).view(1, 1, 1, 256)
     nodes = Nodes.chain(torch.zeros(1, dtype=torch.int64, device=DEVICE), 1, 0)
     q = torch.zeros(1, 1, 1, 256, dtype=torch.float16, device=DEVICE)
-    assert torch.equal(attention.tree_attention(q, v, v, nodes, 1.0).flatten().float(), values)
+    assert torch.equal(attention.tree_attention(q, v, v, nodes, Scoring(1.0)).flatten().float(), values)
 
 
 @pytest.mark.parametrize("wide", [True, False])
@@ -140,10 +142,10 @@ def test_a_strided_out_is_refused():
 
 
 def test_consecutive_pages_on_a_cpu():
-    q, k, v, nodes, scale, *_ = case(device=CPU, window=20)
+    q, k, v, nodes, scoring, _ = case(device=CPU, window=20)
     order = nodes.table.flatten()
     ordered = replace(nodes, table=torch.arange(len(order)).view_as(nodes.table))
-    assert error(attention_cpu.tree_attention, (q, k[order], v[order], ordered, scale)) < 1e-5
+    assert error(attention_cpu.tree_attention, (q, k[order], v[order], ordered, scoring)) < 1e-5
 
 
 def varlen(
@@ -247,11 +249,11 @@ def test_real_flash_attention_follows_the_context_in_a_graph():
     if not (kernel := flash.find(DEVICE)):
         pytest.skip("needs vLLM")
     shape = Shape(size=260, contexts=(900, 0), page_size=16, dim=256)
-    q, k, v, nodes, scale, *_ = arguments("tree_attention", shape, DEVICE, torch.bfloat16)
-    kernel(q, k, v, nodes, scale)
+    q, k, v, nodes, scoring, _ = arguments("tree_attention", shape, DEVICE, torch.bfloat16)
+    kernel(q, k, v, nodes, scoring)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = kernel(q, k, v, nodes, scale)
+        out = kernel(q, k, v, nodes, scoring)
     nodes.context[0] = 333
     graph.replay()
-    assert difference(out.double(), oracle(q, k, v, nodes, scale)) < 2e-2
+    assert difference(out.double(), oracle(q, k, v, nodes, scoring)) < 2e-2

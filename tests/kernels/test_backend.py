@@ -136,6 +136,10 @@ def move_last_step_first(cache, nodes, path, count):
         TORCH.move_kv(cache, nodes, only, count)
 
 
+def attention_with_a_larger_scale(q, k, v, nodes, scoring, out):
+    return TORCH.tree_attention(q, k, v, nodes, scoring._replace(scale=scoring.scale * 1.03), out)
+
+
 def draw_with_low_logprobs(*given):
     tokens, logprobs = TORCH.draw_tokens(*given)
     return tokens, logprobs - 0.2
@@ -144,7 +148,7 @@ def draw_with_low_logprobs(*given):
 SUBTLE_FAULTS = {
     "one lost slot": ("tree_attention", blind_to(slice(128, 129))),
     "nothing past 512": ("tree_attention", blind_to(slice(512, None))),
-    "scale": ("tree_attention", lambda *given: TORCH.tree_attention(*given[:4], given[4] * 1.03, *given[5:])),
+    "scale": ("tree_attention", attention_with_a_larger_scale),
     "a rounded state": ("commit_states", commit_then(torch.Tensor.bfloat16)),
     "a leaking state": ("commit_states", commit_then(lambda state: state * 0.975)),
     "order of moves": ("move_kv", move_last_step_first),

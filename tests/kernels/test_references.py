@@ -80,30 +80,32 @@ def recurrence(x, state, rows):
 
 @pytest.mark.parametrize(("page_size", "window"), [(7, 0), (0, 0), (7, 8), (0, 8)])
 def test_attention(page_size, window):
-    q, k_cache, v_cache, nodes, scale, *_ = args = case("tree_attention", page_size=page_size, window=window)
+    q, k_cache, v_cache, nodes, scoring, _ = args = case("tree_attention", page_size=page_size, window=window)
     out = TORCH.tree_attention(*args)
     for request, path in paths(nodes.parent):
         context = int(nodes.context[request])
         slots = [*range(context), *(context + node for node in path)][-window:]
         k, v = (torch.stack([cached(c, nodes, request, s) for s in slots]) for c in (k_cache, v_cache))
         k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
-        weights = ((k * q[request, path[-1]]).sum(-1, keepdim=True) * scale).softmax(0)
+        weights = ((k * q[request, path[-1]]).sum(-1, keepdim=True) * scoring.scale).softmax(0)
         close(out[request, path[-1]], (weights * v).sum(0))
 
 
 @pytest.mark.parametrize("page_size", [7, 0])
 def test_rotate_and_store(page_size):
-    q, k, v, norms, cos, sin, k_cache, v_cache, nodes = args = case("rotate_and_store", page_size=page_size)
+    q, k, v, norms, (cos, sin), (k_cache, v_cache), nodes = args = case(
+        "rotate_and_store", page_size=page_size
+    )
 
     def turned(x):
         z = torch.complex(x[..., :4], x[..., 4:8]) * torch.complex(cos, sin)[:, :, None]
         return torch.cat([z.real, z.imag, x[..., 8:]], -1)
 
-    k_expected, v_expected, k = k_cache.clone(), v_cache.clone(), turned(rms(k, *norms[1:]))
+    k_expected, v_expected, k = k_cache.clone(), v_cache.clone(), turned(rms(k, norms.k, norms.eps))
     for request, (*_, node) in paths(nodes.parent):
         cached(k_expected, nodes, request, nodes.context[request] + node).copy_(k[request, node])
         cached(v_expected, nodes, request, nodes.context[request] + node).copy_(v[request, node])
-    close(TORCH.rotate_and_store(*args), turned(rms(q, norms[0], norms[2])))
+    close(TORCH.rotate_and_store(*args), turned(rms(q, norms.q, norms.eps)))
     close(k_cache, k_expected)
     close(v_cache, v_expected)
 
@@ -124,7 +126,7 @@ def test_norms_and_gates():
 
 @dense_and_ragged
 def test_conv(served):
-    x, a, b, weights, tail, slots, nodes, out = args = case("tree_conv", served=served)
+    (x, a, b), weights, tail, slots, nodes, out = args = case("tree_conv", served=served)
     TORCH.tree_conv(*args)
     for request, rows in rowed_paths(nodes):
         line = torch.cat([tail[slots[request]], x[rows].T], 1)

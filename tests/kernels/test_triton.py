@@ -98,9 +98,9 @@ def test_attention_window(window, page_size):
 
 
 def test_attention_ignores_pages_before_the_window():
-    def free_first_page(q, k, v, nodes, scale, *_):
+    def free_first_page(q, k, v, nodes, scoring, _):
         k[nodes.table[0, 0]] = v[nodes.table[0, 0]] = torch.nan
-        return q, k, v, nodes, scale
+        return q, k, v, nodes, scoring
 
     shape = replace(TINY, size=5, contexts=(40,), window=17)
     assert edited_error("tree_attention", shape, free_first_page) < 1e-5
@@ -114,8 +114,8 @@ def test_attention_head_sizes(dim):
 def test_attention_with_a_loose_bound_on_the_context():
     """Most splits are then empty for the short request, and over 16 hold keys for the long one."""
 
-    def loosen(q, k, v, nodes, scale, *_):
-        return q, k, v, replace(nodes, max_context=2000), scale
+    def loosen(q, k, v, nodes, scoring, _):
+        return q, k, v, replace(nodes, max_context=2000), scoring
 
     assert edited_error("tree_attention", replace(TINY, size=3, contexts=(1200, 9)), loosen) < 1e-5
 
@@ -123,8 +123,8 @@ def test_attention_with_a_loose_bound_on_the_context():
 def test_attention_lets_nodes_see_later_nodes():
     """As a block drafter's do."""
 
-    def open_up(q, k, v, nodes, scale, *_):
-        return q, k, v, replace(nodes, visible=torch.ones_like(nodes.visible)), scale
+    def open_up(q, k, v, nodes, scoring, _):
+        return q, k, v, replace(nodes, visible=torch.ones_like(nodes.visible)), scoring
 
     assert edited_error("tree_attention", replace(TINY, size=70), open_up) < 1e-5
 

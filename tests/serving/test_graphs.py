@@ -73,8 +73,8 @@ def layer_calls(monkeypatch):
     from ddtree.serving.verifying import deltanet
 
     calls = []
-    verify = deltanet.verify_deltanet
-    monkeypatch.setattr(deltanet, "verify_deltanet", lambda *a, **k: calls.append(1) or verify(*a, **k))
+    verify = deltanet.DeltaCore.verify
+    monkeypatch.setattr(deltanet.DeltaCore, "verify", lambda *a, **k: calls.append(1) or verify(*a, **k))
     return calls
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
+from ddtree.kernels.attention.attention_ref import Scoring
 from ddtree.kernels.backend import Kernels
 from ddtree.kernels.nodes import Nodes
 
@@ -63,18 +64,14 @@ class TreeAttention:
     def _attend(self, query: Tensor, kv_cache: Tensor, nodes: Nodes, output: Tensor) -> None:
         layer = self.layer
         k_cache, v_cache = kv_cache.view(self.fp8_dtype or kv_cache.dtype).chunk(2, -1)
-        self.kernels.tree_attention(
-            query,
-            k_cache,
-            v_cache,
-            nodes,
+        scoring = Scoring(
             scale=layer.impl.scale,
             softcap=layer.impl.logits_soft_cap or 0.0,
             sinks=layer.impl.sinks,
             kv_scales=(layer._k_scale, layer._v_scale) if self.fp8_dtype else None,
             q_scale=layer._q_scale if self.quantise_query else None,
-            out=output,
         )
+        self.kernels.tree_attention(query, k_cache, v_cache, nodes, scoring, output)
 
     def _for_backend(self, query: Tensor) -> Tensor:
         if self.quantise_query is None:

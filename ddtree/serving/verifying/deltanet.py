@@ -20,7 +20,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from ddtree.kernels.backend import Kernels
 from ddtree.kernels.deltanet.replay import DeltaWeights, Replay
-from ddtree.target.deltanet import verify_deltanet
+from ddtree.target.deltanet import DeltaCore
 
 from ..seam import wrap
 from .step import current_step
@@ -75,19 +75,10 @@ class TreeDeltaNet(QwenGatedDeltaNetAttention):
         if step is None:
             super()._forward_core(mixed_qkv, b, a, core_attn_out)
             return
-        verify_deltanet(
-            self.kernels,
-            self.delta_weights(),
-            raw=mixed_qkv[step.trees],
-            a=a[step.trees],
-            b=b[step.trees],
-            tail=self.tail,
-            state=self.state,
-            slots=self.slots[: len(step.nodes.context)],
-            nodes=step.nodes,
-            replay=self.replay,
-            out=core_attn_out[step.trees],
-        )
+        trees = step.trees
+        slots = self.slots[: len(step.nodes.context)]
+        core = DeltaCore(self.kernels, self.delta_weights(), self.tail, self.state, slots)
+        core.verify((mixed_qkv[trees], a[trees], b[trees]), step.nodes, self.replay, core_attn_out[trees])
         if step[self.prefix] is not None:
             rest = step.rest
             super()._forward_core(mixed_qkv[rest], b[rest], a[rest], core_attn_out[rest])

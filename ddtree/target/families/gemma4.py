@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ddtree.kernels.experts.experts_ref import Activation, ExpertWeights
 
+from ...kernels.attention.store_ref import HeadNorms
 from ...kernels.backend import Kernels
 from ..attention import Attention
 from ..family import Decoder, Family
@@ -75,8 +76,7 @@ def describe(decoder: Any, config: Any, kernels: Kernels) -> Decoder:
             kernels,
             ropes[kind],
             window=module.sliding_window or 0,
-            norms=(module.q_norm.weight, k_norm.weight, config.rms_norm_eps),
-            v_norm=True,
+            norms=HeadNorms(module.q_norm.weight, k_norm.weight, config.rms_norm_eps, of_v=True),
             softcap=getattr(config, "attn_logit_softcapping", None) or 0.0,  # only vLLM reads this key
             source=source,
         )

@@ -17,11 +17,8 @@ from ..step import Rope
 
 def describe(decoder: Any, config: Any, kernels: Kernels) -> Decoder:
     rope = Rope.of(decoder.rotary_emb)
-
-    def attention(module: Any) -> Attention:
-        return Attention.of(module, kernels, rope, window=module.sliding_window or 0, sinks=module.sinks)
-
-    mixers = [attention(layer.self_attn) for layer in decoder.layers]
+    modules = [layer.self_attn for layer in decoder.layers]
+    mixers = [Attention.of(module, kernels, rope, window=module.sliding_window or 0) for module in modules]
     return llama_layout(decoder, config, kernels, mixers, mlp=_experts)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...kernels.attention.store_ref import HeadNorms
 from ...kernels.backend import Kernels
 from ..attention import Attention
 from ..family import Decoder, Family, llama_layout
@@ -12,7 +13,7 @@ def describe(decoder: Any, config: Any, kernels: Kernels) -> Decoder:
     rope = Rope.of(decoder.rotary_emb)
 
     def attention(module: Any) -> Attention:
-        norms = (module.q_norm.weight, module.k_norm.weight, config.rms_norm_eps)
+        norms = HeadNorms(module.q_norm.weight, module.k_norm.weight, config.rms_norm_eps)
         return Attention.of(module, kernels, rope, window=module.sliding_window or 0, norms=norms)
 
     return llama_layout(decoder, config, kernels, [attention(layer.self_attn) for layer in decoder.layers])

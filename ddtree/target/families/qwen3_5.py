@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...kernels.attention.store_ref import HeadNorms
 from ...kernels.backend import Kernels
 from ..attention import Attention
 from ..family import Decoder, Family, llama_layout
@@ -32,7 +33,7 @@ def describe(
         if hasattr(layer, "linear_attn"):
             return DeltaNet.of(layer.linear_attn, kernels, inputs(layer.linear_attn, kernels))
         module = layer.self_attn
-        norms = (_zero_centred(module.q_norm), _zero_centred(module.k_norm), config.rms_norm_eps)
+        norms = HeadNorms(_zero_centred(module.q_norm), _zero_centred(module.k_norm), config.rms_norm_eps)
         return Attention.of(module, kernels, rope, norms=norms, gated=True)
 
     mixers = [mixer(layer) for layer in decoder.layers]

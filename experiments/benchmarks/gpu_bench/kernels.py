@@ -53,11 +53,11 @@ def attention(bench: BenchSection, device: torch.device, dtype: torch.dtype) -> 
 
 def _causal(shape: Shape, device: torch.device, dtype: torch.dtype) -> Callable[[], Any]:
     """torch's attention for a chain of as many rows, on a cache without pages."""
-    q, k, v, nodes, scale, *_ = arguments("tree_attention", shape, device, dtype)
+    q, k, v, nodes, scoring, _ = arguments("tree_attention", shape, device, dtype)
     span = nodes.max_context + shape.size
     q, k, v = (tensor.contiguous() for tensor in (q.transpose(1, 2), k[:, :, :span], v[:, :, :span]))
     mask = causal_lower_right(shape.size, span)
-    return partial(F.scaled_dot_product_attention, q, k, v, mask, scale=scale, enable_gqa=True)
+    return partial(F.scaled_dot_product_attention, q, k, v, mask, scale=scoring.scale, enable_gqa=True)
 
 
 def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> Contenders:
@@ -69,7 +69,7 @@ def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> 
     with_flash = flash.find(device)
     if with_flash is None or with_flash.version != 3:
         return contenders
-    q, k, v, nodes, scale, *_ = given
+    q, k, v, nodes, scoring, _ = given
     contenders["tree with flash 3"] = partial(with_flash, *given)
     contenders["flash 3"] = partial(
         with_flash.varlen,
@@ -81,7 +81,7 @@ def _paged_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> 
         max_seqlen_k=nodes.max_context + shape.size,
         seqused_k=nodes.context + shape.size,
         block_table=nodes.table,
-        softmax_scale=scale,
+        softmax_scale=scoring.scale,
         causal=True,
         fa_version=3,
     )

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from ddtree.kernels.attention.rotary_ref import rotate
+from ddtree.kernels.attention.store_ref import rotate
 from tests.interpreter import speed_up
 
 from . import graphs

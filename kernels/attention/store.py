@@ -1,14 +1,18 @@
 # mypy: allow-untyped-defs
-"""Head norms, rotary embedding and the KV write in one Triton launch."""
+"""The two writes to the KV cache in Triton, each in one launch."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..addressing import at, bundle, locate, page_size, paging, views
+from ..addressing import at, at_layer, bundle, locate, page_size, paging, views
 from ..launch import blocks, launch, padded
+from ..layered import Layered, addresses
 from ..nodes import Nodes
-from ..pointwise.gate import TILE, load_rows
+from ..pointwise.rows import TILE, load_rows
+from .store_ref import Angles, HeadNorms
+
+STEPS = tl.constexpr(16)  # of a path that move at once
 
 
 @triton.jit
@@ -60,16 +64,7 @@ def _rotate(x, out_ptr, eps, angles, context_ptr, batch, size, q_programs, table
 
 
 def rotate_and_store(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    norms: tuple[Tensor, Tensor, float] | None,
-    cos: Tensor,
-    sin: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    nodes: Nodes,
-    v_norm: bool = False,
+    q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None, angles: Angles, cache: Tensor, nodes: Nodes
 ) -> Tensor:
     """Normalise and rotate q and k, write k and v to the nodes' slots, and return q, as the reference does.
 
@@ -80,17 +75,17 @@ def rotate_and_store(
     rows = max(1, TILE // padded(dim))
     q_programs = blocks(batch * size * heads, rows)
     out = q.new_empty(q.shape)
-    cos, sin = (angle.expand(batch, size, -1).contiguous() for angle in (cos, sin))
+    cos, sin = (angle.expand(batch, size, -1).contiguous() for angle in angles)
     launch(
         _rotate,
         (q_programs + blocks(batch * size * kv_heads, rows),),
         x=bundle(
-            **views(k=k, v=v, q=q if heads else None, k_cache=k_cache, v_cache=v_cache),
-            q_weight=norms[0].contiguous() if norms else None,
-            k_weight=norms[1].contiguous() if norms else None,
+            **views(k=k, v=v, q=q if heads else None, k_cache=cache[0], v_cache=cache[1]),
+            q_weight=norms.q.contiguous() if norms else None,
+            k_weight=norms.k.contiguous() if norms else None,
         ),
         out_ptr=out if heads else None,
-        eps=norms[2] if norms else 0.0,
+        eps=norms.eps if norms else 0.0,
         angles=bundle(cos=cos, sin=sin),
         context_ptr=nodes.context.contiguous(),
         batch=batch,
@@ -98,8 +93,8 @@ def rotate_and_store(
         q_programs=q_programs,
         **paging(nodes),
         form=bundle(
-            PAGE=page_size(k_cache, nodes),
-            NORM_V=v_norm and norms is not None,
+            PAGE=page_size(cache[0], nodes),
+            NORM_V=norms is not None and norms.of_v,
             HEADS=heads,
             KV_HEADS=kv_heads,
             DIM=dim,
@@ -109,3 +104,42 @@ def rotate_and_store(
         ),
     )
     return out
+
+
+@triton.jit(do_not_specialize=["context_ptr", "count_ptr", "longest", "table_ptr", "table_stride"])
+def _move(cache, context_ptr, path_ptr, count_ptr, longest, table_ptr, table_stride, form):
+    layer = tl.program_id(0) // form.HEADS
+    head = tl.program_id(0) % form.HEADS
+    request = tl.program_id(2).to(tl.int64)
+    column = (tl.program_id(1) * form.COLUMNS + tl.arange(0, form.COLUMNS))[None, :]
+    root = tl.load(context_ptr + request).to(tl.int32)
+    taken = tl.load(count_ptr + request).to(tl.int32)
+    # path[j] >= j, so a block of steps never overwrites the source of a later block.
+    for start in range(0, taken, STEPS):
+        step = (start + tl.arange(0, STEPS))[:, None]
+        source = tl.load(path_ptr + request * longest + step, step < taken, 0).to(tl.int32)
+        moves = (step < taken) & (source != step)
+        page, offset = locate(table_ptr, table_stride, request, root + source, moves, form.PAGE)
+        rows = tl.load(at_layer(cache, layer, (page, head, offset, column)), moves & (column < form.DIM))
+        tl.debug_barrier()  # one warp's destination may be another's source
+        page, offset = locate(table_ptr, table_stride, request, root + step, moves, form.PAGE)
+        tl.store(at_layer(cache, layer, (page, head, offset, column)), rows, moves & (column < form.DIM))
+
+
+def move_kv(cache: Layered, nodes: Nodes, path: Tensor, count: Tensor) -> None:
+    """The reference's move, in place, for paths that rise over their first count[b] entries."""
+    layers = addresses(cache)
+    _, heads, _, dim = layers.first.ptr.shape
+    columns = min(padded(dim), 128)
+    launch(
+        _move,
+        (len(cache) * heads, blocks(dim, columns), len(path)),
+        cache=layers,
+        context_ptr=nodes.context.contiguous(),
+        path_ptr=path.contiguous(),
+        count_ptr=count.contiguous(),
+        longest=path.shape[1],
+        **paging(nodes),
+        form=bundle(PAGE=page_size(layers.first.ptr, nodes), HEADS=heads, DIM=dim, COLUMNS=columns),
+        num_stages=1,
+    )
