@@ -53,20 +53,15 @@ def _no_garbage_collection() -> Iterator[None]:
 def _syncs(step: Callable[[], object]) -> bool:
     """Found by a trial, because a capture that fails can leave the device unusable."""
     previous = torch.cuda.get_sync_debug_mode()
-    _set_sync_debug_mode("error")
-    try:
-        step()
-    except RuntimeError as error:
-        if "synchroniz" not in str(error):
-            raise
-        return True
-    finally:
-        _set_sync_debug_mode(previous)
-    return False
-
-
-def _set_sync_debug_mode(mode: int | str) -> None:
-    """torch warns that the mode is a prototype, which a user can do nothing about."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode(mode)
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")  # No user can help it.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step()
+        except RuntimeError as error:
+            if "synchroniz" not in str(error):
+                raise
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(previous)
+    return False

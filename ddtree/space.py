@@ -1,7 +1,6 @@
 """How much memory and disk something takes, and how much there is."""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -9,18 +8,6 @@ import torch
 from torch import nn
 
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """A model's bytes. Activations and prompts come on top, so this is a lower bound."""
-
-    weights: int = 0
-    per_token: int = 0
-    per_request: int = 0
-
-    def caches(self, requests: int, tokens: int) -> int:
-        return requests * (self.per_request + tokens * self.per_token)
 
 
 def weight_bytes(dtype: torch.dtype, *modules: nn.Module) -> int:

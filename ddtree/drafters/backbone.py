@@ -55,6 +55,7 @@ class DraftAttention(nn.Module):
     def __init__(self, config: DraftConfig, index: int) -> None:
         super().__init__()
         self.head_dim = config.head_dim
+        self.scaling = config.head_dim**-0.5
         self.window = config.windows[index]
         self.causal = config.causal[index]
         self.q_proj = nn.Linear(config.hidden_size, config.heads * config.head_dim, config.attention_bias)
@@ -77,7 +78,7 @@ class DraftAttention(nn.Module):
     def forward(self, x: Tensor, context: LayerContext, anchors: Tensor, angles: Angles) -> Tensor:
         """x is [A, rows, hidden]: a block at each of `anchors` [A], which sees the context before it."""
         q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
-        q = rotate(self.q_norm(q), *angles) * self.head_dim**-0.5
+        q = rotate(self.q_norm(q), *angles) * self.scaling
         k, v = self.keys_and_values(x, angles)
         scores_per_anchor = q.shape[1] * q.shape[2] * (len(context.k) + q.shape[1])
         together = max(1, (CPU_SCORES if x.is_cpu else GPU_SCORES) // scores_per_anchor)

@@ -6,13 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ddtree.kernels.sampling.top_ref import scaled_logits
-
 from ..kernels.backend import Kernels
 from ..kernels.nodes import Nodes
 from ..target import Cache
 from ..target.pages import Pages
 from ..target.projection import Projection
+from ..target.step import Pass
 from ..tree import History, Lattice
 from .backbone import Backbone
 from .fused import FusedBackbone
@@ -33,6 +32,7 @@ class BlockDrafter:
         """The embedding and the lm_head count as plain matrices. The config says how to scale them."""
         self.config = backbone.config
         self.backbone = backbone
+        self.kernels = kernels
         self.fused = FusedBackbone(backbone, kernels)
         self.embed = embed
         self.lm_head = lm_head.product if isinstance(lm_head, Projection) else lm_head
@@ -78,30 +78,18 @@ class BlockDrafter:
             return F.embedding(tokens, self.embed.weight)
         return self.embed(tokens)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[..., V'] float32, before any correction for the parent."""
-        return scaled_logits(self._raw_logits(hidden), self.config.output_multiplier, self.config.softcap)
-
     def lattice(self, block: Tensor, anchor: Tensor, width: int) -> Lattice:
         """Candidates from all rows of the backbone's output [B, rows, hidden], after the anchors [B]."""
         hidden = self.backbone.by_depth(block)
-        return self.draft_heads(hidden, self._raw_logits(hidden), anchor, width, block[:, 0])
-
-    def hidden_at(self, tokens: Tensor, taps: Tensor, anchors: Tensor, block_size: int) -> Tensor:
-        """The backbone's output [A, depth, hidden] at positions `anchors` [A] of one text, tokens [S]."""
-        return self.backbone.by_depth(self._block_at(tokens, taps, anchors, block_size))
+        # The target's lm_head may have rows of padding that the drafter doesn't count.
+        logits = self.lm_head(hidden)[..., : self.config.lm_head_rows]
+        return self.draft_heads(hidden, logits, anchor, width, block[:, 0])
 
     def lattices_at(
         self, tokens: Tensor, taps: Tensor, anchors: Tensor, block_size: int, width: int
     ) -> Lattice:
-        return self.lattice(self._block_at(tokens, taps, anchors, block_size), tokens[anchors], width)
-
-    def _block_at(self, tokens: Tensor, taps: Tensor, anchors: Tensor, block_size: int) -> Tensor:
-        return self.backbone.at_anchors(self.blocks(tokens[anchors], block_size), taps, anchors)
-
-    def _raw_logits(self, hidden: Tensor) -> Tensor:
-        """The target's lm_head may have rows of padding that the drafter doesn't count."""
-        return self.lm_head(hidden)[..., : self.config.lm_head_rows]
+        block = self.backbone.at_anchors(self.blocks(tokens[anchors], block_size), taps, anchors)
+        return self.lattice(block, tokens[anchors], width)
 
 
 class BlockState:
@@ -124,23 +112,17 @@ class BlockState:
     def prefill(self, slot: int, start: int, tokens: Tensor, taps: Tensor) -> None:
         cache = self.cache.slot(slot)
         chain = Nodes.chain(tokens.new_full((1,), start), tokens.shape[1], start, cache.table)
-        self.drafter.fused.store_context(taps, cache.kv[0], chain)
+        self.drafter.fused.store_context(taps, Pass(self.drafter.kernels, cache, chain))
 
     def commit(self, history: History, tokens: Tensor, taps: Tensor, count: Tensor) -> None:
         # Rows past `count` land beyond the context, and are overwritten before they are seen.
         chain = Nodes.chain(history.position, tokens.shape[1], history.max_position, self.cache.table)
-        self.drafter.fused.store_context(taps, self.cache.kv[0], chain)
-
-    def hidden(self, history: History) -> Tensor:
-        """The backbone's output [B, depth, hidden] at each anchor."""
-        return self.drafter.backbone.by_depth(self._block(history, history.anchor))
+        self.drafter.fused.store_context(taps, Pass(self.drafter.kernels, self.cache, chain))
 
     def draft(self, history: History, width: int) -> Lattice:
+        drafter = self.drafter
         anchor = history.anchor
-        return self.drafter.lattice(self._block(history, anchor), anchor, width)
-
-    def _block(self, history: History, anchor: Tensor) -> Tensor:
-        block = Nodes(
+        nodes = Nodes(
             parent=self.parent,
             depth=self.depth,
             visible=self.all_visible,
@@ -148,4 +130,7 @@ class BlockState:
             max_context=history.max_position,
             table=self.cache.table,
         )
-        return self.drafter.fused(self.drafter.blocks(anchor, self.block_size), self.cache.kv[0], block)
+        block = drafter.fused(
+            drafter.blocks(anchor, self.block_size), Pass(drafter.kernels, self.cache, nodes)
+        )
+        return drafter.lattice(block, anchor, width)

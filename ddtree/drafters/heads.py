@@ -8,10 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ddtree.kernels.sampling.top_ref import scaled_logits
-
 from ..errors import DDTreeError
 from ..kernels.backend import TORCH, Kernels
+from ..kernels.sampling.top_ref import scaled_logits
 from ..tree import Lattice
 from .config import DraftConfig
 

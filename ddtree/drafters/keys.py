@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ..errors import DDTreeError, true_or_false
+from ..errors import DDTreeError, true_or_false, whole_number
 
 T = TypeVar("T")
 
@@ -104,9 +104,7 @@ class Keys:
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.require(key) if default is None else self.get(key, default)
-        if type(value) is not int or value < least:
-            raise DDTreeError(f"the drafter's `{key}` must be a whole number from {least} up, not {value!r}")
-        return value
+        return whole_number(f"the drafter's `{key}`", value, least)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.require(key) if default is None else self.get(key, default)

@@ -1,12 +1,11 @@
-"""AcceptCurve: draw the target's token at the root, and follow the tree for as long as it holds the draw."""
+"""Accepting: draw the target's token at the root, and follow the tree for as long as it holds the draw."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ddtree.kernels.sampling.draw_ref import draw_at
-
+from ..kernels.sampling.draw_ref import draw_at
 from ..sampling import ALL_LOGPROBS
 from ..target import Target, Verified
 from ..target.sampler import Sampler
@@ -51,9 +50,7 @@ def accept_lazily(target: Target, verified: Verified, tree: Tree, sampler: Sampl
 
     current: list[int | None] = [0] * len(children)  # None once a request has left its tree
     lengths = [0] * len(children)
-    visits: list[
-        tuple[Tensor, ...]
-    ] = []  # each step's nodes, logits, draws and log-probabilities [B, 1, ...]
+    visits: list[tuple[Tensor, ...]] = []  # each step's nodes, logits, draws and logprobs [B, 1, ...]
     while any(node is not None for node in current):
         visited = torch.tensor([[node or 0] for node in current])
         if all_logits is None:

@@ -14,7 +14,7 @@ from ..drafters.load import NGRAM, check_fit, check_vocabulary
 from ..errors import DDTreeError, Misfit
 from ..hub import CONFIG_FILES, WEIGHTS_INDEX, locate, read_json
 from ..kernels.backend import TORCH
-from ..space import Footprint, disk_shortage, file_bytes, memory, size_text, weight_bytes
+from ..space import disk_shortage, file_bytes, memory, size_text, weight_bytes
 from ..target import Target
 from ..target.config import check_architecture, max_length, read_config, text_config
 from ..target.load import resolve_device, resolve_dtype
@@ -48,15 +48,14 @@ def check_pair(
     check_architecture(str(target), raw)
     config = text_config(folder)
     in_fp8 = stays_fp8(raw, device)
-    footprints = [model_footprint(config, dtype, in_fp8)]
-    if drafter not in (None, NGRAM):
-        footprints.append(_drafter_footprint(str(drafter), folder, config, device, dtype))
-
     # The cache grows with the output, so only its first reservation is certain to be needed.
     limit = min(tokens, max_length(config.to_dict()))
     reserved = Extent(prompt=0, limit=limit, current=0).reservation(device)
-    weights = sum(footprint.weights for footprint in footprints)
-    caches = sum(footprint.caches(requests, reserved) for footprint in footprints)
+    footprints = [model_footprint(config, dtype, reserved, in_fp8)]
+    if drafter not in (None, NGRAM):
+        footprints.append(_drafter_footprint(str(drafter), folder, config, device, dtype, reserved))
+    weights, per_request = map(sum, zip(*footprints, strict=True))
+    caches = requests * per_request
     available = memory(device)
     line = (
         f"weights {size_text(weights)} and caches {size_text(caches)}, of {size_text(available)} on {device}"
@@ -88,7 +87,7 @@ def check_for_vllm(target: str, drafter: str, gpus: int | None) -> str:
     config = SimpleNamespace(**raw.get("text_config") or raw)
     if missing := {"num_hidden_layers", "hidden_size", "vocab_size"} - vars(config).keys():
         raise DDTreeError(f"the config.json of {target} has no {min(missing)}")
-    drafter_bytes = _drafter_footprint(drafter, folder, config, torch.device("cpu"), torch.bfloat16).weights
+    drafter_bytes, _ = _drafter_footprint(drafter, folder, config, torch.device("cpu"), torch.bfloat16, 0)
     _check_disk(folder)
 
     target_bytes = _stored_bytes(folder)
@@ -117,8 +116,8 @@ def _stored_bytes(folder: Path) -> int:
     return int(stated) or file_bytes(folder, "*.safetensors")
 
 
-def model_footprint(config: Any, dtype: torch.dtype, fp8: bool = False) -> Footprint:
-    """Of a language model with this text config."""
+def model_footprint(config: Any, dtype: torch.dtype, tokens: int, fp8: bool) -> tuple[int, int]:
+    """The bytes of a language model with this text config, and of its cache for a request of `tokens`."""
     from transformers import AutoModelForCausalLM  # slow to import
 
     with torch.device("meta"):
@@ -128,13 +127,13 @@ def model_footprint(config: Any, dtype: torch.dtype, fp8: bool = False) -> Footp
         for name, p in model.named_parameters()
     )
     target = Target(model, TORCH)  # It takes the model's weights, so they are counted first.
-    return Footprint(weights, target.bytes_per_token, target.bytes_per_request)
+    return weights, target.new_cache(1, tokens).nbytes
 
 
 def _drafter_footprint(
-    name: str, target_folder: Path, target: Any, device: torch.device, dtype: torch.dtype
-) -> Footprint:
-    """Also refuses a drafter that is not for the target, whose text config is `target`."""
+    name: str, target_folder: Path, target: Any, device: torch.device, dtype: torch.dtype, tokens: int
+) -> tuple[int, int]:
+    """The same for any drafter. It refuses one that is not for the target, whose text config is `target`."""
     folder = locate(name, CONFIG_FILES)
     raw = read_config(name, folder)
     refuse_other_families(raw)
@@ -143,13 +142,13 @@ def _drafter_footprint(
         model = text_config(folder)
         check_vocabulary(model.vocab_size, target.vocab_size)
         _check_tokenizers(folder, target_folder)
-        return model_footprint(model, dtype, stays_fp8(raw, device))
+        return model_footprint(model, dtype, tokens, stays_fp8(raw, device))
     config = parse_config(raw, {}, target.num_hidden_layers)
     check_fit(config, target.hidden_size, target.vocab_size, target.num_hidden_layers)
     with torch.device("meta"):
         weights = weight_bytes(dtype, Backbone(config), DraftHeads(config))
     per_token = len(config.windows) * 2 * config.kv_heads * config.head_dim
-    return Footprint(weights, per_token * dtype.itemsize)
+    return weights, tokens * per_token * dtype.itemsize
 
 
 def _check_tokenizers(*folders: Path) -> None:

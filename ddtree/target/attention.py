@@ -21,6 +21,7 @@ class Attention:
     scoring: Scoring
     rope: Rope
     window: int = 0
+    as_chain: bool = False  # Each node sees those before it, whatever the pass says.
     norms: HeadNorms | None = None
     gated: bool = False  # each head's query is followed by a gate for its output
     source: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
@@ -45,7 +46,7 @@ class Attention:
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         """x and the result: [B, N, hidden]."""
         kernels = step.kernels
-        nodes = step.within(self.window)
+        nodes = step.within(self.window, self.as_chain)
         angles = step.angles(self.rope)
         stack, layer = (self.source or self).cache_index
         cache = step.cache.kv[stack][layer]

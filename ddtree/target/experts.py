@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddtree.kernels.experts.experts_ref import ExpertWeights
-
 from ..kernels.backend import Kernels
+from ..kernels.experts.experts_ref import ExpertWeights
 from .layers import MLP, FeedForward
 from .projection import Projection
 from .step import Pass

@@ -1,6 +1,5 @@
 """One forward pass for every family: verify a tree, then commit a path."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddtree.kernels.deltanet.replay import Replay
-
 from ..kernels.backend import Kernels
+from ..kernels.deltanet.replay import Replay
 from ..kernels.nodes import Nodes
 from ..tree import Tree
 from .attention import Attention
@@ -63,16 +61,6 @@ class Target:
         for index, deltanet in enumerate(self.deltanets):
             deltanet.index = index
 
-    @property
-    def bytes_per_token(self) -> int:
-        """Of keys and values."""
-        return sum(2 * math.prod(shape) for shape in self.kv_shapes) * self.dtype.itemsize
-
-    @property
-    def bytes_per_request(self) -> int:
-        """Of recurrent state."""
-        return 4 * math.prod(self._recurrent_shapes()[1])
-
     def new_cache(self, batch: int, capacity: int) -> Cache:
         """`capacity` counts the context and the nodes of the largest tree after it."""
         return self.new_paged_cache(Pages.dense(batch, capacity, self.device))
@@ -90,9 +78,7 @@ class Target:
         visible = self.kernels.ancestor_mask(tree.parent, tree.max_depth)
         nodes = Nodes(tree.parent, tree.depth, visible, context, max_context, cache.table)
         replay = self._new_replay(tree.tokens.numel()) if self.deltanets else None
-        return self._forward(
-            Pass(self.kernels, cache, nodes, tree.tokens, self.embed(tree.tokens), replay), taps
-        )
+        return self._forward(tree.tokens, cache, nodes, taps, replay)
 
     def commit(self, verified: Verified, path: Tensor, count: Tensor, in_place: bool = False) -> None:
         """Keep the first count[b] nodes of path [B, P]. `in_place` promises that path[b, j] is j."""
@@ -108,7 +94,7 @@ class Target:
     def prefill(self, tokens: Tensor, cache: Cache, start: int, taps: tuple[int, ...] = ()) -> Verified:
         """Consume one chunk of text [B, n] from position `start`. It needs no commit."""
         chain = Nodes.chain(torch.full_like(tokens[:, 0], start), tokens.shape[1], start, cache.table)
-        return self._forward(Pass(self.kernels, cache, chain, tokens, self.embed(tokens)), taps)
+        return self._forward(tokens, cache, chain, taps)
 
     def read(
         self,
@@ -130,8 +116,11 @@ class Target:
             tapped.append(verified.taps[0])
         return torch.cat(hidden), torch.cat(tapped)
 
-    def _forward(self, step: Pass, taps: tuple[int, ...]) -> Verified:
-        x = step.embedded
+    def _forward(
+        self, tokens: Tensor, cache: Cache, nodes: Nodes, taps: tuple[int, ...], replay: Replay | None = None
+    ) -> Verified:
+        x = self.embed(tokens)
+        step = Pass(self.kernels, cache, nodes, (tokens, x), replay)
         update = None  # the last branch's output, which the next norm's launch adds to x
         tapped = {}
         for index, layer in enumerate(self.layers):

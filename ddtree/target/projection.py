@@ -43,6 +43,12 @@ class Projection:
         """Each layer's output, as views."""
         return self.product(x).split_with_sizes(self.sizes, -1)
 
+    def without_first(self) -> "Projection":
+        """The other layers' outputs alone, from a view of the same weights."""
+        rows = slice(self.sizes[0], None)
+        bias = None if self.bias is None else self.bias[rows]
+        return Projection.of(self.matrix[rows], self.kernels, bias, self.sizes[1:])
+
     def reordered(self, parts: Sequence[Tensor]) -> "Projection":
         """A projection with an output for each of `parts`, which lists this one's columns that it takes."""
         order = torch.cat(list(parts))

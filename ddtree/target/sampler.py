@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ddtree.kernels.sampling.draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
-
+from ..kernels.sampling.draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
 from ..sampling import SamplingParams, Stages
 
 

@@ -38,12 +38,11 @@ class Pass:
     kernels: Kernels
     cache: Cache
     nodes: Nodes
-    tokens: Tensor  # [B, N]
-    embedded: Tensor  # [B, N, hidden]
+    inputs: tuple[Tensor, Tensor] | None = None  # in a target: tokens [B, N] and embeddings [B, N, hidden]
     # Where DeltaNet layers save what the commit needs. A prefill has none, and they commit as they go.
     replay: Replay | None = None
     _angles: dict[Rope, Angles] = field(default_factory=dict)
-    _windowed: dict[int, Nodes] = field(default_factory=dict)
+    _seen: dict[tuple[int, bool], Nodes] = field(default_factory=dict)
 
     @property
     def slots(self) -> Tensor:
@@ -56,8 +55,11 @@ class Pass:
             self._angles[rope] = rope.angles(self.nodes.context[:, None] + self.nodes.depth)
         return self._angles[rope]
 
-    def within(self, window: int) -> Nodes:
-        """The nodes as a layer with this window sees them; 0 is no window."""
-        if window not in self._windowed:
-            self._windowed[window] = replace(self.nodes, window=window) if window else self.nodes
-        return self._windowed[window]
+    def within(self, window: int, as_chain: bool) -> Nodes:
+        """The nodes as a layer with these settings sees them; a window of 0 is none."""
+        if not (window or as_chain):
+            return self.nodes
+        if (window, as_chain) not in self._seen:
+            visible = None if as_chain else self.nodes.visible
+            self._seen[window, as_chain] = replace(self.nodes, visible=visible, window=window)
+        return self._seen[window, as_chain]

@@ -5,6 +5,7 @@ import torch
 from ddtree.drafters.backbone import Backbone
 from ddtree.drafters.config import parse_config
 from ddtree.drafters.heads import DraftHeads
+from ddtree.kernels.sampling.top_ref import scaled_logits
 from ddtree.tree import History
 from tests.tiny import HIDDEN, LAYERS, VOCAB, drafter_config, save_drafter
 
@@ -44,6 +45,23 @@ def random_text(length):
 
 def history(tokens, position):
     return History(tokens[None], torch.tensor([position]), position, torch.zeros(1).long(), torch.zeros(1))
+
+
+def hidden_in(drafter, draft, *arguments):
+    """The hidden states [B, depth, hidden] that the drafter's heads get during `draft(*arguments, width)`."""
+    given = []
+    with drafter.draft_heads.register_forward_pre_hook(lambda heads, inputs: given.append(inputs[0])):
+        draft(*arguments, 1)
+    return given[0]
+
+
+def hidden_at(drafter, tokens, taps, anchors, block_size):
+    return hidden_in(drafter, drafter.lattices_at, tokens, taps, anchors, block_size)
+
+
+def logits_of(drafter, hidden):
+    """Before any correction for the parent."""
+    return scaled_logits(drafter.lm_head(hidden), drafter.config.output_multiplier, drafter.config.softcap)
 
 
 def paths(lattice, row=0, width=None):

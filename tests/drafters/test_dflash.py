@@ -10,6 +10,7 @@ from ddtree.drafters.config import parse_config, to_zlab
 from ddtree.drafters.shortlist import SHORTLIST_FILE, save_shortlist
 from ddtree.target import load_target
 from ddtree.tree import History
+from tests.drafters.common import hidden_at, hidden_in, logits_of
 from tests.tiny import HIDDEN, LAYERS, MASK, VOCAB, drafter_config, drafter_tensors, save_drafter
 
 SLIDING = dict(
@@ -49,10 +50,10 @@ def cached_logits(drafter, tokens, taps):
         )
 
     state.prefill(0, 0, tokens[None, :split], taps[None, :split])
-    state.hidden(history(split))
+    hidden_in(drafter, state.draft, history(split))
     rows = torch.cat([taps[split:], torch.randn(3, taps.shape[1])])
     state.commit(history(split), torch.zeros(1, 5).long(), rows[None], torch.tensor([2]))
-    return drafter.logits(state.hidden(history(length)))[0]
+    return logits_of(drafter, hidden_in(drafter, state.draft, history(length)))[0]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -89,7 +90,9 @@ def test_the_training_pass_equals_the_cached_pass(tmp_path, target, length, vari
     drafter = load_drafter(save_drafter(tmp_path, drafter_config(**VARIANTS[variant])), target)
     tokens, taps = text_and_taps(length)
     tokens[-2] = tokens[-1]  # so that the shifted block differs in its place alone
-    shifted, training = drafter.logits(drafter.hidden_at(tokens, taps, torch.tensor([length - 1, length]), 5))
+    shifted, training = logits_of(
+        drafter, hidden_at(drafter, tokens, taps, torch.tensor([length - 1, length]), 5)
+    )
     cached = cached_logits(drafter, tokens, taps)
     torch.testing.assert_close(cached, training, atol=1e-4, rtol=0)
     assert (cached - shifted).abs().max() > 1e-2
@@ -128,7 +131,7 @@ def test_a_shipped_embedding_and_head_win(tmp_path, target):
     own = {"embed_tokens.weight": torch.randn(VOCAB, HIDDEN), "lm_head.weight": torch.randn(VOCAB, HIDDEN)}
     drafter = load_drafter(save_drafter(tmp_path, tensors=drafter_tensors(drafter_config()) | own), target)
     assert torch.equal(drafter.blocks(torch.tensor([7]), 2)[0], own["embed_tokens.weight"][[7, MASK]])
-    torch.testing.assert_close(drafter.logits(torch.eye(HIDDEN)), own["lm_head.weight"].T)
+    torch.testing.assert_close(logits_of(drafter, torch.eye(HIDDEN)), own["lm_head.weight"].T)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,16 @@ import transformers
 
 from ddtree.drafters import load_drafter
 from ddtree.target import load_target
-from tests.drafters.common import DFLASH2, greedy_path, history, paths, random_tensors, random_text
+from tests.drafters.common import (
+    DFLASH2,
+    greedy_path,
+    hidden_in,
+    history,
+    logits_of,
+    paths,
+    random_tensors,
+    random_text,
+)
 from tests.tiny import MASK, drafter_config, save_drafter
 
 
@@ -27,7 +36,9 @@ def test_it_matches_the_dflash_package(tmp_path, checkpoint, suffix):
     hidden = oracle(position_ids=torch.arange(25)[None], noise_embedding=block, target_hidden=taps[None, :20])
     hidden = hidden[:, 1:]
     logits = oracle.compute_logits(hidden, target.lm_head)
-    torch.testing.assert_close(drafter.logits(state.hidden(history(tokens, 20))), logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        logits_of(drafter, hidden_in(drafter, state.draft, history(tokens, 20))), logits, atol=1e-4, rtol=0
+    )
 
     lattice = state.draft(history(tokens, 20), 2)
     assert greedy_path(lattice) == oracle.propose(hidden, tokens[20:], target.lm_head, 0)[0][0].tolist()

@@ -10,7 +10,16 @@ from ddtree import DDTreeError
 from ddtree.drafters import load_drafter
 from ddtree.drafters.heads import MARKOV_STATES
 from ddtree.target import load_target
-from tests.drafters.common import dspark, greedy_path, paths, random_tensors, random_text, save_random
+from tests.drafters.common import (
+    dspark,
+    greedy_path,
+    hidden_at,
+    logits_of,
+    paths,
+    random_tensors,
+    random_text,
+    save_random,
+)
 from tests.tiny import HIDDEN, MASK, VOCAB, drafter_config, save_drafter
 
 KINDS = ["vanilla", "gated", "rnn"]
@@ -101,7 +110,7 @@ def test_a_wide_lattice_gives_each_parent_its_own_softmax(tmp_path, target, kind
     """Past the beam too: a path that fell out of it must end, and not borrow another's children."""
     drafter, (tokens, taps) = load_drafter(save_random(tmp_path, **dspark(kind)), target), random_text(24)
     head, anchors = drafter.draft_heads.markov_head, torch.tensor([ANCHOR])
-    hidden = drafter.hidden_at(tokens, taps, anchors, 3)[0]
+    hidden = hidden_at(drafter, tokens, taps, anchors, 3)[0]
     found = paths(drafter.lattices_at(tokens, taps, anchors, 3, 64))
     deepest = [path for path in found if len(path) == 3]
     assert len({path[1] if kind != "rnn" else path[:2] for path in deepest}) == MARKOV_STATES
@@ -109,7 +118,7 @@ def test_a_wide_lattice_gives_each_parent_its_own_softmax(tmp_path, target, kind
     for depth, parent in enumerate([tokens[anchors].expand(len(deepest)), *deepest.T[:2]]):
         features, memory = head(hidden[depth].expand(len(deepest), -1), head.markov_w1(parent), memory)
     expected = (
-        (drafter.logits(hidden[2]) + head.markov_w2(features)).log_softmax(-1).gather(1, deepest[:, 2:])
+        (logits_of(drafter, hidden[2]) + head.markov_w2(features)).log_softmax(-1).gather(1, deepest[:, 2:])
     )
     ours = torch.tensor([found[tuple(path)] for path in deepest.tolist()])
     torch.testing.assert_close(ours, expected[:, 0], atol=1e-4, rtol=0)
@@ -119,13 +128,13 @@ def test_the_greedy_path_survives_when_it_is_not_the_likeliest(tmp_path, target)
     drafter, (tokens, taps) = load_drafter(save_random(tmp_path, **dspark("rnn")), target), random_text(24)
     head, anchors = drafter.draft_heads.markov_head, torch.arange(24)
     hidden, lattice = (
-        drafter.hidden_at(tokens, taps, anchors, 15),
+        hidden_at(drafter, tokens, taps, anchors, 15),
         drafter.lattices_at(tokens, taps, anchors, 15, 1),
     )
     chains, memory = [tokens], torch.zeros(24, 8)
     for row in hidden.unbind(1):
         features, memory = head(row, head.markov_w1(chains[-1]), memory)
-        chains.append((drafter.logits(row) + head.markov_w2(features)).argmax(-1))
+        chains.append((logits_of(drafter, row) + head.markov_w2(features)).argmax(-1))
     assert [greedy_path(lattice, row) for row in range(24)] == torch.stack(chains[1:], 1).tolist()
 
 

@@ -20,7 +20,16 @@ from ddtree.engine.batch import Batch, Speculation
 from ddtree.kernels.backend import TORCH
 from ddtree.sampling import Stages
 from ddtree.target import Target, load_target
-from tests.drafters.common import DFLASH2, dspark, greedy_path, history, paths, random_tensors, save_random
+from tests.drafters.common import (
+    DFLASH2,
+    dspark,
+    greedy_path,
+    hidden_at,
+    history,
+    paths,
+    random_tensors,
+    save_random,
+)
 from tests.tiny import LAYERS, VOCAB, Oracle, drafter_config, save_drafter, save_target, target_config
 
 BLOCKS = {
@@ -161,7 +170,7 @@ def test_nodes_carry_the_mapped_ids(tmp_path):
     taps, anchors = target.read(tokens, drafter.taps)[1], torch.tensor([8])
     lattice = drafter.lattices_at(tokens, taps, anchors, 2, 64)
     tree = TreeSpec("ddtree", 16).builder(1)(lattice, history(tokens, 8), TORCH)
-    logq = (tensors["lm_head.weight"] @ drafter.hidden_at(tokens, taps, anchors, 2)[0, 0]).log_softmax(-1)
+    logq = (tensors["lm_head.weight"] @ hidden_at(drafter, tokens, taps, anchors, 2)[0, 0]).log_softmax(-1)
     assert torch.equal(tree.tokens[0, 1:], tensors["t2d"].nonzero()[logq.argsort(descending=True), 0])
     torch.testing.assert_close(tree.score[0, 1:], logq.sort(descending=True).values)
 

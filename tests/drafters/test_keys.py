@@ -9,7 +9,17 @@ from ddtree.drafters import load_drafter
 from ddtree.drafters.config import parse_config
 from ddtree.drafters.keys import BACKBONE_VALUES, FAMILY_VALUES, unknown_keys
 from ddtree.target import load_target
-from tests.drafters.common import DFLASH2, dspark, history, paths, random_tensors, random_text, save_random
+from tests.drafters.common import (
+    DFLASH2,
+    dspark,
+    hidden_at,
+    history,
+    logits_of,
+    paths,
+    random_tensors,
+    random_text,
+    save_random,
+)
 from tests.tiny import HIDDEN, LAYERS, MASK, VOCAB, drafter_config, drafter_tensors, save_drafter, save_target
 
 ANCHOR = torch.tensor([8])
@@ -83,7 +93,7 @@ def test_unknown_keys_are_named_in_one_warning(tmp_path, target):
 def test_a_markov_head_chooses_among_the_backbones_top_k(tmp_path, target):
     drafter = load_drafter(save_random(tmp_path, **dspark(dspark_draft_topk=3)), target)
     tokens, taps = random_text(9)
-    best = drafter.logits(drafter.hidden_at(tokens, taps, ANCHOR, 2))[0].topk(3).indices
+    best = logits_of(drafter, hidden_at(drafter, tokens, taps, ANCHOR, 2))[0].topk(3).indices
     offered = {path for path in paths(drafter.lattices_at(tokens, taps, ANCHOR, 2, 16)) if len(path) == 2}
     assert offered == set(map(tuple, torch.cartesian_prod(*best).tolist()))
 

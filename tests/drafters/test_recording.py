@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from ddtree.drafters import backbone, load_drafter, recording
 from ddtree.drafters.recording import candidates_along
 from ddtree.target import load_target
-from tests.drafters.common import dspark, history, random_text, save_random
+from tests.drafters.common import dspark, hidden_at, history, logits_of, random_text, save_random
 
 MIXED = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=6)
 WINDOWED = dict(layer_types=["sliding_attention"] * 2, sliding_window=6)
@@ -76,7 +76,7 @@ def test_the_entropy_is_that_of_the_whole_distribution(tmp_path, target):
     tokens, taps = random_text(9)
     anchors = torch.tensor([4, 8])
     expected = torch.distributions.Categorical(
-        logits=drafter.logits(drafter.hidden_at(tokens, taps, anchors, 5))
+        logits=logits_of(drafter, hidden_at(drafter, tokens, taps, anchors, 5))
     )
     torch.testing.assert_close(
         drafter.lattices_at(tokens, taps, anchors, 5, 2).entropy[..., 0], expected.entropy()

@@ -164,10 +164,10 @@ def test_a_misfit_is_refused_from_the_configs_alone(real, monkeypatch, gib, draf
 
 def test_the_footprint_is_what_a_loaded_model_takes(checkpoint):
     folder, model = checkpoint("qwen3_5_moe")
-    footprint = preflight.model_footprint(text_config(folder), torch.float32)
+    weights, per_request = preflight.model_footprint(text_config(folder), torch.float32, 64, fp8=False)
     cache = Engine.from_pretrained(folder, device="cpu").target.new_cache(3, 64)
-    assert footprint.weights == sum(p.nbytes for p in model.parameters())
-    assert footprint.caches(3, 64) == cache.pages.nbytes + cache.state.nbytes
+    assert weights == sum(p.nbytes for p in model.parameters())
+    assert 3 * per_request == cache.pages.nbytes + cache.conv.nbytes + cache.state.nbytes
 
 
 def test_the_engine_checks_before_it_reads_weights(checkpoint, tmp_path):

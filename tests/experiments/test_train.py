@@ -19,7 +19,7 @@ from ddtree.training import answers
 from ddtree.training.drafter import loop
 from ddtree.training.drafter.loss import DSparkDistillation
 from tests.cli import run, write_jsonl
-from tests.drafters.common import dspark, random_tensors, save_random
+from tests.drafters.common import dspark, hidden_at, logits_of, random_tensors, save_random
 from tests.tiny import LAYERS, MASK, VOCAB, drafter_config
 
 MODEL = dict(
@@ -128,7 +128,7 @@ def test_the_export_loads_in_the_dflash_package(overfitted, target):
     taps = target.read(tokens, tuple(oracle.target_layer_ids))[1]
     block = target.embed(torch.tensor([[tokens[9], *[oracle.mask_token_id] * (oracle.block_size - 1)]]))
     hidden = oracle(position_ids=torch.arange(13)[None], noise_embedding=block, target_hidden=taps[None, :9])
-    ours = drafter.logits(drafter.hidden_at(tokens, taps, torch.tensor([9]), 4))
+    ours = logits_of(drafter, hidden_at(drafter, tokens, taps, torch.tensor([9]), 4))
     torch.testing.assert_close(ours, oracle.compute_logits(hidden[:, 1:], target.lm_head), atol=1e-3, rtol=0)
 
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddtree.kernels.experts.experts_ref import Activation, ExpertWeights
-
 from ...kernels.attention.store_ref import HeadNorms
 from ...kernels.backend import Kernels
+from ...kernels.experts.experts_ref import Activation, ExpertWeights
 from ..attention import Attention
 from ..family import Decoder, Family
 from ..layers import MLP, Layer
@@ -50,13 +49,15 @@ class GemmaLayer(Layer):
 
     def _layer_input(self, step: Pass) -> Tensor:
         """This layer's own embedding of each token, mixed with a projection of the model's."""
+        assert step.inputs is not None
+        tokens, embedded = step.inputs
         decoder = self.decoder
         size = decoder.hidden_size_per_layer_input
         part = slice(self.index * size, (self.index + 1) * size)
-        projected = F.linear(step.embedded, decoder.per_layer_model_projection.weight[part])
+        projected = F.linear(embedded, decoder.per_layer_model_projection.weight[part])
         projected *= decoder.per_layer_model_projection_scale
         projected = self._norm(projected, decoder.per_layer_projection_norm.weight, step)
-        looked_up = decoder.embed_tokens_per_layer.weight[step.tokens, part] * size**0.5
+        looked_up = decoder.embed_tokens_per_layer.weight[tokens, part] * size**0.5
         return (projected + looked_up) * decoder.per_layer_input_scale
 
     def _norm(self, x: Tensor, weight: Tensor, step: Pass) -> Tensor:

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddtree.kernels.experts.experts_ref import Activation, ExpertWeights
-
 from ...kernels.backend import Kernels
+from ...kernels.experts.experts_ref import Activation, ExpertWeights
 from ..attention import Attention
 from ..experts import Experts
 from ..family import Decoder, Family, llama_layout
