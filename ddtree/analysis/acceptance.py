@@ -34,7 +34,7 @@ class AcceptCurve:
 
     @staticmethod
     def of(histograms: Histograms, depth: int = 0, conversations: Conversations = ()) -> "AcceptCurve":
-        """Down to at least `depth`."""
+        """Down to `depth`, or as deep as any round got."""
         reached = Bootstrap(len(histograms), conversations).totals(reach_counts(histograms, depth))
         rounds = reached[:, 0]
         tokens = reached.sum(1)

@@ -84,7 +84,8 @@ def replay(
     run = _start(recording, [(tree, budget, width)], head)
     lengths = [rounds.emitted.tolist() for _, (rounds,) in run.rounds]
     units = _conversations(recording)
-    curve = AcceptCurve.of(list(map(histogram, lengths)), run.builders[0].max_depth, units)
+    depth = min(run.builders[0].max_depth, run.block_end)
+    curve = AcceptCurve.of(list(map(histogram, lengths)), depth, units)
     return Replayed(
         **vars(curve),
         accept_lengths=lengths,

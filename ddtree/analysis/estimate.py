@@ -15,8 +15,8 @@ from ddtree.recordings.served import ServedRecording
 from ddtree.recordings.served.trace import ServedRounds, ServedTrace
 
 from .acceptance import Histogram, histogram
+from .points import Point, Setting
 from .replay import EDGES_PER_CALL, build_at, follow
-from .speeds import Setting
 
 
 def estimate(trace: ServedTrace, builder: Builder) -> ServedRounds:
@@ -53,22 +53,18 @@ def estimate_points(
     recording: ServedRecording, specs: Iterable[TreeSpec], head: AdaptiveHead | None
 ) -> dict[Setting, list[Histogram]]:
     """Each request's histogram at each spec. Of a tree's specs with the same nodes, the first is kept."""
-    facts = recording.facts
-    families: dict[str, dict[Setting, Builder]] = {}
+    families: dict[str, dict[int, Point]] = {}  # by tree and nodes
     for spec in specs:
-        builder = spec.builder(facts.depth, head, recording.server.vocab_size)
-        family = families.setdefault(spec.name, {})
-        if all(setting.nodes != builder.budget for setting in family):
-            family[Setting.of(spec, facts, builder)] = builder
+        point = Point.of(spec, recording.facts, head, recording.server.vocab_size)
+        families.setdefault(spec.name, {}).setdefault(point.builder.budget, point)
     points: dict[Setting, list[Histogram]] = {}
     for trace in tqdm(recording, "estimating"):
         for tree, family in families.items():
             # A built-in tree is built once and cut, as a server cuts it. A user's may not be best first.
             if TreeSpec(tree).is_built_in:
-                largest = max(family.values(), key=lambda builder: builder.budget)
-                rounds = estimate_budgets(trace, largest, [setting.nodes for setting in family])
+                rounds = estimate_budgets(trace, family[max(family)].builder, list(family))
             else:
-                rounds = [estimate(trace, builder) for builder in family.values()]
-            for setting, each in zip(family, rounds, strict=True):
-                points.setdefault(setting, []).append(histogram(each.emitted))
+                rounds = [estimate(trace, point.builder) for point in family.values()]
+            for point, each in zip(family.values(), rounds, strict=True):
+                points.setdefault(point.setting, []).append(histogram(each.emitted))
     return points

@@ -5,7 +5,7 @@ drafter, and one that is never right again after a miss, as when it continues on
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -15,7 +15,7 @@ from ddtree.builders import TreeSpec
 from ddtree.costs import SIZES, SMALL_REACH
 from ddtree.recordings import Rounds, Trace
 
-from .prices import CLEAR_GAIN, USUAL_BUDGETS, Prices, Size
+from .prices import CLEAR_GAIN, USUAL_BUDGETS, Lengths, Prices, Size
 from .replay import build_everywhere, follow, replay
 from .stand_in import StandIn
 from .statistics import Estimate
@@ -48,9 +48,8 @@ class Forecast:
     @property
     def paying(self) -> list[Speed]:
         """The loads at which a tree is clearly faster, at the shortest context."""
-        return [
-            row for row in self.speed if row.context == CONTEXTS[0] and row.nodes and row.value >= CLEAR_GAIN
-        ]
+        short = [row for row in self.speed if row.context == CONTEXTS[0]]
+        return [row for row in short if row.nodes and row.value >= CLEAR_GAIN]
 
 
 def usual_rounds(
@@ -111,22 +110,24 @@ def sharing_gains(trace: Trace, tree: str, loads: Sequence[int]) -> dict[tuple[S
     return gains
 
 
+def _when_shared(survival: Sequence[float], lengths: Lengths, loads: Sequence[int]) -> dict[int, Lengths]:
+    """By load: what these accept lengths become when requests share a step's rows."""
+    trace = StandIn.fitted(survival).trace(TEXTS * TEXT_TOKENS, np.random.default_rng(2))
+    gains: dict[tuple[Size, int], float] = {}
+    for tree in {tree for tree, _ in lengths}:
+        gains |= sharing_gains(trace, tree, loads)
+    return {load: {size: lengths[size] * gains.get((size, load), 1) for size in lengths} for load in loads}
+
+
 def best_chain_speeds(survival: Sequence[float], prices: Prices, loads: Sequence[int]) -> dict[int, float]:
     """By load: a request's tokens a second from vLLM's best chain, in rounds with this curve."""
-    sharing = sharing_gains(_sharing_trace(survival), "chain", loads)
-    lengths = {("chain", nodes): length for nodes, length in enumerate(1 + np.cumsum(survival), 1)}
-    speeds = {}
-    for requests in loads:
-        shared = {size: length * sharing.get((size, requests), 1) for size, length in lengths.items()}
-        # A load past the timed ones is priced in proportion, as the trees' steps are.
-        timed = [size for size in shared if prices.chains.covers(size[1], 1)]
-        drafting = (shared[size] / prices.chains.at(size[1], requests) for size in timed)
-        speeds[requests] = max([1 / prices.chains.at(0, requests), *drafting])
-    return speeds
-
-
-def _sharing_trace(survival: Sequence[float]) -> Trace:
-    return StandIn.fitted(survival).trace(TEXTS * TEXT_TOKENS, np.random.default_rng(2))
+    chains = enumerate(np.cumsum([1, *survival]))  # A chain of no tokens is plain decoding.
+    # A load past the timed ones is priced in proportion, as the trees' steps are.
+    timed = {("chain", nodes): length for nodes, length in chains if prices.chains.covers(nodes, 1)}
+    return {
+        load: float(max(length / prices.chains.at(nodes, load) for (_, nodes), length in shared.items()))
+        for load, shared in _when_shared(survival, timed, loads).items()
+    }
 
 
 def forecast(survival: Sequence[float], prices: Prices) -> Forecast:
@@ -134,25 +135,17 @@ def forecast(survival: Sequence[float], prices: Prices) -> Forecast:
     gains = accept_gains(survival)
     accept_length = 1 + sum(survival)
     lengths = {size: accept_length * gain for size, gain in gains.items() if size[1] != BUDGETS[-1]}
-    trace = _sharing_trace(survival)
-    sharing = sharing_gains(trace, "chain", prices.loads) | sharing_gains(trace, "ddtree", prices.loads)
-    by_load = {
-        requests: {size: length * sharing.get((size, requests), 1) for size, length in lengths.items()}
-        for requests in prices.loads
-    }
+    shared = _when_shared(survival, lengths, prices.loads)
     return Forecast(
         accept_length=accept_length,
         depth=len(survival),
         accept_gain={str(budget): Estimate(*gains["ddtree", budget].round(3).tolist()) for budget in BUDGETS},
-        speed=[
-            _speed(by_load[requests], prices, requests, context)
-            for context, requests in product(CONTEXTS, prices.loads)
-        ],
+        speed=[_speed(shared[load], prices, load, context) for context, load in product(CONTEXTS, shared)],
         costs=prices.source,
     )
 
 
-def _speed(lengths: Mapping[Size, np.ndarray], prices: Prices, requests: int, context: int) -> Speed:
+def _speed(lengths: Lengths, prices: Prices, requests: int, context: int) -> Speed:
     chain_nodes, chain = prices.fastest(lengths, "chain", requests, context)
     # A server sizes its trees by what they really accept, so each end of the range has its own best size.
     (nodes, value), (_, low), (_, high) = (

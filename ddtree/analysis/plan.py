@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ddtree.builders import TreeSpec
-from ddtree.costs import StepCosts
 from ddtree.errors import DDTreeError
 from ddtree.recordings.served import ServedRecording
 from ddtree.recordings.served.format import Server
@@ -17,8 +16,8 @@ from ddtree.tree import DEFAULT_BUDGET
 
 from .acceptance import accept_length_draws
 from .diagnosis.verdict import MIN_PROMPTS, MIN_ROUNDS
-from .prices import CLEAR_GAIN, H200, USUAL_BUDGETS, Prices
-from .speeds import Points
+from .points import Points
+from .prices import CLEAR_GAIN, USUAL_BUDGETS, Prices
 from .statistics import Estimate
 
 
@@ -43,25 +42,6 @@ class Plan:
     over_best_chain: Estimate | None = None
     over_served_chain: Estimate | None = None
     loads: list[PricedLoad] = field(default_factory=list)
-
-
-def server_prices(server: Server) -> Prices:
-    """Its own steps, if it timed them. vLLM's chains are taken to be as much cheaper as on the H200."""
-    if len(server.step_seconds) < 2 or 0 not in server.step_seconds:
-        return H200
-
-    def discount(requests: int) -> float:
-        return min(H200.chains.at(15, requests) / H200.trees.at(15, requests), 1)
-
-    chains = {
-        size: {requests: seconds * (discount(requests) if size else 1) for requests, seconds in row.items()}
-        for size, row in server.step_seconds.items()
-    }
-    return Prices(
-        f"the steps that the server timed at its start ({server.device})",
-        chains=StepCosts(chains, server.step_context, server.token_seconds),
-        trees=StepCosts(server.step_seconds, server.step_context, server.token_seconds),
-    )
 
 
 @dataclass(frozen=True)
@@ -95,56 +75,43 @@ class Planner:
     ) -> Plan:
         """`points` are estimates of `specs` on `judged`, `head` is adaptive's, and `shown` are loads."""
         server = self.traffic.server
-        prices = server_prices(server)
+        prices = Prices.of_server(server)
         outputs = np.array([request.output_length for request in self.traffic.requests])
         ends = np.array([request.length for request in self.traffic.requests])
         context = round(np.average(ends - outputs / 2, weights=outputs))
         missing = max(MIN_ROUNDS - len(judged.rounds()["emitted"]), 0), max(MIN_PROMPTS - len(judged), 0)
-        trees = {tree.name: tree for tree in self.trees if tree.name != "chain"} or {
-            "chain": TreeSpec("chain")
-        }
-
-        def unpriced(tree: str) -> Plan:
-            config = _config(server, trees[tree], head)
-            return Plan(tree, config, self.chain_tokens, context, prices.source, *missing)
-
+        trees = {tree.name: tree for tree in self.trees if tree.name != "chain"}
+        trees = trees or {"chain": TreeSpec("chain")}
+        basis = self.chain_tokens, context, prices.source, *missing
         if any(missing):
             has_head = head or server.tree == "adaptive"
-            return unpriced("adaptive" if has_head and "adaptive" in trees else next(iter(trees)))
+            tree = "adaptive" if has_head and "adaptive" in trees else next(iter(trees))
+            return Plan(tree, _config(server, trees[tree], head), *basis)
 
-        # From here on, speeds and waits are [1 + DRAWS].
         lengths = {(each.tree, each.nodes): accept_length_draws(counts) for each, counts in points.items()}
         rounds = self.traffic.rounds()
         tokens = np.bincount(rounds["load"], rounds["emitted"])  # by load
         loads = tokens.nonzero()[0].tolist()
 
-        def best(tree: str, requests: int) -> np.ndarray:
-            return prices.fastest(lengths, tree, requests, context)[1]
+        def wait(tree: str | None, requests: int) -> np.ndarray:
+            """[1 + DRAWS]: a token's seconds at the tree's best size. None is the operator's own chain."""
+            if tree:
+                return 1 / prices.fastest(lengths, tree, requests, context)[1]
+            size = self.chain_tokens
+            return prices.chains.at(size, requests, context) / lengths["chain", size]
 
-        def served(requests: int) -> np.ndarray:
-            return lengths["chain", self.chain_tokens] / prices.chains.at(
-                self.chain_tokens, requests, context
-            )
+        def total_wait(tree: str | None) -> np.ndarray:
+            return np.sum([tokens[load] * wait(tree, load) for load in loads], 0)
 
-        waits = {
-            tree: np.sum([tokens[load] / best(tree, load) for load in loads], 0) for tree in ("chain", *trees)
-        }
-        served_wait = np.sum([tokens[load] / served(load) for load in loads], 0)
-        tree = _simplest_of_the_fastest({tree: waits[tree] for tree in trees})
-        return replace(
-            unpriced(tree),
-            over_best_chain=Estimate.of(waits["chain"] / waits[tree]),
-            over_served_chain=Estimate.of(served_wait / waits[tree]),
-            loads=[
-                PricedLoad(
-                    requests,
-                    nodes=prices.fastest(lengths, tree, requests, context)[0],
-                    over_best_chain=Estimate.of(best(tree, requests) / best("chain", requests)),
-                    over_served_chain=Estimate.of(best(tree, requests) / served(requests)),
-                )
-                for requests in sorted(set(shown or [1, int(np.median(rounds["load"])), loads[-1]]))
-            ],
-        )
+        waits = {tree: total_wait(tree) for tree in trees}
+        tree = _simplest_of_the_fastest(waits)
+        best, served = (Estimate.of(total_wait(chain) / waits[tree]) for chain in ("chain", None))
+        rows = []
+        for load in sorted(set(shown or [1, int(np.median(rounds["load"])), loads[-1]])):
+            nodes, speed = prices.fastest(lengths, tree, load, context)
+            gains = (Estimate.of(speed * wait(chain, load)) for chain in ("chain", None))
+            rows.append(PricedLoad(load, nodes, *gains))
+        return Plan(tree, _config(server, trees[tree], head), *basis, best, served, rows)
 
 
 def _simplest_of_the_fastest(waits: Mapping[str, Any]) -> str:

@@ -1,17 +1,49 @@
 """What each tree's steps cost on one device, and the speeds that accept lengths have there."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ddtree.costs import StepCosts
+from ddtree.recordings.served.format import Server
 
-from .speeds import Cost
+from .points import Shape
+from .statistics import Estimate
 
+Load = tuple[int, int]  # requests at once, and tokens of context
 Size = tuple[str, int]  # a tree, and its drafted nodes
+Lengths = Mapping[Size, np.ndarray]  # accept lengths
 USUAL_BUDGETS = (3, 7, 15, 31, 63)  # those that advice and plans replay
 CLEAR_GAIN = 1.02  # A smaller gain in speed is not worth a change.
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One timed round, and a row of a sweep's tables/cost.csv."""
+
+    concurrency: int
+    context: int
+    tree: str
+    nodes: int
+    block_size: int | None
+    ms: Estimate  # of a round: the median, lowest and highest
+
+    @property
+    def load(self) -> Load:
+        return self.concurrency, self.context
+
+    @property
+    def shape(self) -> Shape:
+        return self.tree, self.nodes, self.block_size
+
+
+def times_by_load(costs: Iterable[Cost]) -> dict[Load, dict[Shape, Estimate]]:
+    """The milliseconds of a round."""
+    times: dict[Load, dict[Shape, Estimate]] = {}
+    for cost in costs:
+        times.setdefault(cost.load, {})[cost.shape] = cost.ms
+    return times
 
 
 @dataclass(frozen=True)
@@ -36,6 +68,21 @@ class Prices:
             source, *(StepCosts(tables["plain"] | tables[tree], context) for tree in ("chain", "ddtree"))
         )
 
+    @classmethod
+    def of_server(cls, server: Server) -> "Prices":
+        """Its own steps, if it timed them. vLLM's chains are taken to be as much cheaper as on the H200."""
+        if len(server.step_seconds) < 2 or 0 not in server.step_seconds:
+            return H200
+
+        def as_chain(size: int, requests: int) -> float:
+            discount = min(H200.chains.at(15, requests) / H200.trees.at(15, requests), 1) if size else 1
+            return discount * server.step_seconds[size][requests]
+
+        trees = StepCosts(server.step_seconds, server.step_context, server.token_seconds)
+        chains = {size: {load: as_chain(size, load) for load in row} for size, row in trees.seconds.items()}
+        source = f"the steps that the server timed at its start ({server.device})"
+        return cls(source, replace(trees, seconds=chains), trees)
+
     @property
     def loads(self) -> list[int]:
         """The counts of requests that were timed."""
@@ -44,9 +91,7 @@ class Prices:
     def steps(self, tree: str) -> StepCosts:
         return self.chains if tree == "chain" else self.trees
 
-    def speeds(
-        self, lengths: Mapping[Size, np.ndarray], requests: int, context: int = 0
-    ) -> dict[Size, np.ndarray]:
+    def speeds(self, lengths: Lengths, requests: int, context: int = 0) -> dict[Size, np.ndarray]:
         """A request's tokens a second, for each size whose steps are known at this load."""
         return {
             (tree, nodes): length / self.steps(tree).at(nodes, requests, context)
@@ -54,9 +99,7 @@ class Prices:
             if self.steps(tree).covers(nodes, requests)
         }
 
-    def fastest(
-        self, lengths: Mapping[Size, np.ndarray], tree: str, requests: int, context: int = 0
-    ) -> tuple[int, np.ndarray]:
+    def fastest(self, lengths: Lengths, tree: str, requests: int, context: int = 0) -> tuple[int, np.ndarray]:
         """One tree's best size, which may be 0, and its speed. Item 0 of an array decides."""
         sizes = {size: length for size, length in lengths.items() if size[0] == tree}
         plain = np.ones_like(next(iter(sizes.values()))) / self.steps(tree).at(0, requests, context)

@@ -1,52 +1,21 @@
 """What to serve: the simplest setting that the fastest one doesn't clearly beat."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ddtree.serving.flags import speculative_config, speculative_flag
+from ddtree.serving.flags import speculative_flag
 
 from .diagnosis import Verdict
-from .speeds import PLAIN, Cost, Load, Setting, Shape, times_by_load
+from .points import PLAIN, Setting, Shape
+from .prices import Load
 from .statistics import DRAWS, Z_95, Estimate
 
 SIMPLEST_FIRST = ("plain", "chain", "fixed", "ddtree", "adaptive")  # A user's tree comes last.
 ALWAYS_NOISE, NEVER_NOISE = 1.01, 1.10  # ratios of speed, whatever their interval
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """How a server in any folder finds what was measured."""
-
-    drafter: str  # a hub id, "shipped:NAME" or a folder
-    revision: str | None = None
-    head: str | None = None  # a file or "unfitted", if the sweep named one
-    shortlist: str | bool | None = None  # a file if one was named, or False for none
-    python_paths: dict[str, str] = field(default_factory=dict)  # for users' trees that aren't installed
-    options: dict[str, dict[str, Any]] = field(default_factory=dict)  # by tree
-    obstacle: str | None = None  # why the vLLM plugin can't run this drafter as it was measured
-
-    def speculative_config(self, setting: Setting) -> dict[str, Any] | None:
-        if self.obstacle or not setting.nodes:
-            return None
-        config = speculative_config(
-            self.drafter,
-            self.revision,
-            setting.nodes,
-            tree=setting.tree,
-            size="fixed",
-            width=setting.width,
-            block_size=setting.block_size,
-            shortlist=self.shortlist,
-            head=self.head,
-            options=self.options.get(setting.tree) or None,
-        )
-        if self.drafter.startswith("shipped:"):
-            config["model"] = self.drafter  # Results outlive this installation's path.
-        return config
 
 
 @dataclass(frozen=True)
@@ -68,14 +37,14 @@ class Rival(Prediction):
 class Recommendation(Prediction):
     concurrency: int
     context: int
-    speculative_config: dict[str, Any] | None  # None for plain decoding, or where there is an `obstacle`
+    speculative_config: dict[str, Any] | None = None  # None for plain decoding, or with an `obstacle`
     # Results of version 0.1.0 have none of the rest.
     tokens_per_s_interval: Estimate | None = None
     speed_up_interval: Estimate | None = None
     runner_up: Rival | None = None  # the fastest with another tree or budget; it may be faster, within noise
     served_chain: Rival | None = None
-    obstacle: str | None = None
-    python_path: str | None = None
+    obstacle: str | None = None  # why the vLLM plugin can't run this drafter as it was measured
+    python_path: str | None = None  # for a user's tree that isn't installed
     verdict: Verdict | None = None
 
     @property
@@ -93,22 +62,9 @@ class Recommendation(Prediction):
 
 
 def recommend(
-    lengths: Mapping[Setting, np.ndarray],
-    costs: Sequence[Cost],
-    deployment: Deployment,
-    chain: Setting | None,
-) -> list[Recommendation]:
-    """One for each load. `lengths` are [1 + DRAWS], on the same resamples, and `chain` is served today."""
-    return [_recommend(lengths, ms, load, deployment, chain) for load, ms in times_by_load(costs).items()]
-
-
-def _recommend(
-    lengths: Mapping[Setting, np.ndarray],
-    ms: Mapping[Shape, Estimate],
-    load: Load,
-    deployment: Deployment,
-    chain: Setting | None,
+    lengths: Mapping[Setting, np.ndarray], load: Load, ms: Mapping[Shape, Estimate], chain: Setting | None
 ) -> Recommendation:
+    """At one load. `lengths` are [1 + DRAWS], on the same resamples, and `chain` is served today."""
     concurrency, context = load
     timed = {setting: draws for setting, draws in lengths.items() if setting.nodes and setting.shape in ms}
     lengths = {PLAIN: np.ones(1 + DRAWS), **timed}
@@ -132,23 +88,18 @@ def _recommend(
             "speed_up": float(speeds[setting][0] / speeds[PLAIN][0]),
         }
 
-    chosen = min(
-        filter(is_as_good, ranked), key=_complexity
-    )  # Of equally simple ones, the fastest comes first.
+    # Of equally simple ones, the fastest comes first.
+    chosen = min(filter(is_as_good, ranked), key=_complexity)
     rivals = [Rival(**predicted(each), gain=Estimate.of(speeds[chosen] / speeds[each])) for each in ranked]
+    others = (each for each in rivals if (each.tree, each.nodes) != (chosen.tree, chosen.nodes))
     return Recommendation(
         **predicted(chosen),
         concurrency=concurrency,
         context=context,
-        speculative_config=deployment.speculative_config(chosen),
         tokens_per_s_interval=Estimate.of(speeds[chosen]),
         speed_up_interval=Estimate.of(speeds[chosen] / speeds[PLAIN]),
-        runner_up=next(
-            (each for each in rivals if (each.tree, each.nodes) != (chosen.tree, chosen.nodes)), None
-        ),
+        runner_up=next(others, None),
         served_chain=next((each for each in rivals if chain and each.shape == chain.shape), None),
-        obstacle=deployment.obstacle,
-        python_path=deployment.python_paths.get(chosen.tree),
     )
 
 

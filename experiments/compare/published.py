@@ -1,17 +1,14 @@
 """Accept lengths that others have published, printed beside ours and never mixed with them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from tabulate import tabulate
 
-from ddtree.errors import DDTreeError
+from ddtree.files import write_json
 
-from .rows import Outcome
+from .arms import Arms
 from .summary import by_source
-
-PUBLISHED_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -41,27 +38,11 @@ PUBLISHED = {
 }
 
 
-def find_published(name: str | None) -> Published | None:
-    if name is not None and name not in PUBLISHED:
-        raise DDTreeError(f"unknown published figures {name!r}; choose from {', '.join(PUBLISHED)}, or null")
-    return None if name is None else PUBLISHED[name]
-
-
-@dataclass(frozen=True)
-class BesidePublished:
-    """The content of published.json."""
-
-    source: str
-    rows: list[dict[str, Any]]
-
-
-def beside_published(
-    published: Published, run: Callable[[list[str], int], dict[str, Outcome]]
-) -> BesidePublished:
-    """`run` takes trees and a block size."""
+def write_beside(published: Published, run: Arms) -> str:
+    """Writes published.json, and returns its table."""
     rows = []
     for (tree, block), theirs in published.lengths.items():
-        outcome = run([tree], block)[tree]
+        outcome = run.outcomes([tree], block)[tree]
         ours = {name: totals.accept_length for name, totals in by_source(outcome.rows, 0).items()}
         for name in dict.fromkeys([*theirs, *ours]):
             lengths = {"measured": ours.get(name), "published": theirs.get(name)}
@@ -70,12 +51,9 @@ def beside_published(
                 | {f"{side}_length": length for side, length in lengths.items()}
                 | {f"{side}_rate": length and (length - 1) / (block - 1) for side, length in lengths.items()}
             )
-    return BesidePublished(published.source, rows)
-
-
-def published_table(beside: BesidePublished) -> str:
-    headers = {key: key.replace("_", "\n") for key in beside.rows[0]}
+    write_json(run.folder / "published.json", {"format": 1, "source": published.source, "rows": rows})
+    headers = {key: key.replace("_", "\n") for key in rows[0]}
     return (
-        f"{tabulate(beside.rows, headers, floatfmt='.3f', missingval='-')}\n"
-        f"Measured: this run. Published: {beside.source}.\nThe rate is (length - 1) / (block - 1)."
+        f"{tabulate(rows, headers, floatfmt='.3f', missingval='-')}\n"
+        f"Measured: this run. Published: {published.source}.\nThe rate is (length - 1) / (block - 1)."
     )

@@ -1,7 +1,6 @@
 """The report of the main job."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from ddtree.analysis.acceptance import AcceptCurve
 from ddtree.analysis.report import Chapter, Report, Table, from_stored
@@ -59,16 +58,14 @@ def chain_verdict(summary: Summary) -> Chapter:
         + (f": {row.gain} times as often." if row.chain_share else ".")
         for row in summary.deep_gains
     ]
-    return replace(
-        verdict_chapter(summary.verdict, gains), title=f"Verdict on the chain: {summary.verdict.headline}"
-    )
+    return verdict_chapter(summary.verdict, gains, "Verdict on the chain")
 
 
 def terminal_text(summary: Summary) -> str:
     """The tables, and the differences from plain decoding that rounding doesn't explain."""
     lines = [arms_table(summary.arms).text()]
     lines += [Report("", table_chapter(summary.table)).text() + "\n"] if summary.table else []
-    unexplained = {name: arm for name, arm in summary.arms.items() if not _has_only_near_ties(arm)}
+    unexplained = {name: arm for name, arm in summary.arms.items() if _unexplained(arm)}
     if chapter := _differences_chapter(unexplained, SHOWN_DIFFERENCES):
         lines.append(Report("", [chapter]).text() + "\n")
     elif any(arm.differences for arm in summary.arms.values()):
@@ -112,21 +109,17 @@ def arms_table(arms: Mapping[str, Arm]) -> Table:
     return Table(rows)
 
 
-def _differing(arm: Arm) -> int:
-    return 0 if arm.prompts_equal_to_plain is None else arm.prompts - arm.prompts_equal_to_plain
-
-
-def _has_only_near_ties(arm: Arm) -> bool:
-    """An output that merely ends elsewhere than plain decoding's has no first difference, and is no tie."""
-    return sum(difference.is_near_tie for difference in arm.differences) == _differing(arm)
+def _unexplained(arm: Arm) -> int:
+    """Outputs that differ by more than a near tie. One that merely ends elsewhere has no tie to show."""
+    differing = 0 if arm.prompts_equal_to_plain is None else arm.prompts - arm.prompts_equal_to_plain
+    return differing - sum(difference.is_near_tie for difference in arm.differences)
 
 
 def _equals_plain(arm: Arm) -> str:
-    if not _differing(arm):
-        return "yes"
-    if _has_only_near_ties(arm):
-        return f"up to near ties, in {_differing(arm)} of {arm.prompts}"
-    return f"no: {_differing(arm)} of {arm.prompts} differ"
+    differing = arm.prompts - (arm.prompts_equal_to_plain or 0)
+    if _unexplained(arm):
+        return f"no: {differing} of {arm.prompts} differ"
+    return f"up to near ties, in {differing} of {arm.prompts}" if arm.differences else "yes"
 
 
 def _split_rows(name: str, arm: Arm) -> Iterator[dict[str, object]]:

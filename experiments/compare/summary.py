@@ -2,27 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
-from ddtree.analysis.acceptance import AcceptCurve, Score, accept_length_draws, histogram, reach_counts
-from ddtree.analysis.diagnosis import Verdict
-from ddtree.analysis.diagnosis.lossless import Difference
+from ddtree.analysis.acceptance import AcceptCurve, Score, histogram, reach_counts, scores
+from ddtree.analysis.diagnosis.verdict import Verdict, judge_chain
+from ddtree.analysis.points import PLAIN
 from ddtree.analysis.statistics import Bootstrap, Estimate, Number, ratio
+from ddtree.experiments.record.step_times import time_steps
+from ddtree.experiments.record.turns import conversation_numbers
 from ddtree.recordings import Rounds
 from ddtree.recordings.splits import Markers, split_name
 
-from .rows import Generation
+from .arms import Arms, Generation, Outcome
+from .lossless import Difference, first_difference
 
 SUMMARY_FILE = "summary.json"
-SUMMARY_FORMAT = 1
-FAILING_SHARES = (
-    0.5,
-    0.1,
-)  # With no cliff, a chain is taken to fail where fewer of its rounds than these get.
+TIMING_REPEATS = 5
+# With no cliff, a chain is taken to fail where fewer of its rounds than these get.
+FAILING_SHARES = (0.5, 0.1)
 
 
 @dataclass(frozen=True)
@@ -48,20 +51,10 @@ class Totals:
 
     @staticmethod
     def of(rows: Sequence[Generation], depth: int) -> "Totals":
-        reached = reach_counts([histogram(row.accept_lengths) for row in rows], depth).sum(0)
-        rounds = int(reached[0])
-        tokens = int(reached.sum())
+        curve = AcceptCurve.of([histogram(row.accept_lengths) for row in rows], depth)
         seconds = sum(math.nan if row.seconds is None else row.seconds for row in rows)
-        return Totals(
-            prompts=len(rows),
-            tokens=tokens,
-            rounds=rounds,
-            accept_length=tokens / rounds,
-            seconds=seconds,
-            tokens_per_s=tokens / seconds,
-            ms_per_round=1000 * seconds / rounds,
-            survival=(reached[1 : depth + 1] / rounds).tolist(),
-        )
+        times = seconds, curve.tokens / seconds, 1000 * seconds / curve.rounds
+        return Totals(len(rows), curve.tokens, curve.rounds, curve.accept_length, *times, curve.survival)
 
 
 @dataclass(frozen=True)
@@ -89,12 +82,8 @@ class Arm(Totals):
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        stored: dict[str, Any] = dump(self)
-        if self.prompts_equal_to_plain is None:
-            del stored["prompts_equal_to_plain"]
-        if self.predicted is None:
-            del stored["predicted"]
-        return stored
+        absent = [name for name in ("prompts_equal_to_plain", "predicted") if getattr(self, name) is None]
+        return {name: value for name, value in dump(self).items() if name not in absent}
 
 
 @dataclass(frozen=True)
@@ -122,20 +111,92 @@ class Summary:
     deep_gains: list[DeepGain] = field(default_factory=list)
 
 
-def deep_gains(summary: Summary, tree: str) -> list[DeepGain]:
+def summarise(run: Arms, outcomes: Mapping[str, Outcome], labels: Sequence[Mapping[str, str]]) -> Summary:
+    """`labels` has each request's further splits."""
+    settings = run.settings
+    is_logged = settings.data.answers == "logged"
+    conversations = conversation_numbers(run.requests) if is_logged else []
+    markers = Markers.of(run.tokenizer)
+    predicted = {} if run.are_live or is_logged else _predict(run, outcomes)
+    arms = {}
+    curves = {}
+    for name, outcome in outcomes.items():
+        rows = outcome.rows
+        splits = by_kind_of_text(rows, markers, labels)
+        histograms = [histogram(row.accept_lengths) for row in rows]
+        curves[name] = AcceptCurve.of(histograms, outcome.depth, conversations)
+        arms[name] = Arm(
+            **vars(Totals.of(rows, outcome.depth)),
+            budget=outcome.budget,
+            sources=by_source(rows, outcome.depth),
+            phases=splits.pop("phase"),
+            splits=splits,
+            acceptance=curves[name],
+            predicted=predicted.get(name),
+        )
+        # Replayed arms all follow one text, so none of them can differ from plain decoding.
+        if run.are_live and "plain" in outcomes:
+            arms[name] = _beside_plain(arms[name], rows, outcomes["plain"].rows, run)
+    verdict, gains = None, []
+    if (chain := outcomes.get("chain")) and chain.budget:
+        verdict = judge_chain([row.accept_lengths for row in chain.rows], chain.depth, conversations)
+        if (tree := settings.tree.name) != "chain":
+            gains = _deep_gains(tree, curves[tree], curves["chain"], verdict.depth, conversations)
+    trees = [(name, arm.budget, curves[name].histograms) for name, arm in arms.items() if arm.budget]
+    return Summary(
+        title=f"{Path(settings.target.path).name}, {len(run.requests)} prompts",
+        enable_thinking=settings.data.enable_thinking,
+        logged_answers=is_logged,
+        arms=arms,
+        conversations=conversations,
+        block_end=run.facts.depth if run.facts else None,
+        table=scores(trees, [request.source for request in run.requests], conversations),
+        verdict=verdict,
+        deep_gains=gains,
+    )
+
+
+def _beside_plain(arm: Arm, rows: Sequence[Generation], plain_rows: Sequence[Generation], run: Arms) -> Arm:
+    equal = sum(row.token_ids == plain.token_ids for row, plain in zip(rows, plain_rows, strict=True))
+    differences = []
+    for request, plain, row in zip(run.requests, plain_rows, rows, strict=True):
+        texts = request.ids, plain.token_ids, row.token_ids
+        params = request.params(run.settings.sampling)
+        differences.append(first_difference(run.models().target, *texts, params, run.tokenizer, row.index))
+    return replace(arm, prompts_equal_to_plain=equal, differences=list(filter(None, differences)))
+
+
+def _predict(run: Arms, outcomes: Mapping[str, Outcome]) -> dict[str, Predicted]:
+    """From vLLM's steps with `batch_size` requests, each at the middle of a typical answer."""
+    settings = run.settings
+    points = {arm: run.point(arm) for arm in outcomes}
+    rows = next(iter(outcomes.values())).rows
+    context = median(len(row.prompt_token_ids) + len(row.token_ids) / 2 for row in rows)
+    load = settings.batch_size, int(context)
+    params = run.requests[0].params(settings.sampling)
+    timings = time_steps(settings, [*points.values()], [load], params, TIMING_REPEATS, run.folder / "costs")
+    ms_by_shape = {cost.shape: cost.ms.value for cost in timings.costs}
+    predicted = {}
+    for arm, point in points.items():
+        if ms := ms_by_shape.get(point.setting.shape if point.builder.budget else PLAIN.shape):
+            tokens_per_s = 1000 * settings.batch_size * Totals.of(outcomes[arm].rows, 0).accept_length / ms
+            predicted[arm] = Predicted(ms, tokens_per_s, *load, str(timings.device))
+    return predicted
+
+
+def _deep_gains(
+    tree: str, ours: AcceptCurve, chain: AcceptCurve, cliff: int | None, conversations: Sequence[int]
+) -> list[DeepGain]:
     """At the chain's cliff, and at the first depths that most of its rounds and nearly all fail at."""
-    chain, ours = (summary.arms[name].acceptance for name in ("chain", tree))
-    assert chain and ours and summary.verdict
     deepest = len(chain.survival)
     depths = {min(1 + sum(share >= least for share in chain.survival), deepest) for least in FAILING_SHARES}
-    totals = Bootstrap(len(chain.histograms), summary.conversations).totals
+    totals = Bootstrap(len(chain.histograms), conversations).totals
     reached = [totals(reach_counts(curve.histograms, deepest)[:, : deepest + 1]) for curve in (chain, ours)]
     theirs, shares = (counts / counts[:, :1] for counts in reached)  # [1 + DRAWS, 1 + depths]
+    gains = ratio(shares, theirs)
     return [
-        DeepGain(
-            tree, depth, theirs[0, depth], shares[0, depth], Estimate.of(ratio(shares, theirs)[:, depth])
-        )
-        for depth in sorted({summary.verdict.depth or min(depths), *depths})
+        DeepGain(tree, depth, theirs[0, depth], shares[0, depth], Estimate.of(gains[:, depth]))
+        for depth in sorted({cliff or min(depths), *depths})
     ]
 
 
@@ -162,6 +223,5 @@ def by_kind_of_text(
 
 
 def _part(histograms: Sequence[Sequence[int]]) -> Part:
-    reached = reach_counts(histograms).sum(0)
-    draws = accept_length_draws(histograms)
-    return Part(int(reached.sum()), int(reached[0]), float(draws[0]), Estimate.of(draws))
+    curve = AcceptCurve.of(histograms)
+    return Part(curve.tokens, curve.rounds, curve.accept_length, curve.accept_length_interval)

@@ -20,46 +20,37 @@ class Comparison:
 
 def comparison_report(result: Comparison) -> Report:
     runs = result.runs
-    about = [{"of the run": key, **{run.name: run.settings[key] for run in runs}} for key in runs[0].settings]
-    about.append({"of the run": "prompts", **{run.name: str(run.prompts or "") for run in runs}})
+    about = {key: [run.settings[key] for run in runs] for key in runs[0].settings}
+    about["prompts"] = [str(run.prompts or "") for run in runs]
     if any(run.verdict for run in runs):
-        about.append({"of the run": "verdict", **{run.name: run.verdict or "" for run in runs}})
+        about["verdict"] = [run.verdict or "" for run in runs]
+    names = ["of the run", *(run.name for run in runs)]
+    settings = Table([dict(zip(names, [key, *values], strict=True)) for key, values in about.items()])
     text = [
         f"Gains are over the run {runs[0].name}, with 95% intervals over prompts. Where two runs have "
         "prompts in common, the gain is of those, paired; elsewhere it is of all their prompts, unpaired."
     ]
-    labelled = list(zip(_labels(runs), runs, strict=True))
-    trees = [(label, tree) for label, run in labelled for tree in run.trees if tree.nodes != 0]
-    # A baseline that is the same in every run is drawn once.
-    repeated = [
-        first for first in runs[0].trees if sum(_is_same(first, tree) for _, tree in trees) == len(runs)
+    gains = Table([_row(run, tree) for run in runs for tree in run.trees])
+    chapters = [
+        Chapter("runs", "The runs, and the settings in which they differ", table=settings),
+        Chapter("gains", "Accept length", text, table=gains),
     ]
-    curves = {
-        tree.tree
-        if any(_is_same(first, tree) for first in repeated)
-        else f"{tree.tree}, {label}": tree.acceptance
-        for label, tree in trees
-    }
-    lines = {
-        f"{tree}, {label}": points
-        for label, run in labelled
-        for tree, points in (along_budgets(run.points, run.points[-1]) if run.points else {}).items()
-    }
-    chapters = (
-        [Chapter("acceptance_vs_depth", "Acceptance versus depth", figure=plot_depth(curves))]
-        if curves
-        else []
-    )
-    chapters += [
-        Chapter("runs", "The runs, and the settings in which they differ", table=Table(about)),
-        Chapter(
-            "gains",
-            "Accept length",
-            text,
-            table=Table([_row(run, each) for run in runs for each in run.trees]),
-        ),
-    ]
-    chapters += [Chapter("budget", "Budget", figure=against_budget(lines))] if lines else []
+
+    curves = {}
+    lines = {}
+    for label, run in zip(_labels(runs), runs, strict=True):
+        for tree in run.trees:
+            # A baseline that is the same in every run is drawn once.
+            is_shared = all(any(_is_same(tree, each) for each in other.trees) for other in runs)
+            if tree.nodes != 0:
+                curves[tree.tree if is_shared else f"{tree.tree}, {label}"] = tree.acceptance
+        for name, points in along_budgets(run.points, run.points[-1]).items() if run.points else ():
+            lines[f"{name}, {label}"] = points
+    if curves:
+        figure = plot_depth(curves)
+        chapters.insert(0, Chapter("acceptance_vs_depth", "Acceptance versus depth", figure=figure))
+    if lines:
+        chapters.append(Chapter("budget", "Budget", figure=against_budget(lines)))
     return Report(f"Runs compared with {runs[0].name}", chapters)
 
 

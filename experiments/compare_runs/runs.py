@@ -1,6 +1,6 @@
 """Reading a finished run of any kind, as far as a comparison needs it."""
 
-from collections import Counter
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,9 +10,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from ddtree.analysis.acceptance import AcceptCurve, histogram
 from ddtree.analysis.diagnosis import Verdict
+from ddtree.analysis.points import PointResult
 from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.report.grid import along_budgets
-from ddtree.analysis.speeds import PointResult
 from ddtree.analysis.statistics import Estimate
 from ddtree.analysis.sweep.folder import read_sweep
 from ddtree.analysis.sweep.result import DIAGNOSIS_FILE, SWEEP_FILE, SweepResult
@@ -51,24 +51,15 @@ class ComparedRun:
     keys: Annotated[list[str | None], Field(exclude=True)] = field(default_factory=list)
     conversations: Annotated[list[int], Field(exclude=True)] = field(default_factory=list)
 
-    def shared_prompts(self, other: "ComparedRun") -> tuple[list[int], list[int]]:
-        """The indices, here and there, of the prompts that both runs have."""
+    def shared_prompts(self, other: "ComparedRun") -> list[tuple[int, int]]:
+        """The index, here and there, of each prompt that both runs have."""
         digest = self.settings.get("prompts")
         if digest and digest == other.settings.get("prompts") and len(self.keys) == len(other.keys):
-            return list(range(len(self.keys))), list(range(len(self.keys)))
-        ours, theirs = self._indices(), other._indices()
-        shared = [key for key in ours if key in theirs]
-        return [ours[key] for key in shared], [theirs[key] for key in shared]
-
-    def _indices(self) -> dict[tuple[str, int], int]:
-        """By key, and by how often that key has come, since a file may repeat a prompt."""
-        seen: Counter[str] = Counter()
-        indices = {}
-        for index, key in enumerate(self.keys):
-            if key:
-                seen[key] += 1
-                indices[key, seen[key]] = index
-        return indices
+            return [(index, index) for index in range(len(self.keys))]
+        theirs: dict[str | None, deque[int]] = defaultdict(deque)  # A file may repeat a prompt.
+        for index, key in enumerate(other.keys):
+            theirs[key].append(index)
+        return [(index, theirs[key].popleft()) for index, key in enumerate(self.keys) if key and theirs[key]]
 
 
 @dataclass(frozen=True)
@@ -98,16 +89,12 @@ class _StoredRow:
     key: str | None = None
 
 
-def is_comparable(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _READERS)
-
-
 def read_run(folder: Path) -> ComparedRun:
-    for name, read in _READERS.items():
+    for name, read in READERS.items():
         if (folder / name).is_file():
             record = read_record(folder)
             return replace(read(folder / name), settings=dict(_dotted(record.settings)) if record else {})
-    raise DDTreeError(f"{folder} has no {' or '.join(_READERS)}; give the folder of a finished run")
+    raise DDTreeError(f"{folder} has no {' or '.join(READERS)}; give the folder of a finished run")
 
 
 def _read_sweep(file: Path) -> ComparedRun:
@@ -134,9 +121,8 @@ def _read_diagnosis(file: Path) -> ComparedRun:
         raise DDTreeError(f"{file.parent} has no diagnosis to compare")
     reach = [row.reach for row in diagnosis.depths]
     totals = diagnosis.rounds, diagnosis.tokens, diagnosis.tokens / diagnosis.rounds
-    curve = AcceptCurve(
-        *totals, [share.value for share in reach], diagnosis.accept_length, reach, diagnosis.by_depth
-    )
+    survival = [share.value for share in reach]
+    curve = AcceptCurve(*totals, survival, diagnosis.accept_length, reach, diagnosis.by_depth)
     tree = TreeResult(result.diagnosed.tree, result.diagnosed.nodes, curve)
     return ComparedRun(prompts=result.prompts, verdict=result.verdict.headline, trees=[tree])
 
@@ -149,9 +135,8 @@ def _read_counters(file: Path) -> ComparedRun:
         tree = "ddtree" if model in result.trees else "chain"
         name = tree if len(result.arms) == 1 else f"{tree} of {model}"
         trees.append(TreeResult(name, None, AcceptCurve.pooled(arm.rounds, arm.survival)))
-    return ComparedRun(
-        prompts=None, verdict="; ".join(each.headline for each in result.verdicts.values()), trees=trees
-    )
+    verdict = "; ".join(each.headline for each in result.verdicts.values())
+    return ComparedRun(prompts=None, verdict=verdict, trees=trees)
 
 
 def _read_job(file: Path) -> ComparedRun:
@@ -180,7 +165,7 @@ def _read_job(file: Path) -> ComparedRun:
     )
 
 
-_READERS = {
+READERS = {
     "summary.json": _read_job,
     SWEEP_FILE: _read_sweep,
     DIAGNOSIS_FILE: _read_diagnosis,

@@ -1,26 +1,66 @@
-"""`+experiment=diagnose recording=FOLDER`"""
+"""`+experiment=diagnose recording=FOLDER`: a sweep's report from a recording, with no model."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from ddtree.analysis.api import diagnose, head_for, load_recording
-from ddtree.analysis.diagnosis import Findings
 from ddtree.analysis.estimate import estimate_points, sample
 from ddtree.analysis.plan import Planner
+from ddtree.analysis.points import Point, Setting
 from ddtree.analysis.report.sweep import sweep_report, sweep_summary
-from ddtree.analysis.speeds import Setting
 from ddtree.analysis.sweep.folder import SweepRecording, read_sweep
 from ddtree.analysis.sweep.result import DIAGNOSIS_FILE, ESTIMATE, SweepResult, Traffic
+from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.errors import DDTreeError
+from ddtree.experiments.harness.schema import Count, OneOrMore, Section
+from ddtree.experiments.harness.settings import ServedChain, Settings, Size, TreeSettings
 from ddtree.experiments.harness.store import open_run
 from ddtree.recordings.served import AS_SERVED, LoggedRequest, ServedRecording
 from ddtree.recordings.served.format import Server
 
-from .settings import DiagnoseSettings
+
+class JudgedTree(TreeSettings):
+    @model_validator(mode="after")
+    def _check(self) -> "JudgedTree":
+        if self.name != AS_SERVED:
+            TreeSpec(self.name, self.budget, self.width, options=self.options).factory()
+        elif (self.budget, self.width, self.options) != (None, None, {}):
+            raise ValueError(
+                "the rounds that were served have their own sizes; name a tree too, as in tree=ddtree"
+            )
+        if self.budget == 0:
+            raise ValueError("tree.budget is the budget that is diagnosed, so it can't be 0")
+        return self
+
+
+class DiagnoseSection(Section):
+    trees: OneOrMore[str] = Field(min_length=1)
+    budgets: Annotated[OneOrMore[Size], Field(min_length=1)] | None = None
+    concurrency: OneOrMore[Count] | None = None
+    estimate_tokens: Count | None
+    report: bool
+
+    @model_validator(mode="after")
+    def _check(self) -> "DiagnoseSection":
+        for name in self.trees:
+            TreeSpec(name).factory()
+        return self
+
+
+class DiagnoseSettings(Settings):
+    tree: JudgedTree
+    recording: str | None = None
+    sweep: ServedChain = ServedChain()
+    diagnose: DiagnoseSection
+
+    @property
+    def judged_head(self) -> str | None:
+        return self.drafter.head if self.tree.name == "adaptive" else None
 
 
 def run(settings: DiagnoseSettings, folder: Path) -> None:
@@ -50,13 +90,14 @@ def _diagnose_sweep(settings: DiagnoseSettings, recording: SweepRecording, sourc
         if recording.facts != result.drafter:
             raise DDTreeError("to judge a sweep at another block size, name a tree too, as in tree=ddtree")
         return result
-    setting, findings = _judge_named_tree(settings, recording)
+    findings = diagnose(recording, settings.tree_spec, head=settings.judged_head)
+    setting = Point.of(settings.tree_spec, recording.facts).setting
     result = replace(result, drafter=recording.facts, diagnosed=setting, example=None)
     return result.counted(points, findings, [files.source for files in recording.requests])
 
 
 def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> SweepResult:
-    server = recording.server
+    server, facts = recording.server, recording.facts
     wanted = settings.diagnose
     planner = Planner(recording, list(map(settings.spec_of, wanted.trees)), settings.sweep.served_chain)
     head = head_for(recording, settings.drafter.head)
@@ -64,12 +105,11 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
     judged = unseen if settings.tree.name == "adaptive" else recording
     kinds = {"request": [_kind(request) for request in judged.requests]}
     if settings.tree.name == AS_SERVED:
-        diagnosed = Setting(
-            server.tree, server.budget, server.width, recording.facts.block_size, server.budget
-        )
+        diagnosed = Setting(server.tree, server.budget, server.width, facts.block_size, server.budget)
         findings = diagnose(recording, AS_SERVED, split_by=kinds)
     else:
-        diagnosed, findings = _judge_named_tree(settings, judged, split_by=kinds)
+        diagnosed = Point.of(settings.tree_spec, facts).setting
+        findings = diagnose(judged, settings.tree_spec, head=settings.judged_head, split_by=kinds)
 
     sampled = sample(unseen, wanted.estimate_tokens)
     points = estimate_points(sampled, planner.specs(wanted.budgets), head)
@@ -90,7 +130,7 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
         prompts=len(recording),
         median_length=int(np.median([request.length for request in recording.requests])),
         method=ESTIMATE,
-        drafter=recording.facts,
+        drafter=facts,
         markers=recording.markers,
         diagnosed=diagnosed,
         device=server.device,
@@ -109,20 +149,9 @@ def _unseen(recording: ServedRecording, head: AdaptiveHead | None) -> ServedReco
             "drafter.head=unfitted"
         )
     if len(unseen) < len(recording):
-        print(
-            f"Estimates rest on the {len(unseen):,} of {len(recording):,} requests that the head hasn't seen."
-        )
+        counts = f"{len(unseen):,} of {len(recording):,}"
+        print(f"Estimates rest on the {counts} requests that the head hasn't seen.")
     return unseen
-
-
-def _judge_named_tree(
-    settings: DiagnoseSettings, recording: SweepRecording | ServedRecording, **options: Any
-) -> tuple[Setting, Findings]:
-    spec = settings.tree_spec
-    setting = Setting.of(spec, recording.facts, spec.builder(recording.facts.depth))
-    return setting, diagnose(
-        recording, spec, head=settings.drafter.head if spec.is_adaptive else None, **options
-    )
 
 
 def _kind(request: LoggedRequest) -> str:

@@ -1,12 +1,11 @@
 """Redrawing a folder of results, after copying new ones into it."""
 
-from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from ddtree.analysis.report import RESULT_FORMAT, Report
+from ddtree.analysis.report import RESULT_FORMAT
 from ddtree.analysis.report.style import LOOK, Look, Width
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.schema import OneOrMore, Section
@@ -14,6 +13,8 @@ from ddtree.experiments.harness.settings import Settings
 from ddtree.experiments.harness.studies import reports
 from ddtree.files import check_format, damaged, write_json
 from ddtree.hub import read_json
+
+ADD_AGAIN = "add its run again"
 
 
 class PaperSection(Section):
@@ -39,25 +40,18 @@ def run(settings: PaperSettings, folder: Path) -> None:
         if result.get("example"):  # An output can restate its prompt, and no figure shows this text.
             result["example"]["context"] = ""
         write_json(file, result)
-    copy_context().run(_redraw, home, Look(settings.paper.width, settings.paper.titles))
-
-
-def _redraw(home: Path, look: Look) -> None:
-    LOOK.set(look)
-    for file in _results(home, "*/"):
-        _report(file).write(file.parent, page=False)
-        print(f"drew {file}")
-
-
-def _report(file: Path) -> Report:
-    advice = "add its run again"
+    earlier = LOOK.set(Look(settings.paper.width, settings.paper.titles))
     try:
-        return reports()[file.name](_read(file))
+        for file in _results(home, "*/"):
+            reports()[file.name](_read(file)).write(file.parent, page=False)
+            print(f"drew {file}")
     except ValidationError as error:
         fault = error.errors()[0]
-        raise damaged(file, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}", advice) from None
+        raise damaged(file, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}", ADD_AGAIN) from None
     except KeyError as error:
-        raise damaged(file, f"it has no {error}", advice) from None
+        raise damaged(file, f"it has no {error}", ADD_AGAIN) from None
+    finally:
+        LOOK.reset(earlier)
 
 
 def _results(folder: Path, pattern: str) -> list[Path]:

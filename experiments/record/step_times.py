@@ -6,15 +6,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ddtree.analysis.speeds import PLAIN, Cost, Load, Setting
+from ddtree.analysis.points import PLAIN, Point, Setting
+from ddtree.analysis.prices import Cost, Load
 from ddtree.analysis.statistics import Estimate
-from ddtree.analysis.sweep.prompt import Point
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.settings import Settings
 from ddtree.files import read_stored, write_stored
 from ddtree.recordings.stored import digest
 from ddtree.sampling import SamplingParams
-from ddtree.serving.flags import speculative_config
 from ddtree.serving.offline import launch
 
 from .vllm_backend import engine_arguments
@@ -92,8 +91,9 @@ def _time_group(
     arguments |= engine_arguments(settings)
     arguments |= {"max_num_seqs": batch, "worker_extension_cls": "ddtree.serving.offline.timer.StepTimer"}
     if widest is not PLAIN:
+        kernels = settings.target.kernels
         by_load = {"num_speculative_tokens": sizes[-1], "num_speculative_tokens_per_batch_size": table}
-        arguments["speculative_config"] = _speculation(settings, widest) | by_load
+        arguments["speculative_config"] = speculation(settings, widest, kernels=kernels) | by_load
 
     llm = launch.engine(arguments, purpose)
     sampling = {name: value for name, value in asdict(params).items() if name not in STOP_RULES}
@@ -110,17 +110,7 @@ def _time_group(
     return Timings(f"vLLM {launch.installed_version()} on {len(devices)} x {devices[0]}, {dtype}", costs)
 
 
-def _speculation(settings: Settings, setting: Setting) -> dict[str, Any]:
-    drafter = settings.drafter
-    return speculative_config(
-        drafter.path,
-        drafter.revision,
-        setting.nodes,
-        tree=setting.tree,
-        width=setting.width,
-        block_size=setting.block_size,
-        shortlist=drafter.shortlist,
-        kernels=settings.target.kernels,
-        head=drafter.head,
-        options=settings.spec_of(setting.tree).options or None,
-    )
+def speculation(settings: Settings, setting: Setting, **options: Any) -> dict[str, Any]:
+    """The `--speculative-config` that serves a setting of this run, with further `speculator_options`."""
+    sizes = {"width": setting.width, "block_size": setting.block_size}
+    return settings.plugin_config(setting.nodes, setting.tree, **options, **sizes)

@@ -10,13 +10,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, TypeAdapter, model_validator
 
-from ddtree.analysis.diagnosis import Verdict
-from ddtree.analysis.diagnosis.counters import NOT_JUDGED, judge_counters
-from ddtree.analysis.diagnosis.verdict import MIN_ROUNDS, MISCONFIGURED, TOO_FEW
+from ddtree.analysis.diagnosis.verdict import MIN_ROUNDS, judge_counters
 from ddtree.analysis.forecast import best_chain_speeds, forecast
-from ddtree.analysis.prices import H200, Prices
+from ddtree.analysis.prices import H200, Cost, Prices
 from ddtree.analysis.report import RESULT_FORMAT
-from ddtree.analysis.speeds import Cost
 from ddtree.errors import DDTreeError
 from ddtree.experiments.harness.schema import Count, Section
 from ddtree.experiments.harness.settings import Settings
@@ -76,14 +73,14 @@ def run(settings: ServerDepthSettings, folder: Path) -> None:
             result.trees.append(name)
         if counters.chain:
             result.verdicts[name] = judge_counters(counters.rounds, counters.chain, is_tree=False)
-            result.proofs[name] = _proof(counters, prices)
+            result.proofs[name] = _proof(counters, result.arms[name].accept_length, prices)
             continue
         drafted = counters.reached[: counters.drafted]
         verdict = judge_counters(counters.rounds, drafted, is_tree)
         if not is_tree and 0 < len(drafted) < sum(map(bool, counters.reached)):
             cut = f"Many drafts were cut short after depth {len(drafted)}, so only the plot goes deeper."
             verdict = replace(verdict, evidence=[*verdict.evidence, cut])
-        if not is_tree and _can_be_forecast(verdict):
+        if not is_tree and verdict.trusts_the_curve:
             result.forecasts[name] = forecast(counters.survival(drafted[:MOST_DEPTHS]), prices)
             verdict = replace(verdict, next_step=f"{swap_advice(result.forecasts[name])} {verdict.next_step}")
         result.verdicts[name] = verdict
@@ -141,17 +138,10 @@ def _looks_like_trees(counters: Counters) -> bool:
     return counters.says_trees or len(counters.reached) > max(LONGEST_CHAIN, 2 * deepest)
 
 
-def _can_be_forecast(verdict: Verdict) -> bool:
-    return verdict.name not in (TOO_FEW, NOT_JUDGED, MISCONFIGURED)
-
-
-def _proof(counters: Counters, prices: Prices) -> Proof:
-    survival = counters.survival(counters.chain)
+def _proof(counters: Counters, accept_length: float, prices: Prices) -> Proof:
     chain = ServedModel.of(counters, counters.chain)
-    accept_length = 1 + sum(counters.survival(counters.reached))
-    proof = Proof(
-        counters.served, chain, accept_length / chain.accept_length, counters.steps, counters.fallbacks
-    )
+    gain = accept_length / chain.accept_length
+    proof = Proof(counters.served, chain, gain, counters.steps, counters.fallbacks)
     drafting = {size: steps for size, steps in counters.steps.items() if size}
     if counters.rounds < MIN_ROUNDS or not drafting:
         return proof
@@ -159,7 +149,8 @@ def _proof(counters: Counters, prices: Prices) -> Proof:
     if not prices.chains.covers(1, requests):
         return proof
     loads = _loads(drafting, counters.rounds)
-    chain_speeds = best_chain_speeds(survival[:MOST_DEPTHS], prices, list(loads.values()))
+    survival = counters.survival(counters.chain[:MOST_DEPTHS])
+    chain_speeds = best_chain_speeds(survival, prices, list(loads.values()))
     # By size: the tokens that the best chain would have given a request in the time of one such step.
     to_beat = [prices.trees.at(size, load) * chain_speeds[load] for size, load in loads.items()]
     rounds = [drafting[size] * load for size, load in loads.items()]

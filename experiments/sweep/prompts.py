@@ -1,73 +1,143 @@
-"""Every point's rounds on each prompt, saved a file per prompt."""
+"""A sweep's points, and their rounds on each prompt, which are saved a file per prompt."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from ddtree.analysis.acceptance import histogram
 from ddtree.analysis.decoded import decode
-from ddtree.analysis.sweep.prompt import Point, PromptResult, replay_prompt
-from ddtree.engine import Output
+from ddtree.analysis.diagnosis import Findings, Verdict, tally
+from ddtree.analysis.points import Point, Setting
+from ddtree.analysis.prices import Prices
+from ddtree.analysis.replay import replay
+from ddtree.analysis.sweep.example import example_round
+from ddtree.analysis.sweep.folder import PromptResult, prompt_files
+from ddtree.builders import TreeSpec
+from ddtree.builders.adaptive import AdaptiveHead
+from ddtree.engine import Engine
 from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
-from ddtree.experiments.record.models import Models
-from ddtree.experiments.record.recorder import Recorder
-from ddtree.recordings import RecordedAt
+from ddtree.experiments.record.models import Models, load_head
+from ddtree.experiments.record.recordings import make_recorder
+from ddtree.experiments.record.turns import conversation_numbers
+from ddtree.prompts import load_tokenizer
+from ddtree.recordings import RecordedAt, Rounds
 from ddtree.recordings.splits import Markers
 
-from .points import live_engine, recorded_widths
+from .settings import SweepSettings
 
-Todo = Mapping[Path, Request]  # by the file that each result goes to
-
-
-def replay_prompts(
-    todo: Todo, points: Sequence[Point], diagnosed: Point, recorder: Recorder, tokenizer: Any
-) -> None:
-    recordings = recorder.record(list(todo.values()), recorded_widths(points, diagnosed))
-    markers = Markers.of(tokenizer)
-    for index, (file, request) in enumerate(tqdm(todo.items(), "replaying")):
-        traces = {size: recording[index] for size, recording in recordings.items()}
-        result = replay_prompt(traces, points, diagnosed, markers, tokenizer)
-        recorded_at = RecordedAt.of(recordings[diagnosed.facts.block_size].requests[index], file.parents[1])
-        replace(result, recorded_at=recorded_at, key=request.key).write(file)
+DIAGNOSIS_WIDTH = 16  # for top-k recall, however narrow the trees are
 
 
-def decode_prompts(
-    todo: Todo, points: Sequence[Point], recorder: Recorder, models: Callable[[], Models]
-) -> None:
-    """The same files, without the diagnosis, for a drafter that can't be replayed."""
-    if any(request.answer is not None for request in todo.values()):
-        raise DDTreeError("data.answers=logged is scored by replay, and this drafter can't be replayed")
-    print("This drafter can't be replayed exactly, so every point runs live.")
-    files = list(todo)
-    for first in tqdm(range(0, len(files), recorder.batch_size), "decoding live"):
-        group = files[first : first + recorder.batch_size]
-        by_point = _decode([todo[file] for file in group], points, recorder, models())
-        for file, outputs in zip(group, zip(*by_point, strict=True), strict=True):
-            result = PromptResult(
-                length=len(outputs[0].prompt_token_ids) + len(outputs[0].token_ids),
-                histograms=[histogram(output.accept_lengths) for output in outputs],
-                output=decode(models().tokenizer, outputs[0].token_ids),
-                key=todo[file].key,
-            )
-            result.write(file)
+class Sweep:
+    def __init__(
+        self, settings: SweepSettings, requests: Sequence[Request], models: Callable[[], Models], folder: Path
+    ) -> None:
+        self.settings = settings
+        self.requests = requests
+        self.models = models
+        self.folder = folder
+        self.files = prompt_files(folder, len(requests))
+        self.conversations = conversation_numbers(requests)
+        self.recorder = make_recorder(settings, models)
+        self.tokenizer = load_tokenizer(settings.target.checkpoint)
+        self.markers = Markers.of(self.tokenizer)
 
+        self.diagnosed = self._point(settings.tree_spec)
+        facts = self.diagnosed.facts
+        specs = settings.grid()
+        if tokens := settings.sweep.served_chain:
+            # vLLM drafts a chain with the smallest block that holds it.
+            specs.append(TreeSpec("chain", tokens, None, tokens + facts.block_size - facts.depth))
+        # A block size of null and the drafter's own are the same point.
+        self.points = {point.setting: point for point in map(self._point, specs)}
+        self.widths = {facts.block_size: DIAGNOSIS_WIDTH}  # the candidates that each block size needs
+        for point in (self.diagnosed, *self.points.values()):
+            size = point.facts.block_size
+            self.widths[size] = max(self.widths.get(size, 1), point.builder.width)
 
-def _decode(
-    requests: Sequence[Request], points: Sequence[Point], recorder: Recorder, models: Models
-) -> list[list[Output]]:
-    """Each point's outputs. Points that come to the same builder are decoded once."""
-    prompts = [request.ids for request in requests]
-    params = [request.params(recorder.params) for request in requests]
-    shapes = [(point.builder, point.facts) for point in points]
-    outputs: list[list[Output]] = []
-    for index, point in enumerate(points):
-        same = shapes.index(shapes[index])
-        if same < index:
-            outputs.append(outputs[same])
-        else:
-            outputs.append(live_engine(models, point.setting, recorder.batch_size).generate(prompts, params))
-    return outputs
+    @cached_property
+    def _head(self) -> AdaptiveHead:
+        return load_head(self.settings)
+
+    def _point(self, spec: TreeSpec) -> Point:
+        return Point.of(spec, self.recorder.facts(spec.block_size), self._head if spec.is_adaptive else None)
+
+    def count_prompts(self) -> None:
+        """Those of this shard that have no file yet."""
+        sweep = self.settings.sweep
+        everything = zip(self.files, self.requests, self.conversations, strict=True)
+        in_shard = {file: request for file, request, n in everything if n % sweep.shards == sweep.shard}
+        todo = {file: request for file, request in in_shard.items() if not file.exists()}
+        if todo and self.diagnosed.facts.replayable:
+            self._replay(todo)
+        elif todo:
+            self._decode(todo)
+
+    def _replay(self, todo: Mapping[Path, Request]) -> None:
+        recordings = self.recorder.record(list(todo.values()), self.widths)
+        setting, facts, builder = self.diagnosed.setting, self.diagnosed.facts, self.diagnosed.builder
+        points = self.points | {setting: self.diagnosed}
+        for index, (file, request) in enumerate(tqdm(todo.items(), "replaying")):
+            traces = {size: recording[index] for size, recording in recordings.items()}
+            rounds: dict[Setting, Rounds] = {}
+            for size, trace in traces.items():
+                builders = {each: point.builder for each, point in points.items() if each.block_size == size}
+                rounds.update(zip(builders, replay(trace, list(builders.values())), strict=True))
+            trace = traces[facts.block_size]
+            PromptResult(
+                length=len(trace.tokens),
+                histograms=[histogram(rounds[each].emitted) for each in self.points],
+                tally=tally(trace, builder, rounds[setting], facts.window, self.markers),
+                example=example_round(trace, builder, rounds[setting], self.tokenizer),
+                recorded_at=RecordedAt.of(recordings[facts.block_size].requests[index], self.folder),
+                output=decode(self.tokenizer, trace.output.tolist()),
+                key=request.key,
+            ).write(file)
+
+    def _decode(self, todo: Mapping[Path, Request]) -> None:
+        """The same files, without the diagnosis, for a drafter that can't be replayed."""
+        if any(request.answer is not None for request in todo.values()):
+            raise DDTreeError("data.answers=logged is scored by replay, and this drafter can't be replayed")
+        print("This drafter can't be replayed exactly, so every point runs live.")
+        # Points that come to the same builder are decoded once, as the first of them.
+        alike = [(point.builder, point.facts) for point in self.points.values()]
+        firsts = [list(self.points)[alike.index(each)] for each in alike]
+        files = list(todo)
+        for start in tqdm(range(0, len(files), self.recorder.batch_size), "decoding live"):
+            group = files[start : start + self.recorder.batch_size]
+            prompts = [todo[file].ids for file in group]
+            params = [todo[file].params(self.recorder.params) for file in group]
+            decoded = {setting: self._engine(setting).generate(prompts, params) for setting in set(firsts)}
+            for index, file in enumerate(group):
+                tokens = decoded[firsts[0]][index].token_ids
+                PromptResult(
+                    length=len(prompts[index]) + len(tokens),
+                    histograms=[histogram(decoded[setting][index].accept_lengths) for setting in firsts],
+                    output=decode(self.tokenizer, tokens),
+                    key=todo[file].key,
+                ).write(file)
+
+    def _engine(self, setting: Setting) -> Engine:
+        """It gets the replayed size, where a null budget would be chosen anew."""
+        # A user's class is called as it was for replay, since it may take less than its budget.
+        budget = setting.nodes if TreeSpec(setting.tree).is_built_in else setting.budget
+        sizes = {"budget": budget, "width": setting.width, "block_size": setting.block_size}
+        return self.models().engine(setting.tree, batch_size=self.recorder.batch_size, **sizes)
+
+    def verdict(self, point: Point, prices: Prices) -> Verdict:
+        """From the traces where each shard left them. Any that is gone is looked up or recorded again."""
+        size = point.facts.block_size
+        width = self.widths[size]
+        tallies = []
+        for file, request in zip(tqdm(self.files, "diagnosing"), self.requests, strict=True):
+            recorded_at = PromptResult.read(file).recorded_at
+            files = recorded_at.files(self.folder, size) if recorded_at else None
+            if files is None or files.recorded_width() < width:
+                (files,) = self.recorder.record([request], {size: width})[size].requests
+            trace = files.read(width)
+            (rounds,) = replay(trace, [point.builder])
+            tallies.append(tally(trace, point.builder, rounds, point.facts.window, self.markers))
+        return Findings.of(tallies, point.facts, self.conversations, prices).verdict

@@ -45,6 +45,25 @@ def test_a_replay_gives_plain_numbers_with_intervals_beside_them():
     assert replay(TRACES, budget=0).accept_length == 1
 
 
+class Repeats(FirstChoices):
+    """Its trees can be as deep as its budget, as the adaptive tree's can."""
+
+    def __init__(self, depth, budget, width):
+        super().__init__(budget, budget, width)
+
+    def __call__(self, lattice, history, kernels):
+        return Tree.chain(history.anchor[:, None].expand(-1, 1 + self.budget))
+
+
+def test_curves_pass_the_block_only_as_far_as_some_round_got():
+    repeating = replace(TRACES[0], tokens=TRACES[0].tokens.index_fill(0, torch.arange(20, 41), 500))
+    for traces, deepest in ((TRACES, 15), ([TRACES[1], repeating], 20)):
+        survival = replay(traces, Repeats, 63).survival
+        found = diagnose(traces, Repeats, 63)
+        assert len(survival) == deepest and found.acceptance.survival == survival
+        assert [row.reach.value for row in found.diagnosis.depths] == pytest.approx(survival, abs=1e-4)
+
+
 def test_a_gain_is_paired_by_text():
     uneven = [constructed(lambda *_, p=p: p, 0.7, 0, length=200) for p in (0.3, 0.5, 0.7, 0.8) * 2]
     tree, chain = replay(uneven, "ddtree", 15), replay(uneven, "chain")

@@ -1,18 +1,22 @@
 import json
 import shlex
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from ddtree.analysis.recommendation import Deployment, recommend
+from ddtree.analysis.points import Setting
+from ddtree.analysis.recommendation import recommend
 from ddtree.analysis.report.conclusion import recommendation_chapter
-from ddtree.analysis.speeds import Cost, Setting
 from ddtree.analysis.statistics import DRAWS, Estimate
+from ddtree.experiments.sweep.speed import deployed
+from tests.cli import settings
 
-DEPLOYMENT = Deployment("/it's/a drafter", head="/my.head")
+SETTINGS = settings().changed(drafter={"path": "/it's/a drafter", "head": "/my.head"})
 
 
-def choose(lengths, times, deployment=DEPLOYMENT, own_error=0.0, timing_error=0.0):
+def choose(lengths, times, drafter=None, own_error=0.0, timing_error=0.0):
     """`lengths` are by (tree, nodes, width). `times` has, by load, plain decoding's and then each point's."""
     points = [Setting(tree, nodes, width, 8, nodes) for tree, nodes, width in lengths]
     rng = np.random.default_rng(0)
@@ -20,13 +24,12 @@ def choose(lengths, times, deployment=DEPLOYMENT, own_error=0.0, timing_error=0.
     errors = rng.normal(0, 0.1, (1 + DRAWS, 1)) + rng.normal(0, own_error, (1 + DRAWS, len(points)))
     errors[0] = 0
     shapes = [("plain", 0, None), *(point.shape for point in points)]
-    costs = [
-        Cost(load, 99, *shape, Estimate(ms, ms * (1 - timing_error), ms * (1 + timing_error)))
-        for load, row in times.items()
-        for shape, ms in zip(shapes, row, strict=True)
-    ]
-    draws = np.array(list(lengths.values())) * np.exp(errors)
-    return recommend(dict(zip(points, draws.T, strict=True)), costs, deployment, points[0])
+    draws = dict(zip(points, (np.array(list(lengths.values())) * np.exp(errors)).T, strict=True))
+    chosen = []
+    for load, row in times.items():
+        spreads = [Estimate(ms, ms * (1 - timing_error), ms * (1 + timing_error)) for ms in row]
+        chosen.append(recommend(draws, (load, 99), dict(zip(shapes, spreads, strict=True)), points[0]))
+    return [deployed(each, SETTINGS.changed(drafter=drafter or {}), True) for each in chosen]
 
 
 def test_the_answer_moves_from_a_tree_to_the_chain_to_plain_decoding_as_load_grows():
@@ -73,11 +76,12 @@ def test_the_simpler_setting_wins_where_the_difference_is_noise(gain, noise, tre
     assert ('"head": "/my.head"' in chosen.flag) == (tree == "adaptive")
 
 
-def test_no_flag_is_printed_that_the_plugin_would_not_honour():
+def test_no_flag_is_printed_that_the_plugin_would_not_honour(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "my", SimpleNamespace(__file__=tmp_path / "my.py"))
     lengths, times = {("chain", 7, None): 2.0, ("my.Tree", 9, 4): 3.0}, {1: [10] * 3}
-    (blocked,) = choose(lengths, times, Deployment("d", obstacle="no min_confidence"))
-    assert blocked.speculative_config is None
-    assert blocked.flag.startswith("no min_confidence; in ddtree, use tree.name=my.Tree tree.budget=9")
-    (pinned,) = choose(lengths, times, Deployment("org/d", "v2", python_paths={"my.Tree": "/code"}))
+    (blocked,) = choose(lengths, times, {"min_confidence": 0.5})
+    assert blocked.speculative_config is None and "no drafter.min_confidence" in blocked.flag
+    assert "; in ddtree, use tree.name=my.Tree tree.budget=9" in blocked.flag
+    (pinned,) = choose(lengths, times, {"path": "org/d", "revision": "v2"})
     assert pinned.speculative_config["revision"] == "v2"
-    assert "PYTHONPATH=/code" in recommendation_chapter([pinned], "").code[0]
+    assert f"PYTHONPATH={tmp_path}" in recommendation_chapter([pinned], "").code[0]

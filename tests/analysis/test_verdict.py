@@ -7,8 +7,8 @@ import torch
 import ddtree
 from ddtree import diagnose
 from ddtree.analysis.diagnosis import judge, summarise, tally
-from ddtree.analysis.diagnosis.counters import judge_chain, judge_counters
 from ddtree.analysis.diagnosis.simulation import SimulatedDrafter, false_alarms, outcomes, steps_found
+from ddtree.analysis.diagnosis.verdict import judge_chain, judge_counters
 from ddtree.analysis.replay import replay
 from ddtree.analysis.stand_in import StandIn
 from ddtree.analysis.statistics import Bootstrap, Estimate

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from ddtree.experiments.compare import study
-from ddtree.experiments.compare.rows import Generation
+from ddtree.experiments.compare.arms import Generation
 from ddtree.experiments.compare.summary import by_kind_of_text
 from ddtree.recordings.splits import Markers
 from tests.cli import read_jsonl, run, write_jsonl
@@ -52,7 +52,7 @@ def test_a_difference_from_plain_decoding_is_shown_unless_it_is_a_near_tie(
     assert "no: 1 of 2 differ" in printed and "logit gap" in printed
     assert f"<td>{found['gap']:.2f}</td>" in (tmp_path / "a/report.html").read_text()
 
-    monkeypatch.setattr("ddtree.analysis.diagnosis.lossless.TIE_GAP", 2 * found["gap"])
+    monkeypatch.setattr("ddtree.experiments.compare.lossless.TIE_GAP", 2 * found["gap"])
     job("a", rows)
     printed = capsys.readouterr().out
     assert "near ties, in 1 of 2" in printed and "no:" not in printed and "logit gap" not in printed

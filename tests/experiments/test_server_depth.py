@@ -110,7 +110,7 @@ def chain(rounds, rates):
 def test_the_verdict_is_what_the_counters_allow(
     tmp_path, capsys, page, more, headline, monkeypatch, no_files
 ):
-    monkeypatch.setattr("ddtree.experiments.server_depth.study._can_be_forecast", lambda _: False)
+    monkeypatch.setattr("ddtree.analysis.diagnosis.Verdict.trusts_the_curve", False)
     (tmp_path / "saved").write_bytes(page)
     assert depth(tmp_path, f"server.metrics={tmp_path / 'saved'}", *more) == 0
     assert f"Verdict: {headline}\n" in capsys.readouterr().out

@@ -85,7 +85,7 @@ def test_a_resample_takes_a_conversation_whole():
 def test_a_runs_files_grow_with_a_conversations_length(checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: open(file, "w").close())
-    monkeypatch.setattr("ddtree.experiments.compare.rows.WHOLE_PROMPT_TOKENS", 50)
+    monkeypatch.setattr("ddtree.experiments.compare.arms.WHOLE_PROMPT_TOKENS", 50)
     shutil.copytree(checkpoint("llama")[0], "target")
     template = "{% for m in messages %}{{ 't3' if m.role == 'user' else 't4' }} {{ m.content }} {% endfor %}"
     Path("target/chat_template.jinja").write_text(template + "{% if add_generation_prompt %}t4{% endif %}")

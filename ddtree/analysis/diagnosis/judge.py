@@ -1,14 +1,16 @@
 """From a diagnosis to its verdict. docs/cliff.md explains the rules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+import numpy as np
 
 from ddtree.recordings import DrafterFacts
 
 from ..acceptance import AcceptCurve
-from ..prices import H200, Prices
+from ..prices import CLEAR_GAIN, H200, Prices, Size
 from ..statistics import Estimate
-from .advice import priced_steps
 from .summary import Diagnosis, summarise
 from .tally import Tally
 from .trend import MIN_TRIED, Trend
@@ -19,7 +21,6 @@ from .verdict import (
     MISCONFIGURED,
     NO_CLIFF,
     TOO_FEW,
-    WEAK,
     Verdict,
     conclude,
     costly_fall,
@@ -32,6 +33,14 @@ MIN_BUDGET_LOSS = 0.1  # A budget's cliff matters if it costs this share of the 
 UNDER_CONFIDENT = 0.1  # between the stated probability and the share that is right
 OFTEN = 0.2  # of rounds that accept the whole block
 MORE_DATA = "Raise data.limit or sampling.max_tokens, or let a server record more."
+CHECK_THE_WINDOW = (
+    "Check sliding_window and layer_types in the drafter's config.json against its training. If they are "
+    "right, it was not trained on contexts this long."
+)
+CHECK_THINKING = (
+    "The drafter may have been trained with thinking off. Compare a run with "
+    "data.chat_template_kwargs.enable_thinking=false, or use a drafter trained on reasoning."
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Findings:
 
 
 def judge(diagnosis: Diagnosis, facts: DrafterFacts, prices: Prices = H200) -> Verdict:
-    """The verdict: a misconfiguration first, then a weak drafter, the shallower cliff and a decline."""
+    """The verdict. Each change of tree that it advises was replayed, and is given with its price."""
     trend = diagnosis.trend
     assert trend is not None
     rows = diagnosis.drafted
@@ -68,24 +77,16 @@ def judge(diagnosis: Diagnosis, facts: DrafterFacts, prices: Prices = H200) -> V
             "drafts."
         )
         return Verdict(TOO_FEW, [evidence], MORE_DATA, judged_depth=0)
-    candidates = [
+    findings = [
         poor_start(rows[0].first_choice),
-        _past_window(diagnosis, facts),
-        _in_reasoning(diagnosis),
+        *_collapsed_parts(diagnosis, facts),
         _drafter_fall(trend, facts),
         _budget_cliff(diagnosis),
     ]
-    findings = sorted(filter(None, candidates), key=_precedence)
-    verdict = conclude(findings or [_nothing_found(diagnosis, trend, facts)], trend, len(rows))
+    verdict = conclude(findings, _nothing_found(diagnosis, trend, facts), trend, len(rows))
     if verdict.name == MISCONFIGURED:
         return verdict
-    return replace(verdict, next_step=" ".join([*priced_steps(diagnosis, prices), verdict.next_step]).strip())
-
-
-def _precedence(finding: Verdict) -> tuple[int, int]:
-    if finding.name in (MISCONFIGURED, WEAK):
-        return (finding.name == WEAK), 0
-    return (2, finding.depth) if finding.depth else (3, 0)
+    return replace(verdict, next_step=" ".join([*_priced_steps(diagnosis, prices), verdict.next_step]))
 
 
 def _collapses(kept: Estimate, count: int) -> bool:
@@ -93,52 +94,33 @@ def _collapses(kept: Estimate, count: int) -> bool:
     return count >= MIN_TRIED and kept.value < COLLAPSE and not kept.high >= SURE_COLLAPSE
 
 
-def _past_window(diagnosis: Diagnosis, facts: DrafterFacts) -> Verdict | None:
-    past = diagnosis.past_window
-    if not (past and _collapses(past.kept, past.rounds)):
-        return None
-    return Verdict(
-        MISCONFIGURED,
-        [
+def _collapsed_parts(diagnosis: Diagnosis, facts: DrafterFacts) -> Iterator[Verdict]:
+    if (past := diagnosis.past_window) and _collapses(past.kept, past.rounds):
+        evidence = (
             f"Past the drafter's window of {facts.window} tokens its first choice is right "
             f"{past.here:.0%} of the time, against {past.elsewhere:.0%} within it."
-        ],
-        "Check sliding_window and layer_types in the drafter's config.json against its training. If they are "
-        "right, it was not trained on contexts this long.",
-    )
-
-
-def _in_reasoning(diagnosis: Diagnosis) -> Verdict | None:
-    inside = diagnosis.in_reasoning
-    if not (inside and _collapses(inside.kept, inside.rounds)):
-        return None
-    return Verdict(
-        MISCONFIGURED,
-        [
+        )
+        yield Verdict(MISCONFIGURED, [evidence], CHECK_THE_WINDOW)
+    if (inside := diagnosis.in_reasoning) and _collapses(inside.kept, inside.rounds):
+        evidence = (
             f"In reasoning the drafter's first choice is right {inside.here:.0%} of the time, "
             f"against {inside.elsewhere:.0%} in answers."
-        ],
-        "The drafter may have been trained with thinking off. Compare a run with "
-        "data.chat_template_kwargs.enable_thinking=false, or use a drafter trained on reasoning.",
-    )
+        )
+        yield Verdict(MISCONFIGURED, [evidence], CHECK_THINKING)
 
 
 def _drafter_fall(trend: Trend, facts: DrafterFacts) -> Verdict | None:
     verdict = costly_fall(trend.fall)
     if verdict is None:
         return None
-    evidence = [
-        *verdict.evidence,
-        "That is measured on the drafts alone, with no tree, so no budget changes it.",
-    ]
+    verdict.evidence.append("That is measured on the drafts alone, with no tree, so no budget changes it.")
     trained = facts.trained_block_size
     # Only drafters that read the target are trained on blocks.
     if verdict.depth and facts.reads_target and verdict.depth > facts.at(trained).depth:
-        evidence.append(f"It runs at block size {facts.block_size}, but was trained at {trained}.")
-        verdict = replace(
-            verdict, name=MISCONFIGURED, next_step=f"Compare a run with drafter.block_size={trained}."
-        )
-    return replace(verdict, evidence=evidence)
+        verdict.evidence.append(f"It runs at block size {facts.block_size}, but was trained at {trained}.")
+        step = f"Compare a run with drafter.block_size={trained}."
+        return replace(verdict, name=MISCONFIGURED, next_step=step)
+    return verdict
 
 
 def _budget_cliff(diagnosis: Diagnosis) -> Verdict | None:
@@ -201,3 +183,37 @@ def _nothing_found(diagnosis: Diagnosis, trend: Trend, facts: DrafterFacts) -> V
     if trend.judged_depth < len(rows):
         step += " To judge deeper, raise data.limit or sampling.max_tokens."
     return replace(verdict, evidence=evidence, next_step=step)
+
+
+def _priced_steps(diagnosis: Diagnosis, prices: Prices) -> list[str]:
+    """For each load, the fastest of the usual sizes that surely accept more and are surely faster."""
+    if diagnosis.priced_as is None or not diagnosis.gains:
+        return []
+    tree, nodes = diagnosis.priced_as
+    length = diagnosis.accept_length.value
+    lengths = {size: length * np.array([gain.value, gain.low, gain.high]) for size, gain in diagnosis.gains}
+    longer = {size: each for size, each in lengths.items() if each[1] > length}
+    best: dict[int, Size] = {}
+    gains: dict[int, np.ndarray] = {}
+    for requests in prices.loads:
+        now = length / prices.steps(tree).at(nodes, requests)
+        # Under load a step can beat the present one and still lose to a short chain, or to no speculation.
+        least = max(CLEAR_GAIN * now, prices.fastest(lengths, "chain", requests)[1][0])
+        speeds = prices.speeds(longer, requests)
+        if paying := [size for size, speed in speeds.items() if speed[0] >= least and speed[1] > now]:
+            best[requests] = max(paying, key=lambda size: speeds[size][0])
+            gains[requests] = speeds[best[requests]] / now
+
+    steps = []
+    for size, group in groupby(prices.loads, best.get):
+        if size is None:
+            continue
+        loads = list(group)
+        slowest = min((gains[requests] for requests in loads), key=lambda gain: gain[0])
+        at = " to ".join(map(str, sorted({loads[0], loads[-1]})))
+        steps.append(
+            f"With {at} at once, tree={size[0]} tree.budget={size[1]} takes the accept length from "
+            f"{length:.2f} to {lengths[size][0]:.2f}, and is {Estimate(*slowest)} times as fast."
+        )
+    steps = steps or ["No chain or ddtree of a usual size both accepts more and pays for its steps."]
+    return [*steps, f"That is by replay, priced with {prices.source}."]

@@ -1,8 +1,7 @@
 """From the prompts' counts to shares with intervals. docs/formats.md explains the fields."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 import numpy as np
 
@@ -80,48 +79,46 @@ class Diagnosis(Overview):
         return [row for row in self.depths if row.recall]
 
 
-class _Part:
-    """Some part of each prompt, or None where a prompt has no such part."""
+class _Part(dict[str, np.ndarray]):
+    """Some part of each prompt. By a field of `Counts`, it gives the total as [1 + DRAWS, ...]."""
 
     def __init__(self, bootstrap: Bootstrap, counts: Sequence[Counts | None]) -> None:
-        self.prompts = sum(each is not None for each in counts)
-        self._bootstrap = bootstrap
-        self._counts = counts
-        self.total: Callable[[str], np.ndarray] = cache(self._total)
+        self.counts = {index: each for index, each in enumerate(counts) if each}  # Not all have the part.
+        self.bootstrap = bootstrap
 
-    def _total(self, name: str) -> np.ndarray:
-        """A field of the counts, summed over the prompts as [1 + DRAWS, ...]."""
-        nothing = np.zeros_like(next(getattr(each, name) for each in self._counts if each))
-        values = [getattr(each, name) if each else nothing for each in self._counts]
-        return self._bootstrap.totals(np.array(values))
+    def __missing__(self, name: str) -> np.ndarray:
+        values = {index: np.array(getattr(each, name)) for index, each in self.counts.items()}
+        # Past the block, a prompt's counts end with its deepest round.
+        shape = np.max([value.shape for value in values.values()], 0)
+        padded = np.zeros((self.bootstrap.weights.shape[1], *shape))
+        for index, value in values.items():
+            padded[index, ...][tuple(map(slice, value.shape))] = value
+        return self.setdefault(name, self.bootstrap.totals(padded))
 
     @property
     def reached(self) -> np.ndarray:
         """[1 + DRAWS, 1 + depths]: the rounds, and then those that accepted each depth."""
-        return np.column_stack([self.total("rounds"), self.total("accepted")])
+        return np.column_stack([self["rounds"], self["accepted"]])
 
 
 def summarise(tallies: Sequence[Tally], window: int, conversations: Sequence[int] = ()) -> Diagnosis:
     """`window` is what `tally` was given."""
     bootstrap = Bootstrap(len(tallies), conversations)
-    whole = _Part(bootstrap, tallies)
-    total = whole.total
+    total = _Part(bootstrap, tallies)
     splits = _splits(bootstrap, tallies, window)
     widths = recall_widths(2 ** (len(tallies[0].recalled) - 1))
-    ceilings = ratio(total("tokens")[:, None], total("ceiling_rounds"))
+    ceilings = ratio(total["tokens"][:, None], total["ceiling_rounds"])
     past_window = context_names(window)[2:] if window else []
     return Diagnosis(
-        **vars(_overview(whole)),
-        depths=[_depth(whole, column, widths) for column in range(len(tallies[0].accepted))],
-        stops=dict(zip(CAUSES, total("stops")[0].astype(int).tolist(), strict=True)),
-        calibration=_calibration(total("bins")),
-        ceilings={
-            str(name): Estimate.of(ceilings[:, column]) for column, name in enumerate(["tree", *widths])
-        },
+        **vars(_overview(total)),
+        depths=[_depth(total, column, widths) for column in range(total["accepted"].shape[1])],
+        stops=dict(zip(CAUSES, total["stops"][0].astype(int).tolist(), strict=True)),
+        calibration=_calibration(total["bins"]),
+        ceilings=dict(zip(["tree", *map(str, widths)], map(Estimate.of, ceilings.T), strict=True)),
         splits={kind: {x: _overview(part) for x, part in parts.items()} for kind, parts in splits.items()},
         past_window=_contrast(splits["context"], past_window),
         in_reasoning=_contrast(splits["phase"], ["reasoning"]),
-        trend=FirstChoices(total("first_right"), total("first_tried"), bootstrap.units).trend(),
+        trend=FirstChoices(total["first_right"], total["first_tried"], bootstrap.units).trend(),
         priced_as=tallies[0].priced_as,
         gains=_gains(bootstrap, tallies),
     )
@@ -152,10 +149,10 @@ def _splits(bootstrap: Bootstrap, tallies: Sequence[Tally], window: int) -> dict
 
 def _overview(part: _Part) -> Overview:
     return Overview(
-        prompts=part.prompts,
-        rounds=int(part.total("rounds")[0]),
-        tokens=int(part.total("tokens")[0]),
-        accept_length=Estimate.of(ratio(part.total("tokens"), part.total("rounds"))),
+        prompts=len(part.counts),
+        rounds=int(part["rounds"][0]),
+        tokens=int(part["tokens"][0]),
+        accept_length=Estimate.of(ratio(part["tokens"], part["rounds"])),
         first_choice=Estimate.share(*_first_choices([part])),
         by_depth=given_shares(part.reached),
     )
@@ -163,8 +160,8 @@ def _overview(part: _Part) -> Overview:
 
 def _first_choices(parts: Sequence[_Part]) -> tuple[np.ndarray, np.ndarray]:
     """Those that were right and those that were tried, over all depths, each [1 + DRAWS]."""
-    right = np.sum([part.total("first_right").sum(1) for part in parts], 0)
-    tried = np.sum([part.total("first_tried").sum(1) for part in parts], 0)
+    right = np.sum([part["first_right"].sum(1) for part in parts], 0)
+    tried = np.sum([part["first_tried"].sum(1) for part in parts], 0)
     return right, tried
 
 
@@ -174,13 +171,13 @@ def _contrast(parts: dict[str, _Part], labels: Sequence[str]) -> Contrast | None
     if not (here and elsewhere):
         return None
     counts = [_first_choices(side) for side in (here, elsewhere)]
-    depths = np.arange(here[0].total("first_tried").shape[1]) + 1
+    depths = np.arange(here[0]["first_tried"].shape[1]) + 1
     runs = [(ratio(*side)[:, None] ** depths).sum(1) for side in counts]
     return Contrast(
         here=Estimate.share(*counts[0]),
         elsewhere=Estimate.share(*counts[1]),
         kept=Estimate.of(ratio(*runs)),
-        rounds=min(int(sum(part.total("rounds")[0] for part in side)) for side in (here, elsewhere)),
+        rounds=min(int(sum(part["rounds"][0] for part in side)) for side in (here, elsewhere)),
     )
 
 
@@ -193,13 +190,12 @@ def _calibration(bins: np.ndarray) -> list[CalibrationBin]:
     ]
 
 
-def _depth(whole: _Part, column: int, widths: Sequence[int]) -> Depth:
-    total = whole.total
-    tried = whole.reached[:, :-1]
-    accepted = total("accepted")
+def _depth(total: _Part, column: int, widths: Sequence[int]) -> Depth:
+    tried = total.reached[:, :-1]
+    accepted = total["accepted"]
 
     def here(name: str) -> np.ndarray:
-        return total(name)[..., column]
+        return total[name][..., column]
 
     def fall(right: np.ndarray, tries: np.ndarray) -> Estimate:
         """The share right here, over the share at all depths before."""
@@ -214,21 +210,21 @@ def _depth(whole: _Part, column: int, widths: Sequence[int]) -> Depth:
         accepted=int(accepted[0, column]),
         given=Estimate.share(accepted[:, column], tried[:, column]),
         fall=fall(accepted, tried),
-        reach=Estimate.share(accepted[:, column], total("rounds")),
+        reach=Estimate.share(accepted[:, column], total["rounds"]),
         constant=round(float(overall_rate ** (column + 1)), 4),
     )
-    if column >= total("seen").shape[1]:
+    if column >= total["seen"].shape[1]:
         return row
     recalled = here("recalled").T
     return replace(
         row,
         first_tried=int(here("first_tried")[0]),
         seen=int(here("seen")[0]),
-        ceiling=Estimate.share(here("ceiling_accepted"), total("ceiling_rounds")[:, 0]),
+        ceiling=Estimate.share(here("ceiling_accepted"), total["ceiling_rounds"][:, 0]),
         offered=Estimate.share(here("offered"), tried[:, column]),
-        lost=Estimate.of(ratio(total("lost")[:, column:].sum(1), total("tokens"))),
+        lost=Estimate.of(ratio(total["lost"][:, column:].sum(1), total["tokens"])),
         first_choice=Estimate.share(here("first_right"), here("first_tried")),
-        first_choice_fall=fall(total("first_right"), total("first_tried")),
+        first_choice_fall=fall(total["first_right"], total["first_tried"]),
         stated=Estimate.of(ratio(here("stated"), here("seen"))),
         recall={str(k): Estimate.share(hits, here("seen")) for k, hits in zip(widths, recalled, strict=True)},
     )

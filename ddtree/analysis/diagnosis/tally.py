@@ -94,7 +94,7 @@ def tally(trace: Trace, builder: Builder, rounds: Rounds, window: int, markers: 
     # This part is the tree's rounds. Each stops at depth `emitted`, the first that it didn't accept.
     rows = rounds.rows if isinstance(rounds, ServedRounds) else rounds.anchors
     emitted = rounds.emitted
-    depth = max(block, builder.max_depth)
+    depth = max(block, emitted.max() - 1)
     ahead = np.pad(rank[rows], ((0, 0), (0, depth + 1 - block)), constant_values=NO_RANK)  # [R, depth + 1]
     stopped = np.arange(depth + 1) == emitted[:, None] - 1
     is_last = np.arange(len(emitted)) == len(emitted) - 1

@@ -30,9 +30,9 @@ def answer_first(
     return Report(title, [answer, *others, *evidence, *method])
 
 
-def verdict_chapter(verdict: Verdict, about: Sequence[str]) -> Chapter:
+def verdict_chapter(verdict: Verdict, about: Sequence[str], title: str = "Verdict") -> Chapter:
     text = [*verdict.evidence, f"Next step: {verdict.next_step}", *about]
-    return Chapter("verdict", f"Verdict: {verdict.headline}", text)
+    return Chapter("verdict", f"{title}: {verdict.headline}", text)
 
 
 def gains_in_words(table: Sequence[Score]) -> list[str]:

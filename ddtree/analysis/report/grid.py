@@ -1,13 +1,15 @@
 """The figures of a sweep's budgets: what each accepts, costs and gains."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from ..speeds import PLAIN, Cost, PointResult, Setting, nearest, times_by_load
+from ..points import PLAIN, PointResult, Setting, nearest
+from ..prices import Cost, times_by_load
 from ..statistics import Estimate
 from .depth import MOST_BANDS
 from .style import curve_styles, legend_below, literal, new_figure, plot_band, styled
@@ -19,12 +21,8 @@ PLAIN_LINE: dict[str, Any] = {"color": "0.6", "linewidth": 2, "zorder": 1, "labe
 def along_budgets(points: Sequence[PointResult], wanted: Setting) -> Lines:
     """Each tree's points at the width and block size that are nearest to the wanted ones."""
     drafting = sorted((point for point in points if point.nodes), key=_budget)
-    return {
-        near.tree: [
-            p for p in drafting if (p.tree, p.width, p.block_size) == (near.tree, near.width, near.block_size)
-        ]
-        for near in nearest(points, wanted)
-    }
+    line = attrgetter("tree", "width", "block_size")
+    return {near.tree: [p for p in drafting if line(p) == line(near)] for near in nearest(points, wanted)}
 
 
 @styled
@@ -48,12 +46,8 @@ def round_cost(lines: Lines, costs: Sequence[Cost]) -> Figure:
     times = times_by_load(costs)
     figure, panels = new_figure(len(times))
     for panel, ((requests, context), ms) in zip(panels, times.items(), strict=True):
-        _plot(
-            panel,
-            lines,
-            lambda point, ms=ms: ms[point.shape],
-            f"ms a round\n{requests} at once, context {context}",
-        )
+        label = f"ms a round\n{requests} at once, context {context}"
+        _plot(panel, lines, lambda point, ms=ms: ms[point.shape], label)
         panel.axhline(ms[PLAIN.shape].value, **PLAIN_LINE)
         panel.set_ylim(bottom=0)
     legend_below(figure)
@@ -67,14 +61,8 @@ def _budget(point: Setting) -> int:
 
 def _plot(panel: Axes, lines: Lines, measure: Callable[..., Estimate], ylabel: str) -> None:
     for (label, points), style in zip(lines.items(), curve_styles(lines), strict=True):
-        plot_band(
-            panel,
-            list(map(_budget, points)),
-            list(map(measure, points)),
-            label=literal(label),
-            band=len(lines) <= MOST_BANDS,
-            **style,
-        )
+        style |= {"label": literal(label), "band": len(lines) <= MOST_BANDS}
+        plot_band(panel, list(map(_budget, points)), list(map(measure, points)), **style)
     ticks: list[int] = []  # at the budgets that were swept, as far as their labels have room
     for budget in sorted({_budget(point) for points in lines.values() for point in points}, reverse=True):
         if not ticks or budget * 1.3 < ticks[-1]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..acceptance import AcceptCurve
 from ..diagnosis.trend import MIN_TRIED
-from ..speeds import PointResult, Setting, nearest
+from ..points import PointResult, Setting, nearest
 from ..statistics import CountedShare
 from ..sweep.result import SweepResult, Traffic
 from .conclusion import (
@@ -61,9 +61,8 @@ def sweep_summary(result: SweepResult) -> Report:
 
 def sweep_report(result: SweepResult) -> Report:
     curves = _curves(result)
-    drafted = (
-        [row for row in result.diagnosis.drafted if row.first_tried >= MIN_TRIED] if result.diagnosis else []
-    )
+    rows = result.diagnosis.drafted if result.diagnosis else []
+    drafted = [row for row in rows if row.first_tried >= MIN_TRIED]
     nodes = {curve.nodes for curve in result.curves}
     figure = plot_depth(
         curves,
@@ -97,34 +96,26 @@ def points_csv(result: SweepResult) -> str:
     return Table(rows).csv()
 
 
-def _labels(settings: Sequence[Setting]) -> list[str]:
-    """Each one's tree, and the sizes in which they differ. A chain has no width."""
-    widths = [None if each.tree == "chain" else f"width {each.width or 'default'}" for each in settings]
-    sizes = (
-        [f"{each.nodes} nodes" for each in settings],
-        widths,
-        [f"block {each.block_size}" for each in settings],
-    )
-    differing = [column for column in sizes if len(set(column) - {None}) > 1]
-    return [
-        ", ".join(filter(None, row)) for row in zip([each.tree for each in settings], *differing, strict=True)
-    ]
-
-
 def _pooled(points: Sequence[PointResult]) -> Curves:
     return {point.tree: AcceptCurve.pooled(point.rounds, point.survival) for point in points}
 
 
 def _curves(result: SweepResult) -> Curves:
-    if not result.curves:
+    """By labels with each one's tree, and the sizes in which they differ. A chain has no width."""
+    curves = result.curves
+    if not curves:
         return _pooled(nearest(result.points, result.diagnosed))
-    labels = _labels(result.curves)
-    if result.is_estimate:
-        labels = [
-            result.diagnosed_label if curve.setting == result.diagnosed else f"{label} (estimate)"
-            for label, curve in zip(labels, result.curves, strict=True)
-        ]
-    return {label: curve.acceptance for label, curve in zip(labels, result.curves, strict=True)}
+    nodes = [f"{each.nodes} nodes" for each in curves]
+    widths = [None if each.tree == "chain" else f"width {each.width or 'default'}" for each in curves]
+    blocks = [f"block {each.block_size}" for each in curves]
+    differing = [sizes for sizes in (nodes, widths, blocks) if len(set(sizes) - {None}) > 1]
+    labelled = {}
+    for curve, *sizes in zip(curves, *differing, strict=True):
+        label = ", ".join(filter(None, [curve.tree, *sizes]))
+        if result.is_estimate:
+            label = result.diagnosed_label if curve.setting == result.diagnosed else f"{label} (estimate)"
+        labelled[label] = curve.acceptance
+    return labelled
 
 
 def _multiples(result: SweepResult, axis: str, value_of: Callable[[Setting], object]) -> Iterator[Chapter]:
@@ -145,9 +136,8 @@ def _multiples(result: SweepResult, axis: str, value_of: Callable[[Setting], obj
 
 def _points_table(points: Sequence[PointResult], measure: str) -> Table:
     columns = "tree", "budget", "width", "block_size", "nodes", "rounds"
-    return Table(
-        [{name: getattr(each, name) for name in columns} | {measure: each.interval} for each in points]
-    )
+    rows = [{name: getattr(each, name) for name in columns} | {measure: each.interval} for each in points]
+    return Table(rows)
 
 
 def _budgets(result: SweepResult) -> Iterator[Chapter]:
@@ -161,9 +151,8 @@ def _budgets(result: SweepResult) -> Iterator[Chapter]:
         yield Chapter("budget", title, text, figure, _points_table(result.points, measure))
     if lines and costs:
         text = [f"Measured on {result.device}: medians of interleaved rounds, with the lowest and highest."]
-        yield Chapter(
-            "cost", "The cost of a round", text, round_cost(lines, costs), Table(list(map(vars, costs)))
-        )
+        table = Table(list(map(vars, costs)))
+        yield Chapter("cost", "The cost of a round", text, round_cost(lines, costs), table)
 
 
 def _about(traffic: Traffic, requests: int) -> Iterator[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from tabulate import tabulate
+from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from ddtree.errors import DDTreeError
 
@@ -19,18 +19,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 INTERVAL = r"r@{\,}l"  # LaTeX's columns for a number and its interval
-LATEX_NAMES = {
-    "\\": "backslash",
-    "^": "asciicircum",
-    "~": "asciitilde",
-    "|": "bar",
-    "<": "less",
-    ">": "greater",
-}
-LATEX_ESCAPES = str.maketrans(
-    {sign: f"\\{sign}" for sign in "&%$#_{}"}
-    | {sign: f"\\text{name}{{}}" for sign, name in LATEX_NAMES.items()}
-)
+LATEX_ESCAPES = str.maketrans({**LATEX_ESCAPE_RULES, "|": r"\textbar{}"})
 
 
 def _typed(cell: Any) -> Any:
@@ -78,9 +67,8 @@ class Table:
 
     def latex(self) -> str:
         """Needs booktabs. Numbers line up on the right, and their intervals take a column beside them."""
-        columns = {
-            name: [_typed(row.get(name)) for row in self.rows] for name in self.columns[self.grouped :]
-        }
+        names = self.columns[self.grouped :]
+        columns = {name: [_typed(row.get(name)) for row in self.rows] for name in names}
         kinds = [_alignment(cells) for cells in columns.values()]
         heads = [
             rf"\multicolumn{{2}}{{c}}{{{_in_latex(name)}}}" if kind == INTERVAL else _in_latex(name)
@@ -100,9 +88,8 @@ class Table:
         return self._layout("simple")
 
     def _layout(self, style: str, escape: Callable[[str], str] = str) -> str:
-        header, *body = (
-            [escape(" ".join(c.splitlines())) for c in row] for row in (self.columns, *self.cells())
-        )
+        rows = self.columns, *self.cells()
+        header, *body = ([escape(" ".join(cell.splitlines())) for cell in row] for row in rows)
         return tabulate(body, header, style, disable_numparse=True) + "\n"
 
 

@@ -1,21 +1,19 @@
 """One round's tree, with the path that was accepted."""
 
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import Any
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, Patch
 
-from ..sweep.example import ExampleRound
+from ..sweep.example import ExampleNode, ExampleRound
 from .page import Chapter
 from .style import INCHES, LOOK, TREE_LOOKS, literal, styled
 
 LABEL_LENGTH = 12
-NEXT = -1  # stands for the target's own token among the nodes
+NEXT = -2  # stands for the target's own token among the nodes
 FONT_SIZE = 8
 # These are in inches, at that font size.
 LETTER = 0.068
@@ -45,16 +43,17 @@ def round_chapter(example: ExampleRound) -> Chapter:
     return Chapter("tree", "One round", text, round_tree(example), code=context)
 
 
-def _label(text: str, siblings: Collection[str] = ()) -> str:
+def _label(node: ExampleNode, others: Sequence[ExampleNode] = ()) -> str:
     """A word's leading space is left out, unless that is all that tells it from a sibling."""
-    word = text.removeprefix(" ")
-    shown = word if word.strip() and word not in siblings else text
+    word = node.text.removeprefix(" ")
+    is_ambiguous = any((other.parent, other.text) == (node.parent, word) for other in others)
+    shown = word if word.strip() and not is_ambiguous else node.text
     shown = shown if shown.isprintable() else repr(shown)[1:-1]
     shown = shown if len(shown) <= LABEL_LENGTH else shown[: LABEL_LENGTH - 1] + "…"
     return literal(shown.replace(" ", "␣"))
 
 
-def _cells(children: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
+def _cells(children: Mapping[int, list[int]]) -> dict[int, tuple[int, int]]:
     """Each node's depth and row. A parent shares its first child's row, and no edges cross."""
     cells = {}
     free_row: Counter[int] = Counter()  # by depth
@@ -75,89 +74,45 @@ def _cells(children: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
     return cells
 
 
-@dataclass(frozen=True)
-class _Box:
-    """A node. Its position and width are in inches, and y grows downwards."""
-
-    label: str
-    chance: str
-    kind: str
-    left: float
-    width: float
-    y: float
-
-
-def _boxes(example: ExampleRound, children: dict[int, list[int]]) -> dict[int, _Box]:
-    """All boxes of one depth are as wide as the widest needs to be."""
-    labels = {
-        node.node: _label(node.text, [other.text for other in example.nodes if other.parent == node.parent])
-        for node in example.nodes
-    }
-    labels[NEXT] = _label(example.next)
-    chances = {node.node: f"{node.chance:.0%}" for node in example.nodes[1:]}
-    kinds = dict.fromkeys(example.path, ACCEPTED_KIND) | {0: ANCHOR_KIND, NEXT: NEXT_KIND}
-    cells = _cells(children)
-    widths = [0.0] * (1 + max(depth for depth, _ in cells.values()))
-    for node, (depth, _) in cells.items():
-        needed = 2 * PADDING + LETTER * len(labels[node]) + CHANCE * (node in chances)
-        widths[depth] = max(widths[depth], needed)
-    lefts = list(accumulate((width + GAP for width in widths), initial=GAP / 2))
-    return {
-        node: _Box(
-            labels[node],
-            chances.get(node, ""),
-            kinds.get(node, DRAFTED_KIND),
-            lefts[depth],
-            widths[depth],
-            ROW * row,
-        )
-        for node, (depth, row) in cells.items()
-    }
-
-
-def _draw_box(panel: Axes, box: _Box, scale: float) -> None:
-    fill, outline, ink = KINDS[box.kind]
-    outlined = FancyBboxPatch((box.left, box.y - BOX / 2), box.width, BOX, "round,pad=0,rounding_size=0.04")
-    outlined.set(facecolor=fill, edgecolor=outline, linewidth=0.7 * scale, zorder=3)
-    panel.add_patch(outlined)
-    text: dict[str, Any] = {"va": "center_baseline", "color": ink, "zorder": 4}
-    panel.text(box.left + PADDING, box.y, box.label, fontsize=FONT_SIZE * scale, family="monospace", **text)
-    right = box.left + box.width - PADDING
-    panel.text(right, box.y, box.chance, ha="right", fontsize=0.75 * FONT_SIZE * scale, alpha=0.85, **text)
-
-
-def _draw_edge(panel: Axes, parent: _Box, child: _Box, scale: float) -> None:
-    turn = child.left - GAP / 2
-    x = [parent.left + parent.width, turn, turn, child.left]
-    y = [parent.y, parent.y, child.y, child.y]
-    if child.kind == DRAFTED_KIND:
-        panel.plot(x, y, color="0.7", linewidth=0.8 * scale, zorder=1)
-    else:
-        panel.plot(x, y, color=ACCEPTED, linewidth=1.8 * scale, zorder=2)
-
-
 @styled
 def round_tree(example: ExampleRound) -> Figure:
-    """At a paper's width the whole drawing is scaled, its text too."""
-    edges = [(node.parent, node.node) for node in example.nodes[1:]] + [(example.path[-1], NEXT)]
-    children: dict[int, list[int]] = {0: []} | {child: [] for _, child in edges}
-    for parent, child in edges:
-        children[parent].append(child)
-    boxes = _boxes(example, children)
-    width = max(LEGEND_WIDTH, *(box.left + box.width + GAP / 2 for box in boxes.values()))
-    height = max(box.y for box in boxes.values()) + ROW + LEGEND_HEIGHT
-    wanted = LOOK.get().width
-    scale = INCHES[wanted] / width if wanted else 1
+    """Lengths are in inches, and y grows downwards. At a paper's width all is scaled, the text too."""
+    last = ExampleNode(NEXT, example.path[-1], example.next, 0)
+    nodes = [*example.nodes, last]
+    children = {parent.node: [each.node for each in nodes if each.parent == parent.node] for parent in nodes}
+    cells = _cells(children)
+    labels = {node.node: _label(node, example.nodes) for node in example.nodes} | {NEXT: _label(last)}
+    chances = {node.node: f"{node.chance:.0%}" for node in example.nodes[1:]}
+    kinds = dict.fromkeys(example.path, ACCEPTED_KIND) | {0: ANCHOR_KIND, NEXT: NEXT_KIND}
+    widths = [0.0] * (1 + max(cells.values())[0])  # All boxes of one depth are as wide as the widest.
+    for index, (depth, _) in cells.items():
+        needed = 2 * PADDING + LETTER * len(labels[index]) + CHANCE * (index in chances)
+        widths[depth] = max(widths[depth], needed)
+    lefts = list(accumulate((width + GAP for width in widths), initial=GAP / 2))
+    width = max(LEGEND_WIDTH, lefts[-1] - GAP / 2)
+    height = ROW * (1 + max(row for _, row in cells.values())) + LEGEND_HEIGHT
+    scale = INCHES[wanted] / width if (wanted := LOOK.get().width) else 1
+    size = FONT_SIZE * scale
 
     figure = Figure(figsize=(width * scale, height * scale))
     panel = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height - ROW * 0.7, -ROW * 0.7))
     panel.axis("off")
-    for parent, child in edges:
-        _draw_edge(panel, boxes[parent], boxes[child], scale)
-    for box in boxes.values():
-        _draw_box(panel, box, scale)
+    for node in nodes:
+        depth, row = cells[node.node]
+        left, y = lefts[depth], ROW * row
+        if depth:
+            colour, weight, layer = (ACCEPTED, 1.8, 2) if node.node in kinds else ("0.7", 0.8, 1)
+            x = [left - GAP, left - GAP / 2, left - GAP / 2, left]
+            above = ROW * cells[node.parent][1]
+            panel.plot(x, [above, above, y, y], color=colour, linewidth=weight * scale, zorder=layer)
+        fill, outline, ink = KINDS[kinds.get(node.node, DRAFTED_KIND)]
+        box = FancyBboxPatch((left, y - BOX / 2), widths[depth], BOX, "round,pad=0,rounding_size=0.04")
+        box.set(facecolor=fill, edgecolor=outline, linewidth=0.7 * scale, zorder=3)
+        panel.add_patch(box)
+        write = partial(panel.text, y=y, va="center_baseline", color=ink, zorder=4)
+        write(left + PADDING, s=labels[node.node], size=size, family="monospace")
+        right = left + widths[depth] - PADDING
+        write(right, s=chances.get(node.node, ""), size=0.75 * size, ha="right", alpha=0.85)
     keys = [Patch(facecolor=fill, edgecolor=edge, label=kind) for kind, (fill, edge, _) in KINDS.items()]
-    figure.legend(
-        handles=keys, loc="lower center", ncols=len(keys), handlelength=1.5, fontsize=0.88 * FONT_SIZE * scale
-    )
+    figure.legend(handles=keys, loc="lower center", ncols=len(keys), handlelength=1.5, fontsize=0.88 * size)
     return figure

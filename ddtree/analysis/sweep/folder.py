@@ -1,14 +1,14 @@
-"""A finished sweep's folder, read back: its counts, and the recording that it was replayed from."""
+"""A sweep's folder: each prompt's counts, and the recording that they were replayed from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import HEAD_FILE
 from ddtree.errors import DDTreeError
-from ddtree.files import read_stored
+from ddtree.files import damaged, read_stored, write_stored
 from ddtree.hub import fingerprint, folder_at_hand, locate
 from ddtree.recordings import RecordedAt, Recording, TraceFiles
 from ddtree.recordings.earlier import lattices_near
@@ -17,11 +17,12 @@ from ddtree.recordings.stored import Text
 
 from ..acceptance import stacked
 from ..diagnosis import Tally, tally
+from ..points import Points, Setting
 from ..replay import replay
-from ..speeds import Points
-from .prompt import PromptResult, read_prompts
+from .example import ExampleRound
 from .result import SWEEP_FILE, SweepResult
 
+PROMPT_FORMAT = 1
 RECORD_AGAIN = "run the sweep again with the same hydra.run.dir and an empty prompts/ folder"
 
 
@@ -35,14 +36,53 @@ class SweepRecording(Recording):
     head: Path | None  # the adaptive tree's in that sweep; None if it was unfitted
 
 
+@dataclass(frozen=True)
+class PromptResult:
+    """The content of prompts/INDEX.json."""
+
+    length: int  # of the prompt and output together
+    histograms: list[list[int]]  # for each point, item n - 1 counts the rounds that emitted n tokens
+    # A drafter that runs live gives none of the next three, and version 0.1.0 stored only the first two.
+    tally: Tally | None = None
+    example: ExampleRound | None = None
+    recorded_at: RecordedAt | None = None
+    output: str | None = None
+    key: str | None = None  # of the row, by which runs are paired
+
+    @classmethod
+    def read(cls, file: Path) -> "PromptResult":
+        return read_stored(file, cls, PROMPT_FORMAT)
+
+    def write(self, file: Path) -> None:
+        write_stored(file, self, PROMPT_FORMAT)
+
+
+def prompt_files(sweep_folder: Path, prompts: int) -> list[Path]:
+    return [sweep_folder / "prompts" / f"{index:06d}.json" for index in range(prompts)]
+
+
+def read_prompts(
+    folder: Path, count: int, depths: Mapping[Setting, int], has_tallies: bool
+) -> tuple[list[PromptResult], Points]:
+    """The prompts without their outputs' text, and each point's histograms, down to at least its depth."""
+    prompts = []
+    for file in prompt_files(folder, count):
+        prompt = PromptResult.read(file)
+        pairs = zip(prompt.histograms, depths, strict=False)
+        fit = all(0 < len(counts) <= setting.nodes + 1 for counts, setting in pairs)
+        if not fit or len(prompt.histograms) != len(depths):
+            raise damaged(file, "its histograms are not those of this sweep's points")
+        if has_tallies and not (prompt.tally and prompt.example):
+            raise damaged(file, "it has no tally or no example")
+        prompts.append(replace(prompt, output=None))
+    by_point = zip(*(prompt.histograms for prompt in prompts), strict=True)
+    return prompts, dict(zip(depths, map(stacked, by_point, depths.values()), strict=True))
+
+
 def read_sweep(folder: Path) -> tuple[SweepResult, list[PromptResult], Points]:
     result = SweepResult.read(folder / SWEEP_FILE)
-    prompts = read_prompts(folder, result.prompts, result.points, has_tallies=result.method == "replay")
-    points = {
-        point.setting: stacked([prompt.histograms[index] for prompt in prompts], len(point.survival))
-        for index, point in enumerate(result.points)
-    }
-    return result, prompts, points
+    depths = {point.setting: len(point.survival) for point in result.points}
+    return result, *read_prompts(folder, result.prompts, depths, has_tallies=result.method == "replay")
 
 
 def sweep_recording(folder: Path, block_size: int | None) -> SweepRecording:

@@ -14,8 +14,9 @@ from ddtree.recordings.splits import Markers
 from ..acceptance import AcceptCurve, Histograms, Score, scores
 from ..diagnosis import Diagnosis, Findings, Verdict
 from ..plan import Plan
+from ..points import PointResult, Points, Setting, nearest
+from ..prices import Cost
 from ..recommendation import Recommendation
-from ..speeds import Cost, PointResult, Points, Setting, nearest
 from .example import ExampleRound
 
 SWEEP_FILE, DIAGNOSIS_FILE = "sweep.json", "diagnosis.json"
@@ -81,10 +82,10 @@ class SweepResult:
         trees = {each.tree: (each, points[each]) for each in nearest(points, self.diagnosed)}
         if diagnosed is not None:
             trees[self.diagnosed.tree] = self.diagnosed, diagnosed
-        return [
-            TreeCurve(**vars(setting), acceptance=AcceptCurve.of(histograms, 0, self.conversations))
-            for setting, histograms in trees.values()
-        ]
+        return [TreeCurve(**vars(each), acceptance=self._curve(counts)) for each, counts in trees.values()]
+
+    def _curve(self, histograms: Histograms) -> AcceptCurve:
+        return AcceptCurve.of(histograms, 0, self.conversations)
 
     def counted(
         self, points: Points, findings: Findings | None, sources: Sequence[str] = ()
@@ -94,7 +95,7 @@ class SweepResult:
         trees = [(curve.tree, curve.nodes, curve.acceptance.histograms) for curve in curves]
         return replace(
             self,
-            points=[PointResult.counted(*point, self.conversations) for point in points.items()],
+            points=[PointResult.of(setting, self._curve(counts)) for setting, counts in points.items()],
             curves=curves,
             table=scores(trees, sources, self.conversations) if sources else [],
             diagnosis=findings.diagnosis if findings else None,
@@ -108,9 +109,7 @@ class SweepResult:
     @property
     def diagnosed_label(self) -> str:
         if self.traffic and self.as_served:
-            return (
-                f"{self.diagnosed.tree} as served" if len(self.traffic.trees) == 1 else "the trees as served"
-            )
+            return f"{self.diagnosed.tree if len(self.traffic.trees) == 1 else 'the trees'} as served"
         return self.diagnosed.label + " (estimate)" * self.is_estimate
 
     def write(self, file: Path) -> None:

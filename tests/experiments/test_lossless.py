@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from ddtree import Engine, SamplingParams
-from ddtree.analysis.diagnosis.lossless import first_difference
 from ddtree.drafters.ngram import NgramDrafter
+from ddtree.experiments.compare.lossless import first_difference
 from ddtree.kernels.sampling.noise_ref import gumbel_noise
 from ddtree.target import load_target
 

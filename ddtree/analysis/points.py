@@ -1,16 +1,18 @@
-"""A sweep's settings, their accept lengths, and what their rounds cost."""
+"""A point is a tree at some sizes: as it is stored, ready to replay, and with its accept length."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
+import numpy as np
+
 from ddtree.builders import Builder, TreeSpec
+from ddtree.builders.adaptive import AdaptiveHead
 from ddtree.recordings import DrafterFacts
 
-from .acceptance import Histograms, accept_length_draws, reach_counts
-from .statistics import Conversations, Estimate, Number
+from .acceptance import AcceptCurve, Histograms
+from .statistics import Estimate, Number
 
-Load = tuple[int, int]  # requests at once, and tokens of context
 Shape = tuple[str, int, int | None]  # tree, nodes and block size, which decide a round's cost
 
 
@@ -23,11 +25,6 @@ class Setting:
     width: int | list[int] | None = field(hash=False)
     block_size: int | None
     nodes: int  # the budget that the builder uses, which a chain caps at the block's depth
-
-    @staticmethod
-    def of(spec: TreeSpec, facts: DrafterFacts, builder: Builder) -> "Setting":
-        width = list(spec.width) if isinstance(spec.width, Sequence) else spec.width
-        return Setting(spec.name, spec.budget, width, facts.block_size, builder.budget)
 
     @property
     def setting(self) -> "Setting":
@@ -49,6 +46,21 @@ class Setting:
 PLAIN = Setting("plain", budget=0, width=None, block_size=None, nodes=0)
 AnySetting = TypeVar("AnySetting", bound=Setting)
 Points = Mapping[Setting, Histograms]  # all on the same prompts
+
+
+@dataclass(frozen=True)
+class Point:
+    setting: Setting
+    facts: DrafterFacts
+    builder: Builder
+
+    @classmethod
+    def of(
+        cls, spec: TreeSpec, facts: DrafterFacts, head: AdaptiveHead | None = None, vocab: int | None = None
+    ) -> "Point":
+        builder = spec.builder(facts.depth, head, vocab)
+        width = list(spec.width) if isinstance(spec.width, Sequence) else spec.width
+        return cls(Setting(spec.name, spec.budget, width, facts.block_size, builder.budget), facts, builder)
 
 
 def nearest(settings: Iterable[AnySetting], wanted: Setting) -> list[AnySetting]:
@@ -80,45 +92,17 @@ class PointResult(Setting):
     survival: list[float]
 
     @classmethod
-    def counted(cls, setting: Setting, histograms: Histograms, conversations: Conversations) -> "PointResult":
-        reached = reach_counts(histograms).sum(0)
-        interval = Estimate.of(accept_length_draws(histograms, conversations))
+    def of(cls, setting: Setting, curve: AcceptCurve) -> "PointResult":
         return cls(
             **vars(setting),
-            tokens=int(reached.sum()),
-            rounds=int(reached[0]),
-            accept_length=float(reached.sum() / reached[0]),
-            low=interval.low,
-            high=interval.high,
-            survival=(reached[1:] / reached[0]).round(4).tolist(),
+            tokens=curve.tokens,
+            rounds=curve.rounds,
+            accept_length=curve.accept_length,
+            low=curve.accept_length_interval.low,
+            high=curve.accept_length_interval.high,
+            survival=np.round(curve.survival, 4).tolist(),
         )
 
     @property
     def interval(self) -> Estimate:
         return Estimate(self.accept_length, self.low, self.high)
-
-
-@dataclass(frozen=True)
-class Cost:
-    concurrency: int
-    context: int
-    tree: str
-    nodes: int
-    block_size: int | None
-    ms: Estimate  # of a round: the median, lowest and highest
-
-    @property
-    def load(self) -> Load:
-        return self.concurrency, self.context
-
-    @property
-    def shape(self) -> Shape:
-        return self.tree, self.nodes, self.block_size
-
-
-def times_by_load(costs: Iterable[Cost]) -> dict[Load, dict[Shape, Estimate]]:
-    """The milliseconds of a round."""
-    times: dict[Load, dict[Shape, Estimate]] = {}
-    for cost in costs:
-        times.setdefault(cost.load, {})[cost.shape] = cost.ms
-    return times
