@@ -27,6 +27,9 @@ hydra:
   output_subdir: null  # Hydra would overwrite it before a resume is checked; run.json holds the config
   job:
     chdir: false
+  # A program that starts a run in its own process keeps its loggers.
+  job_logging: {disable_existing_loggers: false}
+  hydra_logging: {disable_existing_loggers: false}
   callbacks:
     compare_jobs:
       _target_: ddtree.run.CompareJobs
