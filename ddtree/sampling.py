@@ -77,6 +77,10 @@ class SamplingParams:
         if self.n > 1 and self.greedy:
             raise DDTreeError(f"n must be 1 at temperature 0, where all {self.n} outputs would be the same")
 
+    def ending_ids(self, model_stop_ids: Sequence[int]) -> tuple[int, ...]:
+        """The tokens that end such a request."""
+        return (*(self.stop_token_ids or ()), *(() if self.ignore_eos else model_stop_ids))
+
     @property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW

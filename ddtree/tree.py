@@ -1,10 +1,13 @@
 """The plain data that passes between drafters, builders and targets. B is the batch size."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .kernels.adaptive.grow_inputs import STOP_TOKENS
 
 DEFAULT_BUDGET = 63  # With the root, a request has 64 rows, which fill a tile of a matrix product.
 MAX_BUDGET = 1024
@@ -88,8 +91,21 @@ class History:
     max_position: int  # a bound on `position`, known on the host
     seed: Tensor  # [B] int64
     temperature: Tensor  # [B] float32, 0 for greedy
+    stop_tokens: Tensor | None = None  # [B, STOP_TOKENS] int64: a `stop_row` of those that end each request
 
     @property
     def anchor(self) -> Tensor:
         """[B]"""
         return self.tokens.gather(1, self.position[:, None])[:, 0]
+
+    @property
+    def stops(self) -> Tensor:
+        """`stop_tokens`, with rows of padding if none are known."""
+        if self.stop_tokens is None:
+            return self.position.new_full((len(self.position), STOP_TOKENS), -1)
+        return self.stop_tokens
+
+
+def stop_row(tokens: Iterable[int]) -> list[int]:
+    """STOP_TOKENS of them, with -1 for padding. To leave one out may waste nodes, and changes no output."""
+    return (sorted(set(tokens)) + [-1] * STOP_TOKENS)[:STOP_TOKENS]

@@ -135,6 +135,7 @@ def numba_kernels() -> Kernels:
     return Kernels(
         "numba",
         tree_attention=attention_cpu.tree_attention,
+        move_kv=attention_cpu.move_kv,
         add_norm=fused_cpu.add_norm,
         rotate_and_store=fused_cpu.rotate_and_store,
         linear=product_cpu.linear,

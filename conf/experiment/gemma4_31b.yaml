@@ -1,8 +1,5 @@
 # @package _global_
 # Gemma 4 31B with z-lab's DFlash drafter.
-defaults:
-  - override /tree: ddtree
-
 target:
   path: google/gemma-4-31B-it
 drafter:

@@ -1,8 +1,5 @@
 # @package _global_
 # gpt-oss-20b with z-lab's DFlash drafter. Our engine unpacks its MXFP4 experts to 16 bits.
-defaults:
-  - override /tree: ddtree
-
 target:
   path: openai/gpt-oss-20b
   backend: auto  # vLLM where it is installed, which keeps the weights quantised

@@ -1,8 +1,5 @@
 # @package _global_
 # Qwen3.5-27B in int4 with z-lab's DFlash drafter.
-defaults:
-  - override /tree: ddtree
-
 target:
   path: cyankiwi/Qwen3.5-27B-AWQ-4bit
   backend: auto  # vLLM where it is installed, which keeps the weights quantised

@@ -1,8 +1,5 @@
 # @package _global_
 # Qwen3.5-2B, beside its drafter's model card at blocks 8 and 16.
-defaults:
-  - override /tree: ddtree
-
 published: qwen35_2b
 target:
   path: Qwen/Qwen3.5-2B

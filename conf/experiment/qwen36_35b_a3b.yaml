@@ -1,9 +1,6 @@
 # @package _global_
 # Qwen3.6-35B-A3B with z-lab's DFlash drafter.
 # Add sampling=qwen for Qwen's recommended sampling.
-defaults:
-  - override /tree: ddtree
-
 target:
   path: Qwen/Qwen3.6-35B-A3B
 drafter:

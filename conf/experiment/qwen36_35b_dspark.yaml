@@ -1,9 +1,6 @@
 # @package _global_
 # fal's fine-tune of Qwen3.6-35B-A3B with its DSpark drafter.
 # The target is specialised, so set data.path to prompts of its kind.
-defaults:
-  - override /tree: ddtree
-
 target:
   path: fal/Qwen3.6-35B-A3B-Magic-Prompt-FP8
   backend: auto  # vLLM where it is installed, which keeps the weights quantised

@@ -1,9 +1,6 @@
 # @package _global_
 # Qwen3.8-27B with z-lab's DFlash2 drafter, whose block is 8.
 # Add sampling=qwen for Qwen's recommended sampling.
-defaults:
-  - override /tree: ddtree
-
 target:
   path: Qwen/Qwen3.8-27B
 drafter:

@@ -1,8 +1,5 @@
 # @package _global_
 # Qwen3-Coder-Next with z-lab's DFlash drafter. Its weights take 150 GiB in bfloat16.
-defaults:
-  - override /tree: ddtree
-
 target:
   path: Qwen/Qwen3-Coder-Next
 drafter:

@@ -1,8 +1,5 @@
 # @package _global_
 # Time a vLLM server with trees against vLLM's best chain. See docs/performance.md.
-defaults:
-  - override /tree: ddtree
-
 study: serve_bench
 
 target:

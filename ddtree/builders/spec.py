@@ -114,12 +114,13 @@ class TreeSpec:
     def builder(self, depth: int, head: AdaptiveHead | None = None, vocab_size: int | None = None) -> Builder:
         """The builder for lattices of `depth` positions.
 
-        Only `adaptive` uses `head`, and is unfitted without one. `vocab_size` bounds a user's tokens.
+        Only `adaptive` uses `head`, and is unfitted without one. `vocab_size` bounds the tokens.
         """
         factory = self.factory()
         budget = DEFAULT_BUDGET if self.budget is None else self.budget
         if self.is_adaptive:
-            return factory(depth=depth, budget=budget, width=self.width, head=head or AdaptiveHead.unfitted())
+            head = head or AdaptiveHead.unfitted(vocab_size)
+            return factory(depth=depth, budget=budget, width=self.width, head=head)
         if self.is_built_in:
             return factory(depth=depth, budget=self.budget, width=self.width)
         builder = factory(depth=depth, budget=budget, width=self.width, **self.options)

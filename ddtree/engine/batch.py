@@ -14,7 +14,7 @@ from ..graphs import can_capture, capture
 from ..sampling import SamplingParams, Stages
 from ..target import Target, Verified
 from ..target.sampler import Sampler
-from ..tree import History, Lattice, Tree
+from ..tree import History, Lattice, Tree, stop_row
 from .accept import Accepted, accept, accept_lazily
 from .room import Extent, Room
 
@@ -84,6 +84,7 @@ class Batch:
         with target.device:
             self.tokens = torch.zeros(size, self.room.pages.capacity, dtype=torch.int64)
             self.position = torch.zeros(size, dtype=torch.int64)  # of the anchor
+            self.stop_tokens = torch.tensor([stop_row(())] * size)
             self.running = torch.zeros(size, dtype=torch.bool)
         self.last_round: Round | None = None
         self._replay: Callable[[], object] | None = None
@@ -102,12 +103,15 @@ class Batch:
         same_kind = len(lengths) == self.size and stages == self.sampler.stages
         return same_kind and limit <= self.limit and self.room.fits(lengths)
 
+    def history(self, max_position: int) -> History:
+        sampler = self.sampler
+        drawing = sampler.seed, sampler.temperature, self.stop_tokens
+        return History(self.tokens, self.position, max_position, *drawing)
+
     def round(self, max_position: int) -> Round:
         """Draft, build, verify, accept and commit. `max_position` bounds every slot's position."""
         target = self.target
-        history = History(
-            self.tokens, self.position, max_position, self.sampler.seed, self.sampler.temperature
-        )
+        history = self.history(max_position)
         if self.speculation and self.draft_state:
             builder = self.speculation.builder
             lattice = self.draft_state.draft(history, builder.width)
@@ -206,6 +210,7 @@ class Batch:
         # As in vLLM, `min_tokens` holds back the model's own stop tokens even with `ignore_eos`.
         stop_ids = [*(params.stop_token_ids or ()), *self.target.stop_ids]
         self.sampler.admit(slot, params, seed, tokens, [i for i in stop_ids if i < self.target.vocab_size])
+        self.stop_tokens[slot] = tokens.new_tensor(stop_row(params.ending_ids(self.target.stop_ids)))
         self.tokens[slot, : len(prompt)] = tokens
         self.position[slot] = len(prompt) - 1
         self.running[slot] = True

@@ -66,7 +66,7 @@ class EngineRequest:
         self.extent = extent_of(prompt, params, target)
         self.output = Output(prompt, top_logprobs=None if params.logprobs is None else [])
         self.finished = False
-        self._model_stop_ids = () if params.ignore_eos else target.stop_ids
+        self._ending_ids = params.ending_ids(target.stop_ids)
         self._text = None if tokenizer is None else TextStream(tokenizer, params.stop or (), prompt)
 
     def take(self, report: RoundReport) -> Delta:
@@ -101,7 +101,7 @@ class EngineRequest:
             output.top_logprobs.append(dict(islice(likeliest, wanted)) | {token: logprob})
 
         # As in vLLM, a token that stops the request is no part of its text.
-        is_stop_token = token in (params.stop_token_ids or ()) or token in self._model_stop_ids
+        is_stop_token = token in self._ending_ids
         if token in (params.stop_token_ids or ()):
             output.stop_reason = token
         if self._text and not is_stop_token:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import mean, median
+from time import perf_counter
 
 import torch
 from torch import Tensor
 
-from ..builders import Builder
 from ..builders.adaptive import Adaptive
+from ..drafters.block import BlockDrafter
 from ..sampling import SamplingParams, Stages
 from ..target import Target
 from .batch import Batch, Speculation
@@ -58,7 +59,12 @@ class BudgetChooser:
         params = requests[0].params
         prompts = [request.prompt for request in requests if request.sample == 0][:PROBE_PROMPTS]
 
-        expected_tokens, texts = self._probe(builders[-1], prompts, params)
+        # On a CPU the adapter takes a tenth of a round, which it doesn't always earn.
+        heads = [template.head]
+        if template.head.adapter and self.target.device.type == "cpu":
+            heads.append(replace(template.head, adapter=None))
+        probed = [replace(builders[-1], head=head) for head in heads]
+        expected_tokens, build_seconds, texts = self._probe(probed, prompts, params)
 
         def median_seconds(length: int, texts: Sequence[list[int]] = ()) -> Tensor:
             """[1 + builders]: of a round at `length` tokens, plain decoding first."""
@@ -81,34 +87,52 @@ class BudgetChooser:
         if context >= PROBE_TOKENS:
             # Attention costs the same whatever the cache holds, so an empty one shows what the context adds.
             seconds += (median_seconds(context) - median_seconds(short)).clamp(min=0)
-        speeds = expected_tokens[[0, *budgets]] / seconds
-        best = int(speeds.argmax())
-        return replace(self.speculation, builder=builders[best - 1]) if best else None
+        saved = batch_size * (build_seconds[0] - build_seconds)[:, None]
+        speeds = expected_tokens[:, budgets] / (seconds[1:] - saved.minimum(seconds[1:] / 2))
+        if speeds.max() <= 1 / seconds[0]:
+            return None
+        head, size = divmod(int(speeds.argmax()), len(budgets))
+        return self._with(replace(builders[size], head=heads[head]))
+
+    def _with(self, builder: Adaptive) -> Speculation:
+        """A causal drafter's first rows don't depend on later ones, so it drafts no deeper than the tree."""
+        drafter, block_size = self.speculation.drafter, self.speculation.block_size
+        if isinstance(drafter, BlockDrafter) and all(drafter.config.causal):
+            block_size = min(block_size, builder.budget + 1)
+        return Speculation(drafter, builder, block_size)
 
     def _probe(
-        self, builder: Builder, prompts: Sequence[list[int]], params: SamplingParams
-    ) -> tuple[Tensor, list[list[int]]]:
-        """Decode a little. Returns the expected tokens per round at each budget, and the texts.
+        self, builders: Sequence[Adaptive], prompts: Sequence[list[int]], params: SamplingParams
+    ) -> tuple[Tensor, Tensor, list[list[int]]]:
+        """Decode a little with the first builder, and run all on its drafts.
 
-        A node's score is its chance of acceptance, and the start of a tree is the best smaller tree.
+        Returns each one's expected tokens per round by budget, its seconds a build, and the texts. A node's
+        score is its chance of acceptance, and the start of a tree is the best smaller tree.
         """
-        most_tokens = PROBE_ROUNDS * (builder.max_depth + 1)
+        most_tokens = PROBE_ROUNDS * (builders[0].max_depth + 1)
         params = replace(params, max_tokens=most_tokens, min_tokens=0)
-        speculation = replace(self.speculation, builder=builder)
+        speculation = replace(self.speculation, builder=builders[0])
         length = min(max(map(len, prompts)), PROBE_TOKENS) + most_tokens
         batch = Batch(self.target, speculation, 1, length, Stages.needed_by([params]))
-        chances, texts = [], []
+        chances, seconds, texts = [], [], []
         for prompt in prompts:
             text = prompt[-PROBE_TOKENS:]
             batch.admit(0, text, params, params.seed or 0, PREFILL_CHUNK)
             for _ in range(PROBE_ROUNDS):
+                history = replace(batch.history(len(text) - 1), position=batch.position.clone())
                 text += batch.step()[0].token_ids
-                assert batch.last_round is not None
-                chances.append(batch.last_round.tree.score[0].exp())
+                assert batch.last_round and batch.last_round.lattice
+                for builder in builders:
+                    start = perf_counter()
+                    chances.append(
+                        builder(batch.last_round.lattice, history, self.target.kernels).score.exp()
+                    )
+                    seconds.append(perf_counter() - start)
                 if len(text) >= self.target.max_length:
                     break
             texts.append(text)
-        return torch.stack(chances).mean(0).cumsum(0).cpu(), texts
+        expected_tokens = torch.cat(chances).unflatten(0, (-1, len(builders))).mean(0).cumsum(1).cpu()
+        return expected_tokens, torch.tensor(seconds).view(-1, len(builders)).median(0).values, texts
 
 
 def candidate_budgets(device: torch.device, batch_size: int) -> list[int]:

@@ -76,6 +76,7 @@ class TraceFiles:
 
     source: str  # the data set's name
     lattice: Path
+    stop_ids: tuple[int, ...] = ()  # as in `Trace`
 
     @property
     def text(self) -> Path:
@@ -103,8 +104,8 @@ class TraceFiles:
             lattice = plain_lattice(self.lattice, stored) if notes["format"] == "1" else unpack(stored)
         if not _follows(notes, text) or len(lattice.tokens) != len(text.tokens) - text.prompt_length:
             raise damaged(self.lattice, f"it follows another text than {self.text}")
-        narrowed = lattice.narrow(width)
-        return Trace(self.source, text.tokens, text.prompt_length, text.seed, text.temperature, narrowed)
+        drawn = text.tokens, text.prompt_length, text.seed, text.temperature
+        return Trace(self.source, *drawn, lattice.narrow(width), stop_ids=self.stop_ids)
 
 
 class Recording(LazyTraces[TraceFiles, Trace]):
@@ -118,17 +119,19 @@ class RecordedAt:
     source: str
     name: str  # of its files
     drafter_folders: list[str]  # relative to the sweep's folder, and absolute
+    stop_ids: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, files: TraceFiles, sweep: Path) -> "RecordedAt":
         folder = files.lattice.parents[1].resolve()
-        return cls(files.source, files.lattice.name, [os.path.relpath(folder, sweep.resolve()), str(folder)])
+        folders = [os.path.relpath(folder, sweep.resolve()), str(folder)]
+        return cls(files.source, files.lattice.name, folders, files.stop_ids)
 
     def files(self, sweep: Path, block_size: int) -> TraceFiles:
         """In the first folder that has them, or else the last."""
         folders = [(sweep / folder).resolve() for folder in self.drafter_folders]
         lattices = [folder / f"block-{block_size}" / self.name for folder in folders]
-        return TraceFiles(self.source, next(filter(Path.exists, lattices), lattices[-1]))
+        return TraceFiles(self.source, next(filter(Path.exists, lattices), lattices[-1]), self.stop_ids)
 
 
 def _start_of(file: Path, length: int) -> Tensor:

@@ -1,13 +1,13 @@
 """What is recorded for one prompt."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ddtree.tree import History, Lattice
+from ddtree.tree import History, Lattice, stop_row
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Trace:
     seed: int
     temperature: float  # 0 for greedy
     lattice: Lattice  # [A, depth, M, K]: the candidates after each anchor
+    stop_ids: tuple[int, ...] = field(default=(), kw_only=True)  # the tokens that would end the request
 
     @property
     def output(self) -> Tensor:
@@ -52,6 +53,7 @@ class Trace:
             max_position=int(position.max()),
             seed=torch.full_like(position, self.seed),
             temperature=torch.full(position.shape, float(self.temperature)),
+            stop_tokens=torch.tensor([stop_row(self.stop_ids)]).expand(len(position), -1),
         )
         rows = self.rows_of(anchors)
         columns = {name: column[rows] for name, column in vars(self.lattice).items() if column is not None}

@@ -63,7 +63,6 @@ def configure(arguments: list[str]) -> "VllmConfig":
 
 def describe(config: "VllmConfig") -> str:
     """What would be served, after the checks that a worker makes before it loads weights."""
-    from ..builders.adaptive import find_head
     from .seam import check_seam
     from .startup.capture import describe_sizes
     from .startup.checks import check_config
@@ -75,10 +74,7 @@ def describe(config: "VllmConfig") -> str:
     import_module(f"{__package__}.runner")  # and with it every public name that the workers take from vLLM
     check_config(config)
     method = config.speculative_config.speculator_config
-    head = None
-    if method.tree.is_adaptive:
-        head = find_head(method.drafter, method.options["head"], config.model_config.get_vocab_size())
-    builder = method.builder(head)
+    builder = method.builder(method.head() if method.tree.is_adaptive else None)
     if method.recording:
         method.recording.check_folder(create=False)
     ladder = method.ladder(config)

@@ -33,6 +33,7 @@ from .startup.capture import describe_sizes, target_graphs
 from .startup.checks import check_config, check_model
 from .startup.costs import measure_step_costs
 from .startup.kernels import reference_bytes
+from .startup.tree_choice import drop_dear_builder
 from .traffic.recorder import TrafficRecorder
 from .verifying.deltanet import pages_without_drafts, tree_layers
 from .verifying.masks import RowMasks
@@ -89,6 +90,8 @@ class TreeWorker(Worker):
         try:
             with runner.eplb.suppress():
                 costs: StepCosts = measure_step_costs(self)
+                if drop_dear_builder(runner, costs):
+                    costs = measure_step_costs(self)
         except Exception as error:
             if self.parallel_config.world_size > 1:
                 logger.exception('Timing steps failed, so all ranks stop. "size": "fixed" needs no timing.')

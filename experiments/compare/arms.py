@@ -13,6 +13,7 @@ from tqdm import tqdm
 from ddtree.analysis.points import Point
 from ddtree.analysis.replay import replay
 from ddtree.builders import Builder, TreeSpec
+from ddtree.builders.adaptive import Adaptive
 from ddtree.engine import Engine, Output
 from ddtree.engine.text import output_text
 from ddtree.experiments.data import Request
@@ -67,6 +68,15 @@ class Outcome:
 @dataclass(frozen=True)
 class _ChosenBudget:
     budget: int
+    block_size: int | None = None
+    adapter: bool = True
+
+    @classmethod
+    def of(cls, engine: Engine) -> "_ChosenBudget":
+        chosen = engine.speculation
+        if not (chosen and isinstance(chosen.builder, Adaptive)):
+            return cls(0)
+        return cls(engine.budget, chosen.block_size, chosen.builder.head.adapter is not None)
 
 
 @dataclass(frozen=True)
@@ -170,10 +180,11 @@ class Arms:
         if not file.exists():
             engine = self.models().engine(tree)
             engine.warm_up(*self._inputs(range(len(self.requests))))
-            write_stored(file, _ChosenBudget(engine.budget), ROW_FORMAT)
-        budget = read_stored(file, _ChosenBudget, ROW_FORMAT).budget
-        print(f"budget:  {budget} nodes, the fastest on this device; tree.budget sets another")
-        return self.models().engine(tree, budget=budget)
+            write_stored(file, _ChosenBudget.of(engine), ROW_FORMAT)
+        chosen = read_stored(file, _ChosenBudget, ROW_FORMAT)
+        print(f"budget:  {chosen.budget} nodes, the fastest on this device; tree.budget sets another")
+        block_size = chosen.block_size or self.settings.drafter.block_size
+        return self.models().engine(tree, adapter=chosen.adapter, budget=chosen.budget, block_size=block_size)
 
     def _inputs(self, indices: Sequence[int]) -> tuple[list[list[int]], list[SamplingParams]]:
         requests = [self.requests[index] for index in indices]

@@ -95,14 +95,15 @@ class Models:
         print(f"drafter: {wanted.checkpoint}: {drafter.describe()}")
         return cls(settings, target, tokenizer, drafter)
 
-    def engine(self, arm: str, batch_size: int | None = None, **sizes: Any) -> Engine:
+    def engine(self, arm: str, batch_size: int | None = None, adapter: bool = True, **sizes: Any) -> Engine:
         """`arm` is "plain" or a tree's name. `sizes` replace its `budget`, `width` or `block_size`."""
         settings = self.settings
         options: dict[str, Any] = {"cuda_graphs": settings.target.cuda_graphs}
         if arm != "plain":
             options |= {"drafter": self.drafter, "tree": replace(settings.arm_spec(arm), **sizes)}
         if arm == "adaptive":
-            options["head"] = load_head(settings)
+            head = load_head(settings)
+            options["head"] = head if adapter else replace(head, adapter=None)
         return Engine(self.target, self.tokenizer, batch_size=batch_size or settings.batch_size, **options)
 
 

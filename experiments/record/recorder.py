@@ -40,11 +40,13 @@ class Recorder:
         params: SamplingParams,
         load: Callable[[], Backend],
         batch_size: int = 32,
+        model_stop_ids: Sequence[int] = (),
     ) -> None:
         """`target` and `drafter` identify the models behind `load`, which should cache its result."""
         self.params = params
         self.batch_size = batch_size
         self._load = load
+        self._model_stop_ids = model_stop_ids
         self._settings = {"target": dict(target), "sampling": continuation_settings(params)}
         self._drafter_identity = dict(drafter)
         self.folder = folder / digest(self._settings)
@@ -91,7 +93,7 @@ class Recorder:
             self.continue_prompts(later)
             for request in tqdm(later, "candidates", disable=not later):
                 self._draft(request, widths)
-        files = {size: [self._files(text, size, each.source) for text, each in texts] for size in widths}
+        files = {size: [self._request_files(text, size, each) for text, each in texts] for size in widths}
         return {size: Recording(files[size], widths[size], facts[size]) for size in widths}
 
     def _begin(self, missing: Mapping[Path, Request], widths: Mapping[int, int]) -> None:
@@ -124,8 +126,12 @@ class Recorder:
                 stacklevel=1,
             )
 
-    def _files(self, text: Path, block_size: int, source: str = "") -> TraceFiles:
-        return TraceFiles(source, self.drafter_folder / f"block-{block_size}" / text.name)
+    def _files(self, text: Path, block_size: int) -> TraceFiles:
+        return TraceFiles("", self.drafter_folder / f"block-{block_size}" / text.name)
+
+    def _request_files(self, text: Path, block_size: int, request: Request) -> TraceFiles:
+        stop_ids = request.params(self.params).ending_ids(self._model_stop_ids)
+        return TraceFiles(request.source, self._files(text, block_size).lattice, stop_ids)
 
     def _lacking(self, text: Path, widths: Mapping[int, int]) -> dict[int, int]:
         """Those of `widths` that aren't recorded along this text yet."""

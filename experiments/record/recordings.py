@@ -8,7 +8,9 @@ from typing import Any
 from ddtree.experiments.data import Request
 from ddtree.experiments.harness.settings import Settings
 from ddtree.hub import CONFIG_FILES, fingerprint, identity, locate
+from ddtree.prompts import load_tokenizer
 from ddtree.recordings import Recording
+from ddtree.target.config import stop_ids
 from ddtree.target.load import resolve_device, resolve_dtype
 
 from .models import Models, backend_of, lazy_models
@@ -36,7 +38,9 @@ def make_recorder(settings: Settings, models: Callable[[], Models]) -> Recorder:
     folder = Path(settings.recordings.folder).expanduser()
     batch_size = settings.recordings.batch_size
     backend = cache(lambda: backend_of(settings, models))
-    return Recorder(folder, names["target"], names["drafter"], settings.sampling, backend, batch_size)
+    target = settings.target.checkpoint
+    ends = stop_ids(locate(target, CONFIG_FILES), load_tokenizer(target))
+    return Recorder(folder, names["target"], names["drafter"], settings.sampling, backend, batch_size, ends)
 
 
 def has_recordings(settings: Settings) -> bool:

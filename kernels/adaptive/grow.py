@@ -3,7 +3,8 @@
 
 In the first, each node of the level scores its proposals. In the second, each offer counts those that beat
 it, which gives its rank on the next level with no sort. An offer that `budget` nodes already beat is
-dropped, so the levels that a tree doesn't reach cost two empty launches.
+dropped, so the levels that a tree doesn't reach cost two empty launches. One more launch lays a copy of any
+length under the last level.
 
 The kernels know a lattice of any number of states, and a text to search. They don't know where either
 came from.
@@ -18,14 +19,17 @@ from torch import Tensor
 
 from ..launch import blocks, launch, padded
 from .grow_evidence import COLUMNS, DRAFTED, WINDOW
-from .grow_inputs import Edges, Limits, Requests, ScorerWeights, TableRows
-from .grow_offers import KEYS, offer_children, pick_edges
+from .grow_inputs import Edges, Limits, Requests, ScorerWeights, SearchedText, TableRows
+from .grow_offers import KEYS, copy_on, offer_children, pick_edges
 
 RIVALS = tl.constexpr(64)  # scores that are compared with a tile at once
 
 
 class _Levels(NamedTuple):
-    """The nodes so far, each field [B, levels, beam]. A level's nodes come first, and best first."""
+    """The nodes so far, each field [B, levels, beam]. A level's nodes come first, and best first.
+
+    The rows after the scored levels hold the nodes of the copy, one after another.
+    """
 
     score: Tensor  # -inf where there is no node
     token: Tensor
@@ -37,6 +41,7 @@ class _Trails(NamedTuple):
 
     state: Tensor  # in the lattice, or -1
     mean_q: Tensor  # a running mean of the drafter's probabilities along the path
+    all_first: Tensor  # whether the path is of its first choices
     keys: Tensor  # [..., KEYS] for the table
     matches: Tensor  # [..., WINDOW] in the text
 
@@ -86,17 +91,21 @@ def _keep_best(offers_ptr, offered_tokens_ptr, nodes, level, levels, budget):
     tl.store(nodes.parent + child, parent, kept)
 
 
-@triton.jit(do_not_specialize=["levels", "beam", "budget", "length"])
-def _write_tree(tokens_ptr, parent_ptr, depth_ptr, score_ptr, nodes, text_ptr, levels, beam, budget, length):
+@triton.jit(do_not_specialize=["scored", "levels", "beam", "budget", "length"])
+def _write_tree(
+    tokens_ptr, parent_ptr, depth_ptr, score_ptr, nodes, text_ptr, scored, levels, beam, budget, length
+):
     """Write COLUMNS of the nodes at their ranks among all levels, and COLUMNS of the tree's padding."""
     request = tl.program_id(1).to(tl.int64)
     count = levels * beam
     root = request * count
     node = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    depth = node // beam
+    step = node - (scored + 1) * beam  # along the copy
+    depth = tl.where(step < 0, node // beam, scored + 1 + step)
     scores = tl.load(nodes.score + root + node, node < count, float("-inf"))
     is_drafted = (scores > float("-inf")) & (node > 0)
-    parent = (depth - 1) * beam + tl.load(nodes.parent + root + node, is_drafted, 0)
+    parent = (depth - 1) * beam + tl.load(nodes.parent + root + node, is_drafted & (step < 0), 0)
+    parent = tl.where(step > 0, node - 1, parent)
     parent_scores = tl.load(nodes.score + root + parent, is_drafted, 0.0)
     rank = _count_ahead(scores, node, nodes.score + root, count)
     parent_rank = _count_ahead(parent_scores, parent, nodes.score + root, count)
@@ -120,10 +129,11 @@ def _write_tree(tokens_ptr, parent_ptr, depth_ptr, score_ptr, nodes, text_ptr, l
 def grow_tree(
     edges: Edges,
     requests: Requests,
+    text: SearchedText,
     limits: Limits,
     vocab_size: int,
     table: TableRows | None,
-    scorer: ScorerWeights | None,
+    scorer: ScorerWeights,
     context: bool,
     noise: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -132,9 +142,10 @@ def grow_tree(
     `noise` is a Triton function like `noise.gumbel_noise`, or None. All tensors are contiguous.
     """
     batch, depth, states, edge_count = edges.logq.shape
-    levels = limits.max_depth + 1
     beam = max(limits.beam, 1)
-    length = requests.text.shape[1]
+    copied = limits.budget - limits.levels if context else 0
+    levels = limits.levels + 1 + blocks(copied, beam)
+    length = text.tokens.shape[1]
 
     def empty(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return edges.logq.new_empty(batch, *shape, dtype=dtype)
@@ -144,11 +155,12 @@ def grow_tree(
     scores, highest = filled.split([batch * levels * beam, batch * vocab_size])
     highest.view(batch, -1).scatter_reduce_(1, edges.tokens.flatten(1), edges.logq.flatten(1), "amax")
     nodes = _Levels(scores, empty(levels, beam), empty(levels, beam))
-    if not limits.max_depth:  # Otherwise the first level's launch gives the root its score.
+    if not limits.levels:  # Otherwise the first level's launch gives the root its score.
         scores.view(batch, -1)[:, 0].zero_()
     trails = _Trails(
         state=empty(2, beam),
         mean_q=empty(2, beam, dtype=torch.float32),
+        all_first=empty(2, beam, dtype=torch.float32),
         keys=empty(2, beam, KEYS.value),
         matches=empty(2, beam, WINDOW.value, dtype=torch.int8),
     )
@@ -170,7 +182,7 @@ def grow_tree(
             EDGES=padded(edge_count, 64),
             num_warps=1,  # Its many small reductions then need no barrier.
         )
-    for level in range(limits.max_depth):
+    for level in range(limits.levels):
         launch(
             offer_children,
             (beam, batch),
@@ -182,6 +194,7 @@ def grow_tree(
             picks_ptr=picks,
             highest_ptr=highest,
             requests=requests,
+            text=text,
             table=table,
             scorer=scorer,
             level=level,
@@ -211,6 +224,22 @@ def grow_tree(
             budget=limits.budget,
             num_warps=8,
         )
+    if copied:
+        launch(
+            copy_on,
+            (batch,),
+            nodes,
+            trails=trails,
+            requests=requests,
+            text=text,
+            level=limits.levels,
+            levels=levels,
+            beam=beam,
+            length=length,
+            capacity=requests.tokens.shape[1],
+            count=copied,
+            COUNT=padded(copied, 64),
+        )
 
     tokens, parent, node_depth = (empty(limits.budget + 1, dtype=torch.int64) for _ in range(3))
     score = empty(limits.budget + 1, dtype=torch.float32)
@@ -222,7 +251,8 @@ def grow_tree(
         depth_ptr=node_depth,
         score_ptr=score,
         nodes=nodes,
-        text_ptr=requests.text,
+        text_ptr=text.tokens,
+        scored=limits.levels,
         levels=levels,
         beam=beam,
         budget=limits.budget,

@@ -13,6 +13,7 @@ DRAFTED = tl.constexpr(grow_inputs.DRAFTED)
 ORDERS = tl.constexpr(grow_inputs.ORDERS)
 FOLLOWERS = tl.constexpr(grow_inputs.FOLLOWERS)
 COPIED = tl.constexpr(grow_inputs.COPIED)
+STOP_TOKENS = tl.constexpr(grow_inputs.STOP_TOKENS)
 WINDOW = tl.constexpr(grow_inputs.WINDOW)
 LONGEST_MATCH = tl.constexpr(grow_inputs.LONGEST_MATCH)
 LONGEST_VOTE = tl.constexpr(grow_inputs.LONGEST_VOTE)
@@ -43,24 +44,18 @@ def root_key(text_ptr, length, vocab_size, order):
 
 
 @triton.jit
-def root_matches(text_ptr, length, vocab_size):
-    """[WINDOW]: for each token of the text, how many tokens before it equal the text's last ones."""
-    distance = tl.arange(0, WINDOW)
-    matches = tl.zeros((WINDOW,), tl.int32)
-    for back in range(LONGEST_MATCH):
-        wanted = tl.load(text_ptr + back, back < length, vocab_size)
-        earlier = tl.load(text_ptr + distance + 1 + back, distance + 1 + back < length, vocab_size)
-        matches += ((matches == back) & (earlier == wanted) & (earlier < vocab_size)).to(tl.int32)
-    return matches
-
-
-@triton.jit
 def child_matches(text_ptr, length, parent_matches_ptr, token):
     """[WINDOW]: a parent's matches, extended by its child's token."""
     before = tl.arange(0, WINDOW) + 1
     continues = tl.load(text_ptr + before, before < length, -1) == token
     shorter = tl.load(parent_matches_ptr + before, before < length, 0).to(tl.int32)
     return tl.where(continues, tl.minimum(shorter + 1, LONGEST_MATCH), 0)
+
+
+@triton.jit
+def is_stop(tokens, requests, request):
+    stops = tl.load(requests.stop_tokens + request * STOP_TOKENS + tl.arange(0, STOP_TOKENS))
+    return tl.max((tokens[:, None] == stops[None, :]).to(tl.int32), 1) > 0
 
 
 @triton.jit
@@ -80,7 +75,7 @@ def table_rows(table, table_size, keys):
 
 
 @triton.jit
-def _strength(matches, distance):
+def strength_of(matches, distance):
     """A match's length, then its nearness, in one number; 0 for no match."""
     return tl.where(matches > 0, matches * WINDOW + WINDOW - 1 - distance, 0)
 
@@ -96,7 +91,7 @@ def add_copies(tokens, offered, text_ptr, length, matches):
     distance = tl.arange(0, WINDOW)
     column = tl.arange(0, COLUMNS)
     text = tl.load(text_ptr + distance, distance < length, -1).to(tl.int32)
-    strength = _strength(matches, distance)
+    strength = strength_of(matches, distance)
     for rank in tl.static_range(COPIED):
         strongest = tl.max(strength)
         follower = tl.load(text_ptr + WINDOW - 1 - strongest % WINDOW, strongest > 0, 0).to(tl.int32)
@@ -121,7 +116,7 @@ def text_evidence(tokens, text_ptr, length, matches, matches_ptr):
         same = tokens[:, None] == tl.load(text_ptr + distance, distance < length, -1).to(tl.int32)
         lengths = tl.load(matches_ptr + distance, distance < length, 0).to(tl.int32)
         votes += tl.where(same, _vote(lengths), 0)
-        strongest = tl.maximum(strongest, tl.where(same, _strength(lengths, distance), 0))
+        strongest = tl.maximum(strongest, tl.where(same, strength_of(lengths, distance), 0))
         uses += same.to(tl.int32)
     all_votes = tl.maximum(tl.sum(_vote(matches)), 1)
     return tl.sum(votes, 1).to(tl.float32) / all_votes.to(tl.float32), tl.max(strongest, 1), tl.sum(uses, 1)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from . import grow_evidence as evidence_of
 from .grow_evidence import COLUMNS, DRAFTED, FIRST_COPIED, FOLLOWERS, ORDERS, WINDOW
-from .grow_scorer import FEATURES, Evidence, fitted_logits, log_chances, rule_of_thumb
+from .grow_scorer import FEATURES, SURE_DEPTHS, Evidence, fitted_logits, log_chances
 
 KEYS = tl.constexpr(4)  # ORDERS, padded
 
@@ -64,6 +64,15 @@ def _drafted(edges, picks_ptr, lattice_state, edge_count):
 
 
 @triton.jit
+def _sureness(logq_ptr, depth, stride):
+    """Added up in a loop, since a reduction would cost barriers."""
+    total = 0.0
+    for level in tl.static_range(SURE_DEPTHS):
+        total += tl.exp(tl.load(logq_ptr + level * stride, level < depth, float("-inf")))
+    return total / tl.minimum(depth, SURE_DEPTHS)
+
+
+@triton.jit
 def _by_order(values, order):
     """values [KEYS] at each entry of `order`; 0 for one out of range."""
     return tl.sum(tl.where(order[:, None] == tl.arange(0, KEYS)[None, :], values[None, :], 0), 1)
@@ -90,6 +99,7 @@ def offer_children(
     picks_ptr,
     highest_ptr,
     requests,
+    text,
     table,
     scorer,
     level,
@@ -115,16 +125,18 @@ def offer_children(
 
     # A trail is what a node knows of its own path. Levels take turns in the two halves of `trails`.
     trail = (request * 2 + level % 2) * beam + tl.program_id(0)
-    text_ptr = requests.text + request * length
+    text_ptr = text.tokens + request * length
     order = tl.arange(0, KEYS)
     matches = tl.zeros((WINDOW,), tl.int32)
     if level == 0:
         state = tl.full((), 0, tl.int32)
         last_q = tl.full((), 1.0, tl.float32)
         mean_q = last_q
+        all_first = last_q
         keys = evidence_of.root_key(text_ptr, length, vocab_size, order)
         if CONTEXT:
-            matches = evidence_of.root_matches(text_ptr, length, vocab_size)
+            distance = tl.arange(0, WINDOW)
+            matches = tl.load(text.matches + request * length + distance, distance < length, 0).to(tl.int32)
     else:
         token = tl.load(nodes.token + node)
         parent = (request * 2 + 1 - level % 2) * beam + tl.load(nodes.parent + node)
@@ -132,12 +144,15 @@ def offer_children(
         last_q, state = _follow_edge(edges, parent_state, edge_count, token, EDGES)
         state = tl.where(states == 1, 0, state)  # Independent positions hold for every branch.
         mean_q = (tl.load(trails.mean_q + parent) + last_q) / 2
+        first_choice = tl.load(edges.tokens + parent_state * edge_count, last_q > 0, -1)
+        all_first = tl.where(first_choice == token, tl.load(trails.all_first + parent), 0.0)
         keys = evidence_of.next_key(tl.load(trails.keys + parent * KEYS + order - 1, order > 0, 1), token)
         if CONTEXT:
             matches = evidence_of.child_matches(text_ptr, length, trails.matches + parent * WINDOW, token)
     matches_ptr = trails.matches + trail * WINDOW
     tl.store(trails.state + trail, state)
     tl.store(trails.mean_q + trail, mean_q)
+    tl.store(trails.all_first + trail, all_first)
     tl.store(trails.keys + trail * KEYS + order, keys)
     tl.store(matches_ptr + tl.arange(0, WINDOW), matches)
     tl.debug_barrier()  # Other warps read the matches back.
@@ -183,10 +198,39 @@ def offer_children(
         noise,
     )
 
-    if scorer is None:
-        logits = rule_of_thumb(evidence, valid, temperature)
-    else:
-        logits = fitted_logits(scorer, evidence, seen, last_q, mean_q, level + 1.0, temperature)
+    sureness = _sureness(edges.logq + request * depth * states * edge_count, depth, states * edge_count)
+    independent = tl.where(states == 1, 1.0, 0.0)
+    scalars = (last_q, mean_q, 1 / (level + 1.0), temperature, all_first, sureness, independent)
+    logits = fitted_logits(scorer, evidence, valid, seen, level + 1.0, scalars)
+    is_stop = evidence_of.is_stop(tokens, requests, request)
     offer = (request * beam + tl.program_id(0)) * COLUMNS + column
-    tl.store(offers_ptr + offer, score + log_chances(logits, valid, width))
+    tl.store(offers_ptr + offer, score + log_chances(logits, valid, is_stop, width))
     tl.store(offered_tokens_ptr + offer, tokens)
+
+
+@triton.jit(do_not_specialize=["level", "levels", "beam", "length", "capacity", "count"])
+def copy_on(nodes, trails, requests, text, level, levels, beam, length, capacity, count, COUNT: tl.constexpr):
+    """`Proposer.copy_on` for the best node of `level`. Its `count` nodes lie in a row after that level."""
+    request = tl.program_id(0).to(tl.int64)
+    node = (request * levels + level) * beam
+    score = tl.load(nodes.score + node)
+    if score == float("-inf"):
+        return
+    parent = (request * 2 + 1 - level % 2) * beam + tl.load(nodes.parent + node)
+    text_ptr = text.tokens + request * length
+    token = tl.load(nodes.token + node)
+    matches = evidence_of.child_matches(text_ptr, length, trails.matches + parent * WINDOW, token)
+    strongest = tl.max(evidence_of.strength_of(matches, tl.arange(0, WINDOW)))
+    if strongest == 0:
+        return
+
+    step = tl.arange(0, COUNT)
+    source = tl.load(text.positions + request * length + WINDOW - 1 - strongest % WINDOW)
+    start = tl.maximum(source - level, 0)
+    period = tl.load(requests.position + request).to(tl.int32) + 1 - start
+    tokens = tl.load(requests.tokens + request * capacity + start + (source - start + step) % period)
+    ends = (step >= count) | evidence_of.is_stop(tokens, requests, request)
+    copied = step < tl.min(tl.where(ends, step, count))
+    match = (strongest // WINDOW).to(tl.float32)
+    tl.store(nodes.score + node + beam + step, score + tl.log(match / (step + 1 + match)), copied)
+    tl.store(nodes.token + node + beam + step, tokens, copied)

@@ -1,20 +1,19 @@
 # mypy: allow-untyped-defs
 """From the evidence for a node's proposals to their chances, in Triton: `builders/adaptive/scorer.py`."""
 
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from . import grow_inputs
-from . import rule_of_thumb as rule
 from .grow_evidence import COLUMNS
 
 HIDDEN = tl.constexpr(grow_inputs.HIDDEN)
 TOKEN_FEATURES = tl.constexpr(grow_inputs.TOKEN_FEATURES)
 NODE_FEATURES = tl.constexpr(grow_inputs.NODE_FEATURES)
 FLOOR = tl.constexpr(grow_inputs.FLOOR)
+SURE_DEPTHS = tl.constexpr(grow_inputs.SURE_DEPTHS)
 UNITS = tl.constexpr(64)  # HIDDEN, padded
 FEATURES = tl.constexpr(16)  # either kind, padded
 
@@ -34,20 +33,6 @@ class Evidence(NamedTuple):
     noise: Any
 
 
-# Triton's interpreter looks for `tl` among a function's globals, so these get this module's.
-mixed_chance = triton.jit(FunctionType(rule.mixed_chance.__code__, globals()))
-with_noise = triton.jit(FunctionType(rule.with_noise.__code__, globals()))
-
-
-@triton.jit
-def rule_of_thumb(evidence, valid, temperature):
-    """Logits [COLUMNS] with nothing fitted."""
-    chance = mixed_chance(evidence.q, evidence.share, tl.max(evidence.match), tl.max(evidence.q) > 0)
-    chance = tl.where(valid, chance, 0.0)
-    rest = tl.maximum(1 - tl.sum(chance), FLOOR)
-    return with_noise(tl.log(chance / rest), evidence.noise, temperature)
-
-
 @triton.jit
 def _token_features(evidence):
     """[COLUMNS, FEATURES]: six chances, their logarithms, three counts, and the noise."""
@@ -63,25 +48,23 @@ def _token_features(evidence):
 
 
 @triton.jit
-def _node_features(evidence, seen, last_q, mean_q, depth, temperature):
-    """[FEATURES]. `seen` [FEATURES] starts with the table's count for each order."""
+def _node_features(evidence, valid, seen, depth, scalars):
+    """[FEATURES]. `seen` [FEATURES] starts with the table's count for each order.
+
+    `scalars` are the features from the trail to `independent`, which need no evidence.
+    """
     feature = tl.arange(0, FEATURES)
     features = tl.where(feature == 3, tl.max(evidence.match), seen)
     features = tl.where(feature == 4, depth, features)
     features = tl.log(1 + features) / 2
     top_q = tl.max(evidence.q)
-    others = (
-        top_q,
-        tl.max(evidence.after_three),
-        (top_q > 0).to(tl.float32),
-        last_q,
-        mean_q,
-        1 / depth,
-        temperature,
-    )
-    for index in tl.static_range(len(others)):
-        features = tl.where(feature == 5 + index, others[index], features)
-    return features
+    tops = (top_q, tl.max(evidence.after_three), (top_q > 0).to(tl.float32))
+    for index in tl.static_range(len(tops)):
+        features = tl.where(feature == 5 + index, tops[index], features)
+    for index in tl.static_range(len(scalars)):
+        features = tl.where(feature == 8 + index, scalars[index], features)
+    unlisted = tl.maximum(1 - tl.sum(tl.where(valid, evidence.q, 0.0)), 0.0)
+    return tl.where(feature == 15, tl.log(unlisted + FLOOR) / 4 + 2, features)
 
 
 @triton.jit
@@ -99,10 +82,10 @@ def _per_unit(vector_ptr):
 
 
 @triton.jit
-def fitted_logits(scorer, evidence, seen, last_q, mean_q, depth, temperature):
+def fitted_logits(scorer, evidence, valid, seen, depth, scalars):
     """Logits [COLUMNS] from the MLP. Its products keep float32's precision, so that replay agrees."""
     token = _token_features(evidence)
-    node = _node_features(evidence, seen, last_q, mean_q, depth, temperature)
+    node = _node_features(evidence, valid, seen, depth, scalars)
     shared = tl.sum(node[:, None] * _weights(scorer.node, NODE_FEATURES, FEATURES), 0)
     shared += _per_unit(scorer.token_bias)
     first = tl.dot(token, _weights(scorer.token, TOKEN_FEATURES, FEATURES), input_precision="tf32x3")
@@ -115,11 +98,12 @@ def fitted_logits(scorer, evidence, seen, last_q, mean_q, depth, temperature):
 
 
 @triton.jit
-def log_chances(logits, valid, width):
-    """A softmax that includes "none of these", cut to the `width` best. The others get -inf."""
+def log_chances(logits, valid, is_stop, width):
+    """A softmax that includes "none of these", cut to the `width` best that don't stop. Others get -inf."""
     logits = tl.where(valid, logits, float("-inf"))
     top = tl.maximum(tl.max(logits), 0.0)
     total = top + tl.log(tl.sum(tl.exp(logits - top)) + tl.exp(-top))
+    logits = tl.where(is_stop, float("-inf"), logits)
     column = tl.arange(0, COLUMNS)
     ties_ahead = (logits[None, :] == logits[:, None]) & (column[None, :] < column[:, None])
     rank = tl.sum(((logits[None, :] > logits[:, None]) | ties_ahead).to(tl.int32), 1)

@@ -4,60 +4,84 @@ import numpy as np
 from numba import njit
 
 from ..compiling import cached
-from .grow_inputs import LEAD_IN, LONGEST_MATCH, PASSAGE, PASSAGES, POSITION_BITS, RECENT, STRETCH, WINDOW
+from .grow_inputs import (
+    BROKEN,
+    EDIT,
+    FOLLOWING,
+    LONGEST_MATCH,
+    PASSAGE,
+    PASSAGES,
+    POSITION_BITS,
+    RECENT,
+    RESUMED,
+    STRETCH,
+    WINDOW,
+)
 
 # numba's cache holds these values too, and only a change to this file renews it.
-assert (LEAD_IN, LONGEST_MATCH, PASSAGE, PASSAGES, POSITION_BITS) == (24, 16, 64, 8, 26)
-assert (RECENT, STRETCH, WINDOW) == (1536, 256, 2048)
+assert (LONGEST_MATCH, BROKEN, EDIT, RESUMED) == (32, 24, 16, 6)
+assert (PASSAGE, PASSAGES, POSITION_BITS, STRETCH, WINDOW) == (80, 8, 25, 256, 2048)
 
 Array = np.ndarray
 compiled = cached(njit)
 
 
 @compiled
-def searched_text(tokens: Array) -> Array:
-    """From a request's tokens, whose last is the anchor. Nothing pads the result."""
-    text = tokens[::-1][:WINDOW].astype(np.int64)
-    if len(tokens) <= WINDOW:
-        return text
-    best = np.zeros(PASSAGES, np.int64)  # lowest first
-    last_end = len(tokens) - 1 - RECENT
-    for stretch in range(last_end // STRETCH, -1, -1):
-        first = max(stretch * STRETCH, LEAD_IN)
-        stop = min((stretch + 1) * STRETCH, last_end + 1)
-        # Nearer stretches came first and win ties, so only a longer match counts.
-        least_length = (best[0] >> POSITION_BITS) + 1
-        if least_length <= LONGEST_MATCH and _may_match(tokens, first, stop, least_length):
-            best[0] = max(best[0], _best_match(tokens, first, stop))
-            best.sort()
-    for rank, match in enumerate(best[::-1]):
-        if match:
-            last = match % 2**POSITION_BITS + PASSAGE - LEAD_IN
-            start = RECENT + rank * PASSAGE
-            text[start : start + PASSAGE] = tokens[last : last - PASSAGE : -1]
-    return text
+def searched_text(tokens: Array) -> tuple[Array, Array, Array]:
+    """The fields of a `SearchedText`, from a request's tokens, whose last is the anchor."""
+    positions = len(tokens) - 1 - np.arange(min(len(tokens), WINDOW))
+    if len(tokens) > WINDOW:
+        for rank, match in enumerate(_best_matches(tokens)):
+            if match:
+                last = max(match % 2**POSITION_BITS + FOLLOWING, PASSAGE - 1)
+                positions[RECENT + rank * PASSAGE :][:PASSAGE] = last - np.arange(PASSAGE)
+    text = tokens[positions].astype(np.int64)
+    return text, positions, _root_matches(text)
 
 
 @compiled
-def _may_match(tokens: Array, first: int, stop: int, length: int) -> bool:
-    """A test of a match's two ends, with no branch, which rules out most stretches at the speed of memory."""
-    ends = tokens[first:stop]
-    starts = tokens[first - length + 1 : stop - length + 1]
-    wanted_end = tokens[-1]
-    wanted_start = tokens[-length]
-    hits = 0
-    for index in range(len(ends)):
-        hits += (ends[index] == wanted_end) & (starts[index] == wanted_start)
-    return hits > 0
+def _agreement(tokens: Array, first: int, stop: int) -> tuple[Array, Array]:
+    """For each end from `first`: its match with the last tokens, and how many agree behind it."""
+    length = np.zeros(stop - first, np.int32)
+    agreeing = np.zeros(stop - first, np.int32)
+    for back in range(min(LONGEST_MATCH, stop)):
+        wanted = tokens[-1 - back]
+        skipped = max(back - first, 0)  # the ends that have no token so far back
+        earlier = tokens[first + skipped - back : stop - back]
+        lengths, counts = length[skipped:], agreeing[skipped:]
+        for index in range(len(earlier)):  # With no branch, this runs in vector registers.
+            equal = earlier[index] == wanted
+            lengths[index] += equal & (lengths[index] == back)
+            counts[index] += equal
+    return length, agreeing - length
 
 
 @compiled
-def _best_match(tokens: Array, first: int, stop: int) -> int:
-    best = 0
-    for end in range(first, stop):
-        length = 0
-        while length < LONGEST_MATCH and tokens[end - length] == tokens[-1 - length]:
-            length += 1
-        if length:
-            best = max(best, length << POSITION_BITS | end)
-    return best
+def _best_matches(tokens: Array) -> Array:
+    stop = len(tokens) - RECENT
+    best = np.zeros(stop // STRETCH + 1, np.int64)
+    for stretch, first in enumerate(range(0, stop, STRETCH)):
+        lengths, behind = _agreement(tokens, first, min(first + STRETCH, stop))
+        for index in range(len(lengths)):
+            length = lengths[index] + RESUMED * (behind[index] >= BROKEN)
+            if length:
+                best[stretch] = max(best[stretch], length << POSITION_BITS | first + index)
+    return np.sort(best)[::-1][:PASSAGES]
+
+
+@compiled
+def _root_matches(text: Array) -> Array:
+    matches = np.zeros(len(text), np.int8)
+    lengths, behind = _agreement(text[::-1].copy(), 0, len(text) - 1)
+    matches[:-1] = lengths[::-1]
+    if len(text) == 1 or behind.max() < BROKEN:
+        return matches
+    broken = behind[::-1].argmax()
+    edited = 0
+    while text[broken + 1 + edited] != text[edited]:
+        edited += 1
+    for index in range(len(text)):
+        shift = index - broken
+        if shift == 0 or shift == edited or (abs(shift) <= EDIT and matches[index]):
+            matches[index] = min(matches[index] + RESUMED, LONGEST_MATCH)
+    return matches

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..layered import Layered, stacks
 from ..nodes import Nodes
 from . import attention_ref
 from .attention_ref import Scoring
@@ -40,6 +41,18 @@ def tree_attention(
     ]
     result = results[0] if len(results) == 1 else torch.cat(results)
     return result if out is None else out.copy_(result)
+
+
+def move_kv(cache: Layered, nodes: Nodes, path: Tensor, count: Tensor) -> None:
+    """`move_ref.move_kv`, which copies whole paths. Most accepted nodes are in their slots already."""
+    steps = torch.arange(path.shape[1])
+    misplaced = ((path != steps) & (steps < count[:, None])).nonzero().tolist()  # rising, like the sources
+    for stack in stacks(cache) if misplaced else ():
+        located = (nodes.locate(nodes.context[:, None] + node, stack.shape[3]) for node in (path, steps))
+        sources, slots = (torch.stack(torch.broadcast_tensors(*each), -1).tolist() for each in located)
+        by_slot = stack.permute(1, 3, 0, 2, 4)
+        for request, step in misplaced:
+            by_slot[tuple(slots[request][step])] = by_slot[tuple(sources[request][step])]
 
 
 def _span(nodes: Nodes, request: int, page_size: int) -> Span:

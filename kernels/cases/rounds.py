@@ -7,12 +7,14 @@ from ..adaptive.grow_inputs import (
     FOLLOWERS,
     HIDDEN,
     NODE_FEATURES,
+    STOP_TOKENS,
     TOKEN_FEATURES,
     WINDOW,
     Edges,
     Limits,
     Requests,
     ScorerWeights,
+    SearchedText,
     TableRows,
 )
 from ..sampling.draw_ref import Biases, DrawSettings, Filters, Penalties, Randomness
@@ -127,8 +129,10 @@ def grow_tree(make: Maker) -> Arguments:
 
     lattice = make.batch, max(shape.max_depth, 1), shape.states, shape.width
     edges = Edges(zeros(*lattice).long(), zeros(*lattice), zeros(*lattice).long())
-    text = zeros(make.batch, WINDOW, dtype=torch.int64)
-    requests = Requests(text, make.indices(shape.contexts), *_randomness(make))
+    tokens = zeros(make.batch, WINDOW, dtype=torch.int64)
+    text = SearchedText(tokens, tokens.int(), tokens.char())
+    stops = zeros(make.batch, STOP_TOKENS, dtype=torch.int64)
+    requests = Requests(tokens, make.indices(shape.contexts), *_randomness(make), stops)
     table = TableRows(zeros(1).long(), zeros(1), zeros(1, FOLLOWERS).int(), zeros(1, FOLLOWERS))
     scorer = ScorerWeights(
         token=zeros(HIDDEN, TOKEN_FEATURES),
@@ -141,5 +145,5 @@ def grow_tree(make: Maker) -> Arguments:
         direct=zeros(1, TOKEN_FEATURES),
         direct_bias=zeros(1),
     )
-    limits = Limits(budget=shape.size - 1, width=shape.width, beam=shape.size // 2, max_depth=1)
-    return edges, requests, limits, shape.vocab, table, scorer, True, gumbel_noise
+    limits = Limits(budget=shape.size - 1, width=shape.width, beam=shape.size // 2, levels=1)
+    return edges, requests, text, limits, shape.vocab, table, scorer, True, gumbel_noise

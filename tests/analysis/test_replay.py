@@ -40,7 +40,8 @@ def recorder(folder, models, params=GREEDY, target="t", drafter="d"):
         assert models, "a model was loaded"
         return EngineBackend(*models)
 
-    return Recorder(folder, {"name": target}, {"name": drafter}, params, load)
+    stop_ids = models[0].stop_ids if models else ()
+    return Recorder(folder, {"name": target}, {"name": drafter}, params, load, model_stop_ids=stop_ids)
 
 
 @pytest.mark.parametrize(("params", "block"), [(GREEDY, 5), (SAMPLED, 3)])

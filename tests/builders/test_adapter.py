@@ -1,10 +1,7 @@
 """The adapter: its lattice, its file, and what fitting it learns."""
 
-from dataclasses import replace
-
 import pytest
 import torch
-from safetensors import safe_open
 
 from ddtree import DDTreeError
 from ddtree.builders.adaptive import AdaptiveHead
@@ -142,12 +139,9 @@ def test_drafts_carry_the_targets_chances_for_their_own_positions():
     assert drafts.teacher[1, 0].tolist() == [0, 0, 1]
 
 
-def test_only_a_head_with_an_adapter_needs_format_2(tmp_path):
+def test_a_saved_adapter_is_close_to_the_fitted_one(tmp_path):
     head = AdaptiveHead(Sources(VOCAB), adapter=random_adapter())
-    for file_format, saved in (("1", replace(head, adapter=None)), ("2", head)):
-        saved.save(tmp_path / "saved.head")
-        with safe_open(tmp_path / "saved.head", "pt") as opened:
-            assert opened.metadata()["format"] == file_format
+    head.save(tmp_path / "saved.head")
     loaded = AdaptiveHead.load(tmp_path / "saved.head").adapter
     assert loaded.row.equal(head.adapter.row)
     torch.testing.assert_close(loaded.state_dict(), head.adapter.rounded().state_dict(), atol=0, rtol=0)

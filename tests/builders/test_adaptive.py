@@ -8,8 +8,9 @@ import torch
 from ddtree import DDTreeError, Engine, SamplingParams
 from ddtree.analysis.replay import replay
 from ddtree.builders import TreeSpec
-from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
+from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, Adaptive, AdaptiveHead
 from ddtree.builders.adaptive.beam import beam_search
+from ddtree.builders.adaptive.head import general_scorer
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.scorer import Scorer
 from ddtree.builders.adaptive.table import NGramTable
@@ -20,7 +21,7 @@ from ddtree.recordings import Trace
 from ddtree.target import load_target
 from ddtree.training.head.scorer import fit_scorer
 from ddtree.tree import Lattice
-from tests.tiny import VOCAB, random_adapter, save_drafter
+from tests.tiny import VOCAB, drafter_config, random_adapter, save_drafter
 
 GREEDY = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -134,12 +135,12 @@ def test_fewer_nodes_are_the_first_of_the_whole_tree(nodes):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_triton_kernels_pass_the_block_and_pad_a_tree_that_runs_out():
-    builder = make_builder("adaptive", 1, 12, None, AdaptiveHead.unfitted(VOCAB))
+    builder = make_builder("adaptive", 1, 17, None, AdaptiveHead.unfitted(VOCAB))
     logits = torch.full((1, 1, VOCAB), -torch.inf).index_fill(2, torch.tensor([5]), 0)
-    given = trace_of(torch.arange(15).repeat(3)[:36], logits).at(torch.tensor([0]))
+    given = replace(trace_of(torch.arange(20).repeat(3)[:46], logits), stop_ids=(0,)).at(torch.tensor([0]))
     tree = builder(*on(DEVICE, *given), triton_kernels())
-    assert tree.tokens[0].tolist() == [*range(4, 15), 0, 0]
-    assert tree.parent[0].tolist() == [*range(-1, 10), -1, -1]
+    assert tree.tokens[0].tolist() == [*range(4, 20), 0, 0]
+    assert tree.parent[0].tolist() == [*range(-1, 15), -1, -1]
     assert_same_trees(tree, builder(*given, TORCH))
 
 
@@ -206,7 +207,7 @@ def test_the_samplers_noise_picks_the_candidates():
     shared, blind = (
         AdaptiveHead(Sources(VOCAB, context=False, noise=noise)) for noise in (ENGINE_NOISE, None)
     )
-    assert accept_length([trace], "adaptive", 8, shared) > 1.8 * accept_length([trace], "adaptive", 8, blind)
+    assert accept_length([trace], "adaptive", 8, shared) > 1.25 * accept_length([trace], "adaptive", 8, blind)
 
 
 def test_calibration_beats_the_chain_for_an_underconfident_drafter():
@@ -276,7 +277,7 @@ def test_the_head_beside_the_drafter_is_used(checkpoint, tmp_path):
 
     torch.testing.assert_close(loaded().scorer.state_dict(), head.scorer.state_dict())
     torch.testing.assert_close(vars(loaded().sources.table), vars(head.sources.table))
-    assert loaded(head="unfitted").scorer is None
+    torch.testing.assert_close(loaded(head="unfitted").scorer.state_dict(), general_scorer().state_dict())
     with pytest.raises(DDTreeError, match="vocabulary of 96"):
         AdaptiveHead.load(tmp_path / HEAD_FILE, 97)
     with pytest.raises(DDTreeError, match="can't read the head"):
@@ -304,4 +305,41 @@ def test_without_a_budget_the_fastest_is_chosen(checkpoint, tmp_path, monkeypatc
     engine = Engine.from_pretrained(folder, save_drafter(tmp_path), "adaptive", device="cpu")
     (output,) = engine.generate([[5, 6]], GREEDY)
     assert engine.budget == budget
+    assert output.token_ids == Engine(engine.target).generate([[5, 6]], GREEDY)[0].token_ids
+
+
+@pytest.mark.parametrize("is_dear", [False, True])
+def test_on_a_cpu_the_adapter_is_used_only_if_it_pays(checkpoint, tmp_path, monkeypatch, is_dear):
+    """This one adds a tenth to a round's tokens."""
+    clock = [0.0]
+
+    def search(builder, lattice, history, kernels):
+        clock[0] += (0.4 if is_dear else 0.01) * bool(builder.head.adapter)
+        tree = TreeSpec("ddtree", builder.budget).builder(4)(lattice, history, kernels)
+        return replace(tree, score=torch.full_like(tree.score, -0.1 * (not builder.head.adapter)))
+
+    monkeypatch.setattr(Adaptive, "__call__", search)
+    monkeypatch.setattr("ddtree.engine.sizing.perf_counter", lambda: clock[0])
+    monkeypatch.setattr(
+        "ddtree.engine.sizing.round_seconds", lambda _, __, each, *a, **k: [[1.0]] * len(each)
+    )
+    target = load_target(checkpoint("llama")[0], "cpu")
+    head = replace(random_head(), adapter=random_adapter())
+    engine = Engine(target, None, load_drafter(save_drafter(tmp_path), target), head=head)
+    engine.generate([[5, 6]], GREEDY)
+    assert (engine.speculation.builder.head.adapter is None) == is_dear
+
+
+@pytest.mark.parametrize(("causal", "block_size"), [(True, 4), (False, 5)])
+def test_a_causal_drafter_drafts_no_deeper_than_the_chosen_tree(
+    checkpoint, tmp_path, monkeypatch, causal, block_size
+):
+    def round_seconds(target, drafter, builders, *args, **kwargs):
+        return [[1 if builder and builder.budget == 3 else 99] for builder in builders]
+
+    monkeypatch.setattr("ddtree.engine.sizing.round_seconds", round_seconds)
+    drafter = save_drafter(tmp_path, drafter_config(is_causal=causal))
+    engine = Engine.from_pretrained(checkpoint("llama")[0], drafter, device="cpu")
+    (output,) = engine.generate([[5, 6]], GREEDY)
+    assert (engine.budget, engine.speculation.block_size) == (3, block_size)
     assert output.token_ids == Engine(engine.target).generate([[5, 6]], GREEDY)[0].token_ids

@@ -30,11 +30,12 @@ def longest_matches(text, branch):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_matches_follow_each_branch(seed):
+def test_matches_follow_each_branch(seed, monkeypatch):
+    monkeypatch.setattr("ddtree.kernels.adaptive.passages_ref.RESUMED", 0)  # Edits have their own tests.
     rng = random.Random(seed)
     texts = [rng.choices(range(4), k=60), [0], rng.choices(range(3), k=5) * 9]
     context, branches = Context(history_of(texts), 6), [[] for _ in texts]
-    matches = context.root_matches()
+    matches = context.searched.matches[:, None]
     for _ in range(6):
         votes = context.vote(matches)
         share, best, count = context.look_up(votes, torch.arange(6).expand(3, 1, 6))

@@ -65,11 +65,11 @@ def test_a_preset_runs_on_tiny_checkpoints_of_its_kind(checkpoint, tmp_path, cap
     save_qwen_tokenizer(target)
     prompts, out = write_jsonl(tmp_path / "gsm8k.jsonl", [{"prompt": "abc"}]), tmp_path / "out"
     swaps = [f"target.path={target}", f"drafter.path={drafter}", f"data.path={prompts}", "target.device=cpu"]
-    swaps += [] if layout else ["tree=ddtree"]
+    swaps += [] if layout else ["tree.budget=7"]
     assert run(f"+experiment={name}", *swaps, "sampling.max_tokens=6", f"hydra.run.dir={out}") == 0
 
     arms, printed = read_json(out / "summary.json")["arms"], capsys.readouterr().out
-    assert list(arms) == ["plain", "chain", "ddtree"]
+    assert list(arms) == ["plain", "chain", "ddtree" if name == "qwen3_8b" else "adaptive"]
     assert all(arm["prompts_equal_to_plain"] == 1 for arm in arms.values())
     ids = read_jsonl(out / "generations.jsonl")[0]["prompt_token_ids"]
     assert "".join(CHARACTERS[i] for i in ids) == "abc" + THINKING.get(name, "?")

@@ -215,7 +215,7 @@ def test_a_head_is_judged_only_on_what_it_has_not_seen_and_is_never_replaced(fit
     quick = ["diagnose.trees=[adaptive]", "diagnose.budgets=[3]", "diagnose.report=false"]
     assert run("+experiment=diagnose", f"recording={traffic}", *quick, f"hydra.run.dir={tmp_path / 'd'}") == 0
     result = json.loads((tmp_path / "d/diagnosis.json").read_text())
-    assert result["points"][0]["rounds"] == ddtree.replay(unseen, "adaptive", 3, head=first).rounds
+    assert result["points"][-1]["rounds"] == ddtree.replay(unseen, "adaptive", 3, head=first).rounds
     assert (result["prompts"], result["traffic"]["estimated_requests"]) == (len(recording), len(unseen))
 
     capsys.readouterr()

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from ddtree.kernels.attention import attention_cpu
 from ddtree.kernels.backend import TORCH
 from ddtree.kernels.cases import CASES, QWEN36_27B, Shape, arguments
 from ddtree.kernels.experts.experts_ref import chosen_experts, every_expert
@@ -189,15 +190,16 @@ def test_running_every_expert_equals_running_the_chosen(name):
     close(every_expert(*given), chosen_experts(*given))
 
 
+@pytest.mark.parametrize("move_kv", [TORCH.move_kv, attention_cpu.move_kv])
 @pytest.mark.parametrize("page_size", [7, 0])
-def test_move(page_size):
+def test_move(page_size, move_kv):
     cache, nodes, path, count = args = case("move_kv", page_size=page_size, size=40)
     before, expected = cache.clone(), cache.clone()
     for request, context in enumerate(nodes.context):
         for step in range(count[request]):
             source = cached(before, nodes, request, context + path[request, step])
             cached(expected, nodes, request, context + step).copy_(source)
-    TORCH.move_kv(*args)
+    move_kv(*args)
     close(cache, expected)
     assert not torch.equal(cache.nan_to_num(), before.nan_to_num())
 

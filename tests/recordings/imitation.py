@@ -65,8 +65,8 @@ def write_as_served(
 
 def growing(number, trace, rounds, nodes):
     """A request's entry, each time that it has a frame's worth of rounds."""
-    opening = Opening(trace.prompt_length, trace.seed, trace.temperature, False, {})
-    entry = LiveRequest(opening, [], len(trace.tokens), frozenset(), number)
+    opening = Opening(trace.prompt_length, trace.seed, trace.temperature, False, {}, trace.stop_ids)
+    entry = LiveRequest(opening, [], len(trace.tokens), number)
     lattice = {name: column.numpy() for name, column in to_stored(trace.lattice).items()}
     for anchor, emitted in zip(rounds.anchors, rounds.emitted, strict=True):
         position = anchor + trace.prompt_length - 1

@@ -87,8 +87,8 @@ class Feeder:
         self.writer = Writer(Log(RecordOptions(folder, 1, max_bytes), server(), head), self.warnings.append)
 
     def admit(self, name, tokens=PROMPT, max_length=1000):
-        opening = Opening(len(tokens), 7, 0.5, False, {"top_k": 2})
-        self.writer.admit(name, LiveRequest(opening, list(tokens), max_length, frozenset([STOP])))
+        opening = Opening(len(tokens), 7, 0.5, False, {"top_k": 2}, (STOP,))
+        self.writer.admit(name, LiveRequest(opening, list(tokens), max_length))
 
     def step(self, name, tokens, nodes=15, drafts=True, wait=lambda: None):
         candidates = np.tile(np.arange(4) + (tokens or [0])[-1], (1, 15, 1, 1))

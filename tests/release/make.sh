@@ -95,7 +95,8 @@ prompts = [{"prompt_token_ids": [3 + number, 7, 8 + number]} for number in range
 params = [vllm.SamplingParams(temperature=n % 2, seed=n, max_tokens=16, ignore_eos=True) for n in range(6)]
 outputs = llm.generate(prompts, params)
 llm.llm_engine.step()  # The worker hears of a request's end with the next step.
-drain(llm.collective_rpc(lambda worker: worker.model_runner)[0].recorder.writer)
+recorder = llm.collective_rpc(lambda worker: worker.model_runner)[0].recorder
+drain(getattr(recorder, "writer", recorder))
 llm.llm_engine.engine_core.shutdown()
 
 recording = ddtree.load_recording("traffic")

@@ -144,7 +144,7 @@ def test_a_shard_that_had_not_begun_joins_the_one_that_had_ended(stored, no_mode
     (merged,) = Path("shards").glob("merged-*")
     shutil.rmtree("shards/1")
     remove(f"{merged}/prompts/000001.json", f"{merged}/sweep.json")
-    assert run(*command("shards")) == 0
+    assert run(*command("shards"), "tree=ddtree") == 0  # The preset's tree has changed since.
     assert list(Path("shards").glob("merged-*")) == [merged]
     assert points(merged) == points(stored / merged)
 

@@ -74,8 +74,11 @@ class Models:
         if drafter:
             keys = dict(method="ddtree", model=str(self.drafter(drafter)), num_speculative_tokens=BUDGET)
             keys |= speculation or {}
-            # Timing every size is slow here, so only the tests of sizes ask for it.
-            keys["speculator_options"] = dict(size="fixed") | keys.get("speculator_options", {})
+            # Timing every size is slow here, so only the tests of sizes ask for it. Tests steer a tree
+            # through the drafter's chances, which only `ddtree` takes as they are.
+            options = keys.get("speculator_options", {})
+            tree = {} if "head" in options else dict(tree="ddtree")
+            keys["speculator_options"] = dict(size="fixed") | tree | options
             settings["speculative_config"] = {key: value for key, value in keys.items() if value is not None}
         return SETTINGS | settings | {"model": str(self.target(target)[0])}
 

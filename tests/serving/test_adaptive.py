@@ -1,19 +1,24 @@
 """The adaptive tree, with a head beside the drafter, on blocks that predict one position."""
 
 import shutil
+from pkgutil import resolve_name
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, AdaptiveHead
+from ddtree.builders.adaptive import ENGINE_NOISE, HEAD_FILE, VLLM_NOISE, Adaptive, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.scorer import Scorer
 from ddtree.builders.adaptive.table import ORDERS, NGramTable
-from ddtree.serving.scheduling.sizing import Ladder
+from ddtree.serving.scheduling.sizing import Ladder, StepCosts
 from tests import tiny
 from tests.serving.cpu.syncs import watch
-from tests.serving.harness import greedy, prompt
+from tests.serving.harness import greedy, prompt, sharing
 
+triton = pytest.importorskip("triton")
+tl = triton.language
 START = prompt(5)
 
 
@@ -88,8 +93,6 @@ def test_the_builder_makes_no_host_sync(served):
 def test_the_noise_given_to_builders_predicts_the_sampler(fp64):
     from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
-    from ddtree.serving.drafting.noise import vllm_noise
-
     torch.manual_seed(0)
     rows, logits = torch.arange(8), torch.randn(8, 300) / 10
     seeds, positions, tokens = (
@@ -98,5 +101,87 @@ def test_the_noise_given_to_builders_predicts_the_sampler(fp64):
         torch.randperm(300).repeat(8, 1),
     )
     drawn = gumbel_sample(logits, rows, torch.ones(8), seeds, positions, False, False, use_fp64=fp64)
-    noise = vllm_noise(seeds[:, None], positions[:, None], tokens, fp64)
+    noise = VLLM_NOISE[fp64](seeds[:, None], positions[:, None], tokens)
     assert torch.equal(tokens[rows, (logits.gather(1, tokens) + noise).argmax(1)], drawn)
+
+
+@triton.jit
+def fill_noise(out_ptr, seed, position, NOISE: tl.constexpr):
+    tokens = tl.arange(0, 256)
+    tl.store(out_ptr + tokens, NOISE(seed, position, tokens))
+
+
+@pytest.mark.parametrize("fp64", [False, True])
+def test_the_noise_without_vllm_is_vllms(fp64):
+    noise, out = VLLM_NOISE[fp64], torch.empty(256)
+    for seed, position in ((-(2**62) - 5, 7), (2**40 + 3, 900_000)):
+        fill_noise[(1,)](out, seed, position, resolve_name(noise.in_triton))
+        expected = noise(torch.tensor(seed), torch.tensor(position), torch.arange(256))
+        torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_no_node_holds_a_token_that_ends_the_request(served):
+    answer = served.greedy(START, 4)[len(START) :]
+    for stop_token_ids in ([], answer[-1:]):
+        depths(served, START, greedy(4, stop_token_ids=stop_token_ids))
+        assert (answer[-1] in served.rounds[0].tokens) == (not stop_token_ids)
+
+
+def test_with_no_tree_named_a_builder_that_costs_more_than_it_gains_gives_way(models, logged, monkeypatch):
+    from ddtree.serving.drafting.speculator import TreeSpeculator
+    from ddtree.serving.startup import tree_choice
+    from tests.serving.cpu.graphs import Graph, Recorder
+
+    def switch_to_ddtree(*args, original=TreeSpeculator.switch_to_ddtree):
+        with Recorder():
+            original(*args)
+
+    def build_seconds(speculator, builder, original=tree_choice._build_seconds):
+        assert original(speculator, builder) > 0
+        return 1e3 * isinstance(builder, Adaptive)
+
+    monkeypatch.setattr(TreeSpeculator, "switch_to_ddtree", switch_to_ddtree)
+    changes = dict(_build_seconds=build_seconds, can_capture=bool, capture=lambda step, _: step, REPEATS=1)
+    for name, value in changes.items():
+        monkeypatch.setattr(tree_choice, name, value)
+    options = dict(tree=None, size="auto", kernels="triton")
+    settings = sharing(size=2, requests=1)
+    settings["speculation"] = dict(num_speculative_tokens=2, speculator_options=options)
+    with models.serve("dense", "dflash", **settings) as engine:
+        assert any("so ddtree is served" in line for line in logged)
+        assert engine.runner.speculator.serving.tree == "ddtree"
+        engine.runner.unsent["step_costs"] = StepCosts({0: {1: 9.0}, 2: {1: 1.0}})
+        replays = Graph.replays
+        monkeypatch.setattr(Adaptive, "__call__", None)
+        engine.check_greedy([prompt(5)], 8)
+        assert Graph.replays > replays and any(len(done.path) > 1 for done in engine.rounds)
+        # The graphs hold the new builder, whose chances are the drafter's own.
+        speculator = engine.runner.speculator
+        best = speculator.built[0, 3, 1].view(torch.float64)
+        assert float(best) == pytest.approx(float(speculator.drafted(1).logq[0, 0, 0, 0].exp()))
+
+
+@pytest.mark.parametrize(
+    ("named", "share", "gives_way"), [(False, 0.02, False), (False, 0.2, True), (True, 0.2, False)]
+)
+def test_only_an_unnamed_tree_gives_way_and_only_if_it_is_dear(models, monkeypatch, named, share, gives_way):
+    from ddtree.serving.startup import tree_choice
+    from tests.serving.test_config import configure
+
+    config = configure(models, options=dict(tree="adaptive" if named else None))
+    runner = MagicMock()
+    runner.speculator.config = config.speculative_config.speculator_config
+    monkeypatch.setattr(tree_choice, "get_tp_group", lambda: SimpleNamespace(broadcast_object=float))
+    monkeypatch.setattr(
+        tree_choice, "_build_seconds", lambda speculator, builder: share * (builder is speculator.builder)
+    )
+    assert tree_choice.drop_dear_builder(runner, StepCosts({0: {1: 0.8}, 9: {1: 1.0}})) == gives_way
+    assert runner.speculator.switch_to_ddtree.called == gives_way
+
+
+def test_an_unnamed_tree_with_no_kernels_on_a_gpu_gives_way_before_any_timing(models, logged, monkeypatch):
+    monkeypatch.setattr("ddtree.serving.drafting.speculator.can_capture", bool)
+    with models.serve("dense", "dflash", dict(speculator_options=dict(tree=None, kernels="torch"))) as engine:
+        assert engine.runner.speculator.serving.tree == "ddtree"
+        engine.check_greedy([prompt(5)], 6)
+    assert any("has no kernels here" in line for line in logged)

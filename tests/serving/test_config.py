@@ -32,7 +32,11 @@ def warnings(monkeypatch):
 
 def test_with_no_number_every_request_is_admitted_and_trees_shrink(models, warnings):
     config = configure(
-        models, dict(num_speculative_tokens=None), max_num_seqs=600, max_num_batched_tokens=4096
+        models,
+        dict(num_speculative_tokens=None),
+        dict(tree=None),
+        max_num_seqs=600,
+        max_num_batched_tokens=4096,
     )
     ladder = ladder_of(config)
     assert config.scheduler_config.max_num_active_seqs is None and not warnings
@@ -50,7 +54,7 @@ def test_with_no_number_every_request_is_admitted_and_trees_shrink(models, warni
         0: 600,
     }
     assert ladder.max_rows == 1024
-    assert config.speculative_config.speculator_options["tree"] == "ddtree"
+    assert config.speculative_config.speculator_options["tree"] == "adaptive"
 
 
 def test_a_fixed_size_admits_the_trees_that_fit_in_a_step(models):
@@ -130,7 +134,8 @@ def test_a_head_is_found_beside_a_hub_drafter_at_its_revision(models, tmp_path, 
     spec.revision = "v2"
     spec.speculator_options["tree"] = None
     TreeConfig(spec)._settle_tree()
-    assert spec.speculator_options["tree"] == "adaptive" and asked == [("someone/drafter", "v2", True)]
+    assert TreeConfig(spec).head_name == str(snapshot / HEAD_FILE)
+    assert asked == [("someone/drafter", "v2", True)]
 
 
 def test_a_drafter_that_the_hub_does_not_hold_gets_no_head(models, warnings):
@@ -140,7 +145,8 @@ def test_a_drafter_that_the_hub_does_not_hold_gets_no_head(models, warnings):
     spec.model = "not/a/hub-id"
     spec.speculator_options["tree"] = None
     TreeConfig(spec)._settle_tree()
-    assert spec.speculator_options["tree"] == "ddtree" and "could not look for a fitted head" in warnings[0]
+    assert TreeConfig(spec).head().sources.table is None
+    assert TreeConfig(spec).head_name == "unfitted" and "could not look for a fitted head" in warnings[0]
 
 
 def test_a_drafter_is_read_from_vllms_mirror_of_object_storage(models, monkeypatch):

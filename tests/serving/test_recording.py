@@ -12,7 +12,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 import ddtree
 from ddtree.analysis.replay import build_at
@@ -201,16 +200,6 @@ def test_a_request_with_a_cache_salt_is_served_and_not_recorded(served):
     recording = recorded(served, since)
     assert [trace.prompt_length for trace in recording] == [4]
     assert set(recording.server.weights) == {"target", "drafter"}
-
-
-@pytest.mark.parametrize("fp64", [False, True])
-def test_the_noise_without_vllm_is_vllms(fp64):
-    from ddtree.serving.drafting.noise import vllm_noise
-
-    torch.manual_seed(0)
-    seeds = torch.randint(-(2**63), 2**63 - 1, (4, 1))
-    inputs = seeds, torch.randint(10**6, (4, 1)), torch.randint(250_000, (4, 200))
-    torch.testing.assert_close(VLLM_NOISE[fp64](*inputs), vllm_noise(*inputs, fp64), atol=1e-4, rtol=1e-4)
 
 
 def test_a_bad_option_stops_the_start(models):

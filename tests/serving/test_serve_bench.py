@@ -46,7 +46,7 @@ def test_each_default_arm_gets_its_own_command():
         chain | dict(num_speculative_tokens_per_batch_size=[[1, 8, 15], [9, 32, 7], [33, 256, 3]]),
         chain | dict(enable_adaptive_verification=True),
         dict(method="mtp", num_speculative_tokens=3),
-        chain | dict(method="ddtree", num_speculative_tokens=63, speculator_options=dict(tree="ddtree")),
+        chain | dict(method="ddtree", num_speculative_tokens=63, speculator_options=dict(tree="adaptive")),
     ]
 
 

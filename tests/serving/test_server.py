@@ -71,7 +71,7 @@ def site(tmp_path_factory):
     speculation = dict(method="ddtree", model=str(drafter), num_speculative_tokens=BUDGET)
     # `auto` would follow this machine's clock, and may choose trees too small to beat the chain.
     speculation["num_speculative_tokens_per_batch_size"] = [(1, 64, BUDGET)]
-    speculation["speculator_options"] = dict(record=str(folder / "traffic"))
+    speculation["speculator_options"] = dict(tree="ddtree", record=str(folder / "traffic"))
     command = [*VLLM, "serve", str(folder / "target"), "--served-model-name=tiny", *LIMITS]
     command += ["--attention-backend", "flash_attn", "--speculative-config", json.dumps(speculation)]
     command += ["--enable-auto-tool-choice", "--tool-call-parser=qwen3_coder", "--reasoning-parser=qwen3"]

@@ -26,7 +26,7 @@ PROMPT_FORMAT = 1
 RECORD_AGAIN = "run the sweep again with the same hydra.run.dir and an empty prompts/ folder"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SweptFiles(TraceFiles):
     conversation: int  # The turns of one are resampled together.
 
@@ -106,7 +106,7 @@ def sweep_recording(folder: Path, block_size: int | None) -> SweepRecording:
             raise DDTreeError(f"the recording of prompt {index} of {folder} can't be found; {RECORD_AGAIN}")
         stored = recorded_at.files(folder, size)
         conversation = result.conversations[index] if result.conversations else index
-        files.append(SweptFiles(stored.source, stored.lattice, conversation))
+        files.append(SweptFiles(**vars(stored), conversation=conversation))
     widths = [each.recorded_width() for each in files]
     if not all(widths):
         raise DDTreeError(f"{files[widths.index(0)].lattice} is missing or out of date; {RECORD_AGAIN}")

@@ -21,10 +21,10 @@ def beam_search(lattice: Lattice, history: History, head: AdaptiveHead, limits: 
     score = torch.zeros_like(anchor, dtype=torch.float32)
     levels = [(anchor, torch.full_like(anchor, -1), torch.zeros_like(anchor), score)]
     level_start = 0  # where the parents' level starts, with the levels laid end to end
-    for level in range(limits.max_depth):
+    for level in range(limits.levels):
         proposals = proposer.propose(nodes, level)
-        chances = head.log_chances(proposals)
         tokens = proposals.tokens
+        chances = head.log_chances(proposals).masked_fill(proposer.is_stop(tokens), -torch.inf)
         if limits.width < tokens.shape[-1]:
             chances, likeliest = chances.topk(limits.width)
             tokens = tokens.gather(2, likeliest)
@@ -36,6 +36,11 @@ def beam_search(lattice: Lattice, history: History, head: AdaptiveHead, limits: 
         tokens = tokens.flatten(1).gather(1, kept)
         levels.append((tokens, parent + level_start, torch.full_like(tokens, level + 1), score))
         level_start += parent_count
-        if level + 1 < limits.max_depth:
-            nodes = proposer.step(nodes, level, parent, tokens)
-    return Tree(*best_of_levels(levels, limits.budget), limits.max_depth)
+        nodes = proposer.step(nodes, level, parent, tokens)
+
+    # The last level's best node may go on copying for the rest of the budget.
+    tokens, chances = proposer.copy_on(nodes.matches[:, 0], limits.levels, limits.budget - limits.levels)
+    steps = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+    parent = level_start + torch.where(steps > 0, score.shape[1] + steps - 1, 0)
+    levels.append((tokens, parent, limits.levels + 1 + steps, score[:, :1] + chances))
+    return Tree(*best_of_levels(levels, limits.budget), limits.budget)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddtree.kernels.adaptive.grow_inputs import COPIED, LONGEST_MATCH, LONGEST_VOTE, WINDOW
+from ddtree.kernels.adaptive.grow_inputs import COPIED, LONGEST_MATCH, LONGEST_VOTE, ORDERS, WINDOW
 from ddtree.kernels.adaptive.passages_ref import searched_text
 from ddtree.tree import History
 
@@ -19,18 +19,18 @@ class Votes(NamedTuple):
 
 
 class Context:
-    """Searches a `searched_text`.
+    """Searches a `SearchedText`.
 
     A node's `matches` [S] give, for each token of the text, how many tokens before it equal the node's
     own last tokens.
     """
 
     def __init__(self, history: History, vocab_size: int) -> None:
-        followers = searched_text(history.tokens, history.position, history.max_position, vocab_size)
+        self.searched = searched_text(history.tokens, history.position, history.max_position, vocab_size)
+        followers = self.searched.tokens
         batch, span = followers.shape
         distances = torch.arange(span, device=followers.device)
-        self.text = F.pad(followers, (0, LONGEST_MATCH), value=vocab_size)
-        self.is_text = self.text < vocab_size
+        self.text = F.pad(followers, (0, ORDERS), value=vocab_size)
         self.before = self.text[:, None, 1 : span + 1]
         self.closeness = WINDOW - 1 - distances
 
@@ -40,13 +40,7 @@ class Context:
         self.column_of_token[:, vocab_size].fill_(span)
         self.column_at = self.column_of_token.gather(1, followers)
         self.uses = torch.zeros(batch, span + 1, device=followers.device)
-        self.uses.scatter_add_(1, self.column_at, self.is_text[:, :span].float())
-
-    def root_matches(self) -> Tensor:
-        """[B, 1, S]"""
-        earlier = self.text[:, 1:].unfold(1, LONGEST_MATCH, 1)
-        equal = (earlier == self.text[:, None, :LONGEST_MATCH]) & self.is_text[:, None, :LONGEST_MATCH]
-        return equal.cumprod(-1).sum(-1)[:, None]
+        self.uses.scatter_add_(1, self.column_at, (followers < vocab_size).float())
 
     def extend(self, matches: Tensor, tokens: Tensor) -> Tensor:
         """The children's matches, from their parents' [B, W, S] and their tokens [B, W]."""

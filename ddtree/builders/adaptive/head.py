@@ -6,24 +6,27 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from ddtree.errors import DDTreeError
 from ddtree.files import damaged, private_files, read_checked_tensors, write_tensors
-from ddtree.hub import locate
+from ddtree.hub import SHIPPED, locate
+from ddtree.kernels.adaptive.grow_inputs import NODE_FEATURES
 
 from .adapter import Adapter
 from .noise import ENGINE_NOISE
 from .proposals import Proposals, Sources, log_chances
-from .scorer import Scorer, features, rule_of_thumb
+from .scorer import Scorer, features
 from .table import NGramTable
 
 # A safetensors file. Under that suffix, servers would load it as more of the drafter's weights.
 HEAD_FILE = "adaptive.head"
-# A head is saved in the earliest format that holds it, so that no release reads it and misses a part.
-HEAD_FORMAT = 3  # with the mark of traffic
-FORMAT_WITH_ADAPTER = 2
+GENERAL_FILE = "general.head"
+HEAD_FORMAT = 3
+EARLIER_FEATURES = 12  # The scorers of formats 1 and 2 read only so many of a node's.
+ANY_VOCABULARY = 2**19  # bounds the token ids where the target is not at hand
 FIT_AGAIN = "fit the head again"
 
 
@@ -37,7 +40,7 @@ class _StoredSettings(BaseModel):
 @dataclass(frozen=True)
 class AdaptiveHead:
     sources: Sources
-    scorer: Scorer | None = None
+    scorer: Scorer = field(default_factory=lambda: general_scorer())
     adapter: Adapter | None = None
     from_traffic: bool | None = False  # whether it learnt from people's text; None if its file doesn't say
     fitted_on: frozenset[int] = field(default=frozenset(), repr=False)  # a server's requests, by identity
@@ -50,18 +53,17 @@ class AdaptiveHead:
         return replace(self, from_traffic=from_traffic, fitted_on=self.fitted_on | earlier.fitted_on)
 
     @classmethod
-    def unfitted(cls, vocab_size: int = 2**18) -> "AdaptiveHead":
-        """It needs only a bound on the token ids."""
-        return cls(Sources(vocab_size, noise=ENGINE_NOISE))
+    def unfitted(cls, vocab_size: int | None = None) -> "AdaptiveHead":
+        """The general scorer alone. It needs only a bound on the token ids."""
+        return cls(Sources(vocab_size or ANY_VOCABULARY, noise=ENGINE_NOISE))
 
     def log_chances(self, proposals: Proposals) -> Tensor:
         """[B, W, R]; -inf where there is no proposal."""
-        logits = rule_of_thumb(proposals) if self.scorer is None else self.scorer(*features(proposals))
-        return log_chances(logits, proposals.valid)[..., :-1]
+        return log_chances(self.scorer(*features(proposals)), proposals.valid)[..., :-1]
 
     def to(self, device: torch.device) -> "AdaptiveHead":
         table = self.sources.table and self.sources.table.to(device)
-        scorer = self.scorer and copy.deepcopy(self.scorer).to(device)
+        scorer = copy.deepcopy(self.scorer).to(device)
         adapter = self.adapter and copy.deepcopy(self.adapter).to(device)
         return replace(self, sources=replace(self.sources, table=table), scorer=scorer, adapter=adapter)
 
@@ -76,9 +78,7 @@ class AdaptiveHead:
                 f"a head from traffic is never saved beside a drafter, and {file.parent} holds one"
             )
         sources = self.sources
-        tensors: dict[str, Tensor] = {}
-        if self.scorer:
-            tensors |= {f"scorer.{name}": tensor for name, tensor in self.scorer.state_dict().items()}
+        tensors = {f"scorer.{name}": tensor for name, tensor in self.scorer.state_dict().items()}
         if sources.table:
             tensors |= {f"table.{name}": tensor for name, tensor in sources.table.pack().items()}
         if self.adapter:
@@ -91,9 +91,8 @@ class AdaptiveHead:
             noise=bool(sources.noise),
             from_traffic=self.from_traffic,
         )
-        file_format = HEAD_FORMAT if self.from_traffic else FORMAT_WITH_ADAPTER if self.adapter else 1
         with private_files() if self.from_traffic else nullcontext():
-            write_tensors(file, tensors, file_format, settings=settings.model_dump_json())
+            write_tensors(file, tensors, HEAD_FORMAT, settings=settings.model_dump_json())
 
     @classmethod
     def load(cls, file: Path, vocab_size: int | None = None) -> "AdaptiveHead":
@@ -111,11 +110,12 @@ class AdaptiveHead:
         if vocab_size not in (None, settings.vocab_size):
             raise DDTreeError(f"{file} is for a vocabulary of {settings.vocab_size}, not {vocab_size}")
 
-        scorer = table = adapter = None
+        table = adapter = None
         try:
-            if weights := _part(tensors, "scorer."):
-                scorer = Scorer().float().requires_grad_(False)
-                scorer.load_state_dict(weights)
+            weights = _part(tensors, "scorer.")
+            if weights and weights["node.weight"].shape[1] == EARLIER_FEATURES:
+                weights["node.weight"] = F.pad(weights["node.weight"], (0, NODE_FEATURES - EARLIER_FEATURES))
+            scorer = Scorer.of(weights) if weights else general_scorer()
             if packed := _part(tensors, "table."):
                 table = NGramTable.unpack(packed)
             if packed := _part(tensors, "adapter."):
@@ -132,6 +132,11 @@ class AdaptiveHead:
         sources = Sources(settings.vocab_size, table, settings.context, noise)
         fitted_on = frozenset(tensors["fitted_on"].tolist() if "fitted_on" in tensors else ())
         return cls(sources, scorer, adapter, settings.from_traffic, fitted_on)
+
+
+def general_scorer() -> Scorer:
+    """The shipped one, for any drafter and vocabulary. `+experiment=general_scorer` fits it."""
+    return AdaptiveHead.load(SHIPPED / GENERAL_FILE).scorer
 
 
 def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -5,20 +5,19 @@ from dataclasses import replace
 from pkgutil import resolve_name
 
 import torch
-from torch import Tensor
 
 from ddtree.kernels.adaptive.grow import grow_tree
 from ddtree.kernels.adaptive.grow_inputs import Edges, Limits, Requests
 from ddtree.kernels.adaptive.passages import searched_text
 from ddtree.kernels.selfcheck import error_summary
-from ddtree.tree import History, Lattice, Tree
+from ddtree.tree import History, Lattice, Tree, stop_row
 
 from .beam import beam_search
 from .head import AdaptiveHead
 from .scorer import Scorer
 
-# The check's lattice has 2 states of 40 edges at 3 depths, and its tree goes past them.
-CHECKED_LIMITS = Limits(budget=24, width=64, beam=8, max_depth=5)
+# The check's lattice has 2 states of 40 edges at 3 depths, and its trees go past them, one with a copy.
+CHECKED_LIMITS = Limits(budget=24, width=64, beam=8, levels=5)
 SCORE_TOLERANCE = 2e-3
 
 
@@ -26,22 +25,25 @@ def grow(lattice: Lattice, history: History, head: AdaptiveHead, limits: Limits)
     sources = head.sources
     edges = Edges(lattice.tokens.contiguous(), lattice.logq.contiguous(), lattice.next.contiguous())
     requests = Requests(
-        text=searched_text(history.tokens, history.position, history.max_position, sources.vocab_size),
+        tokens=history.tokens.contiguous(),
         position=history.position.contiguous(),
         seed=history.seed.contiguous(),
         temperature=history.temperature.contiguous(),
+        stop_tokens=history.stops.contiguous(),
     )
+    text = searched_text(requests.tokens, requests.position, history.max_position, sources.vocab_size)
     nodes = grow_tree(
         edges,
         requests,
+        text,
         limits,
         vocab_size=sources.vocab_size,
         table=sources.table.rows if sources.table else None,
-        scorer=head.scorer.weights if head.scorer else None,
+        scorer=head.scorer.weights,
         context=sources.context,
         noise=resolve_name(sources.noise.in_triton) if sources.noise else None,
     )
-    return Tree(*nodes, limits.max_depth)
+    return Tree(*nodes, limits.budget)
 
 
 def kernels_work(head: AdaptiveHead, device: torch.device) -> bool:
@@ -50,7 +52,8 @@ def kernels_work(head: AdaptiveHead, device: torch.device) -> bool:
     This waits for the device, so call it outside graph capture.
     """
     lattice, history = _checked_round(head.sources.vocab_size, device)
-    exact = replace(head, scorer=head.scorer and _ExactScorer(head.scorer))
+    # Where a program allows TF32, float32 products would miss the check's tolerance.
+    exact = replace(head, scorer=Scorer.of(head.scorer.state_dict(), torch.float64))
     expected = beam_search(lattice, history, exact, CHECKED_LIMITS)
     try:
         fault = _difference(grow(lattice, history, head, CHECKED_LIMITS), expected)
@@ -65,27 +68,14 @@ def kernels_work(head: AdaptiveHead, device: torch.device) -> bool:
     return not fault
 
 
-class _ExactScorer(Scorer):
-    """A copy in float64. Where a program allows TF32, float32 products would miss the check's tolerance."""
-
-    def __init__(self, scorer: Scorer) -> None:
-        with torch.device("meta"):  # Initial weights would draw from the program's random numbers.
-            super().__init__()
-        weights = {name: weight.double() for name, weight in scorer.state_dict().items()}
-        self.requires_grad_(False)
-        self.load_state_dict(weights, assign=True)
-
-    def forward(self, token: Tensor, node: Tensor) -> Tensor:
-        return super().forward(token.double(), node.double()).float()
-
-
 def _checked_round(vocab_size: int, device: torch.device) -> tuple[Lattice, History]:
-    """A greedy and a sampled request, whose texts repeat."""
+    """A greedy request that copies from far back after an edit, and a sampled one with a stop token."""
     generator = torch.Generator().manual_seed(0)
     with torch.device("cpu"):
         logits = 3 * torch.randn(2, 3, 2, min(vocab_size, 60), generator=generator, dtype=torch.float32)
         logq, tokens = logits.log_softmax(-1).topk(min(vocab_size, 40))
         text = torch.randint(min(vocab_size, 5), (2, 3000), generator=generator)
+    text[0, -60:-2] = text[0, 200:258]
     lattice = Lattice(tokens.to(device), logq.to(device), tokens.to(device) % 2)
     history = History(
         tokens=text.to(device),
@@ -93,6 +83,7 @@ def _checked_round(vocab_size: int, device: torch.device) -> tuple[Lattice, Hist
         max_position=2999,
         seed=torch.tensor([3, -(2**50)], device=device),
         temperature=torch.tensor([0.0, 0.8], device=device, dtype=torch.float32),
+        stop_tokens=torch.tensor([stop_row([]), stop_row([2])], device=device),
     )
     return lattice, history
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddtree.kernels.adaptive.grow_inputs import DRAFTED, ORDERS, WINDOW
+from ddtree.kernels.adaptive.grow_inputs import DRAFTED, ORDERS, SURE_DEPTHS, WINDOW
 from ddtree.tree import History, Lattice
 
 from .context import Context
@@ -21,7 +21,9 @@ class Frontier(NamedTuple):
     state: Tensor  # in the lattice, or -1 where the drafter says nothing of this branch
     keys: Tensor  # [B, W, ORDERS] for the table
     matches: Tensor  # [B, W, S] in the context
-    trail: Tensor  # [B, W, 2]: the drafter's probability of the node's token, and a running mean of those
+    # [B, W, 3]: the drafter's probability of the node's token, a running mean of those, and whether the
+    # whole path is of its first choices
+    trail: Tensor
 
 
 class Proposals(NamedTuple):
@@ -39,7 +41,9 @@ class Proposals(NamedTuple):
     uses: Tensor  # in the context
     seen: Tensor  # [B, W, ORDERS]: the texts behind the table's rows
     drafted: Tensor  # whether the drafter covers this node
-    trail: Tensor  # [B, W, 2]
+    trail: Tensor  # [B, W, 3]
+    sureness: Tensor  # of the whole draft, which tells a weak drafter or a hard stretch
+    independent: Tensor  # whether the drafter's positions are
     depth: Tensor
     temperature: Tensor
 
@@ -76,8 +80,8 @@ class Proposer:
 
     def root(self) -> Frontier:
         keys = keys_of(self.context.text[:, None, :ORDERS].flip(-1))
-        matches = self.context.root_matches() * self.sources.context
-        return Frontier(torch.zeros_like(self.request), keys, matches, torch.ones_like(keys[..., :2]).float())
+        matches = self.context.searched.matches[:, None] * self.sources.context
+        return Frontier(torch.zeros_like(self.request), keys, matches, self.q.new_ones(len(keys), 1, 3))
 
     def propose(self, nodes: Frontier, level: int) -> Proposals:
         """For the nodes at depth `level`."""
@@ -117,6 +121,8 @@ class Proposer:
             seen=seen,
             drafted=drafted.float(),
             trail=nodes.trail,
+            sureness=self.q[:, :SURE_DEPTHS, :1, :1].mean(1).expand_as(drafted),
+            independent=torch.full_like(drafted, self.q.shape[2] == 1, dtype=q.dtype),
             depth=torch.full_like(drafted, level + 1, dtype=q.dtype),
             temperature=self.temperature.expand_as(drafted),
         )
@@ -128,9 +134,30 @@ class Proposer:
         q, edge = (q * (edges == tokens[..., None])).max(-1, keepdim=True)
         if self.q.shape[2] > 1:  # with one state the positions are independent, and hold for every branch
             state = torch.where(q > 0, following.gather(2, edge), -1)[..., 0]
-        trail = torch.cat([q, (trail[..., 1:] + q) / 2], -1)
+        is_first = (edge == 0) & (q > 0)
+        trail = torch.cat([q, (trail[..., 1:2] + q) / 2, trail[..., 2:] * is_first], -1)
         matches = self.context.extend(matches, tokens) if self.sources.context else matches
         return Frontier(state, next_keys(keys, tokens), matches, trail)
+
+    def copy_on(self, matches: Tensor, level: int, count: int) -> tuple[Tensor, Tensor]:
+        """The tokens [B, count] that follow the strongest of a node's matches [B, S], and their log-chances.
+
+        A copy of m tokens goes on for n more with the chance m / (m + n), which is close to real text's.
+        One that reaches the anchor is a loop, and starts again where the node's path did.
+        """
+        history = self.history
+        length, column = matches.max(1, keepdim=True)  # the nearest of equals
+        steps = torch.arange(count, device=matches.device)
+        source = self.context.searched.positions.gather(1, column)
+        start = (source - level).clamp(min=0)
+        period = history.position[:, None] + 1 - start
+        tokens = history.tokens.gather(1, start + (source - start + steps) % period).long()
+        has_ended = self.is_stop(tokens).cumsum(1) > 0
+        return tokens, (length / (length + steps + 1)).log().masked_fill(has_ended, -torch.inf)
+
+    def is_stop(self, tokens: Tensor) -> Tensor:
+        """Of tokens [B, ...]. They need no node, since the target's own token ends every round."""
+        return (tokens.flatten(1)[..., None] == self.history.stops[:, None]).any(-1).view_as(tokens)
 
     def _edges(self, state: Tensor, level: int) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, probabilities and next states [B, W, K]; past the block the probabilities are 0."""

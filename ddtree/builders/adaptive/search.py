@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numba import njit
 
-from ddtree.kernels.adaptive import rule_of_thumb
+from ddtree.errors import DDTreeError
 from ddtree.kernels.adaptive.grow_inputs import (
     COPIED,
     DRAFTED,
@@ -23,6 +23,7 @@ from ddtree.kernels.adaptive.grow_inputs import (
     LONGEST_VOTE,
     NODE_FEATURES,
     ORDERS,
+    SURE_DEPTHS,
     TOKEN_FACTOR,
     TOKEN_FEATURES,
     WINDOW,
@@ -35,12 +36,11 @@ from ddtree.tree import History, Lattice, Tree
 from .head import AdaptiveHead
 from .noise import COMPILED_NOISES
 from .noise_cpu import NO_NOISE, gumbel_noise
-from .scorer import Scorer
 from .table import NGramTable
 
 # The cache holds these values too, and only a change to this file renews it.
-assert (LONGEST_MATCH, LONGEST_VOTE, COPIED, WINDOW, DRAFTED, FOLLOWERS, ORDERS) == (16, 8, 4, 2048, 24, 8, 3)
-assert (FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES) == (1e-4, 48, 12, 16)
+assert (LONGEST_MATCH, LONGEST_VOTE, COPIED, WINDOW, DRAFTED, FOLLOWERS, ORDERS) == (32, 8, 4, 2048, 24, 8, 3)
+assert (FLOOR, HIDDEN, NODE_FEATURES, TOKEN_FEATURES, SURE_DEPTHS) == (1e-4, 48, 16, 16, 8)
 assert (KEY_MASK, KEY_FACTOR, TOKEN_FACTOR) == (2**31 - 1, 1_000_003, 2_654_435_761)
 
 Array = np.ndarray
@@ -48,8 +48,6 @@ MAX_PROPOSALS = DRAFTED + ORDERS * FOLLOWERS + COPIED  # proposals per node
 Q, ANYWHERE, SHARE, TABLE = range(4)  # the columns of a node's evidence
 MATCH, USES, DISTANCE, NOISE = range(TABLE + ORDERS, TABLE + ORDERS + 4)
 compiled = cached(njit, fastmath={"contract", "reassoc", "nsz"})
-mixed_chance = compiled(rule_of_thumb.mixed_chance)
-with_noise = compiled(rule_of_thumb.with_noise)
 
 
 class HeadArrays(NamedTuple):
@@ -58,7 +56,6 @@ class HeadArrays(NamedTuple):
     vocab_size: int
     context: bool
     noise: int  # its index in COMPILED_NOISES
-    scored: bool
     table: tuple[Array, ...]  # the fields of a NGramTable
     token: Array
     node: Array
@@ -69,7 +66,7 @@ class HeadArrays(NamedTuple):
     @classmethod
     def of(cls, head: AdaptiveHead) -> "HeadArrays":
         sources = head.sources
-        scorer = head.scorer or Scorer()  # A stand-in is never read, but it keeps numba's types the same.
+        scorer = head.scorer
         table = sources.table or NGramTable.empty()
 
         def array(tensor: torch.Tensor) -> Array:
@@ -79,7 +76,6 @@ class HeadArrays(NamedTuple):
             vocab_size=sources.vocab_size,
             context=sources.context,
             noise=COMPILED_NOISES.index(sources.noise),
-            scored=head.scorer is not None,
             table=tuple(array(column) for column in table.rows),
             token=array(scorer.token.weight.T),
             node=array(scorer.node.weight.T),
@@ -96,15 +92,24 @@ def search(lattice: Lattice, history: History, head: HeadArrays, limits: Limits)
     edge_tokens = lattice.tokens.contiguous().numpy()
     edge_q = lattice.logq.exp().contiguous().numpy()
     edge_next = lattice.next.contiguous().numpy()
+    stops = history.stops.contiguous().numpy()
     seeds = history.seed.tolist()
     temperatures = history.temperature.tolist()
     tokens, parent, depth = nodes
     for request, position in enumerate(history.position.tolist()):
+        written = np.ascontiguousarray(history.tokens[request].numpy()[: position + 1])
+        text, positions, matches = searched_text(written)
+        if max(text.max(), edge_tokens[request].max()) >= head.vocab_size:  # The search checks no index.
+            raise DDTreeError(f"the head is for token ids below {head.vocab_size}, and these reach further")
         draft = Draft(
             tokens=edge_tokens[request],
             q=edge_q[request],
             next=edge_next[request],
-            text=searched_text(np.ascontiguousarray(history.tokens[request].numpy()[: position + 1])),
+            written=written,
+            text=text,
+            positions=positions,
+            matches=matches,
+            stops=stops[request],
             position=position,
             seed=seeds[request],
             temperature=temperatures[request],
@@ -125,7 +130,11 @@ class Draft(NamedTuple):
     tokens: Array  # the lattice, [depth, M, K]
     q: Array
     next: Array
-    text: Array  # [S], backwards from the anchor
+    written: Array  # all of its tokens
+    text: Array  # This and the next two are a `SearchedText`, each [S].
+    positions: Array
+    matches: Array
+    stops: Array
     position: int
     seed: int
     temperature: float
@@ -140,14 +149,14 @@ def _search(
     lookups = _lookups(draft, head.vocab_size)
     # What each node knows of its own path, as in `Frontier`.
     state = np.zeros(size, np.int64)
-    trail = np.ones((size, 2), np.float32)
+    trail = np.ones((size, 3), np.float32)
     keys = np.zeros((size, ORDERS), np.int64)
-    matches = np.zeros((size, len(draft.text) + 1), np.int8)
+    matches = np.zeros((size, len(draft.text)), np.int8)
     # Each node's children, best first, with the scores that they would have.
     children = np.zeros((size, MAX_PROPOSALS), np.int64)
     offers = np.full((size, MAX_PROPOSALS + 1), -np.inf, np.float32)
     taken = np.zeros(size, np.int64)
-    per_level = np.zeros(limits.max_depth + 1, np.int64)
+    per_level = np.zeros(size, np.int64)
 
     parent[:] = -1
     tokens[0] = draft.text[0]
@@ -155,23 +164,34 @@ def _search(
     for back in range(ORDERS - 1, -1, -1):
         _next_keys(keys[0], draft.text[back] if back < len(draft.text) else head.vocab_size, keys[0])
     if head.context:
-        _root_matches(draft.text, matches[0])
+        matches[0] = draft.matches
+    copy_source = copy_length = 0  # of the last level's best node, as in `Proposer.copy_on`
 
     for node in range(size - 1):
         level = depth[node]
-        if level < limits.max_depth:
+        if level < limits.levels:
             offered, evidence, seen = _propose(
                 draft, head, lookups, level, state[node], keys[node], matches[node]
             )
-            if head.scored:
-                logits = _scored(head, evidence, seen, trail[node], level + 1, draft.temperature)
-            else:
-                logits = _rule_of_thumb(evidence, draft.temperature)
+            logits = _scored(head, evidence, seen, trail[node], level + 1, draft)
             top = max(logits.max(), 0) if len(logits) else 0
             total = top + np.log(np.exp(logits - top).sum() + np.exp(-top))
+            for row, token in enumerate(offered):
+                if token in draft.stops:
+                    logits[row] = -np.inf
             for rank, row in enumerate(_ranked(logits, limits.width)):
                 children[node, rank] = offered[row]
                 offers[node, rank] = score[node] + (logits[row] - total)
+        elif per_level[level - 1] == 1:  # the last level's best node, or one of its copy
+            if level == limits.levels:
+                copy_source = draft.positions[matches[node].argmax()]
+                copy_length = int(matches[node].max())
+            step = level - limits.levels
+            start = max(copy_source - limits.levels, 0)
+            token = draft.written[start + (copy_source - start + step) % (len(draft.written) - start)]
+            if copy_length and token not in draft.stops:
+                children[node, 0] = token
+                offers[node, 0] = score[node] + np.log(1 - 1 / (copy_length + step + 1))
 
         chosen = _best_parent(offers, taken, depth[: node + 1], per_level, limits.beam)
         if chosen < 0:
@@ -185,9 +205,10 @@ def _search(
         taken[chosen] += 1
         per_level[depth[chosen]] += 1
 
-        q, state[child] = _follow_edge(draft, depth[chosen], state[chosen], token)
+        q, is_first, state[child] = _follow_edge(draft, depth[chosen], state[chosen], token)
         trail[child, 0] = q
         trail[child, 1] = (trail[chosen, 1] + q) / 2
+        trail[child, 2] = trail[chosen, 2] * is_first
         _next_keys(keys[chosen], token, keys[child])
         for distance in range(len(draft.text) - 1 if head.context else 0):
             if draft.text[distance + 1] == token:
@@ -209,8 +230,8 @@ def _best_parent(offers: Array, taken: Array, depth: Array, per_level: Array, be
 
 
 @compiled
-def _follow_edge(draft: Draft, level: int, state: int, token: int) -> tuple[float, int]:
-    """The drafter's probability of `token` in a state, and the state that follows, or -1."""
+def _follow_edge(draft: Draft, level: int, state: int, token: int) -> tuple[float, bool, int]:
+    """The drafter's probability of `token` in a state, whether it comes first, and the next state or -1."""
     independent = draft.q.shape[1] == 1  # Independent positions hold for every branch.
     q = 0.0
     following = 0 if independent else -1
@@ -219,7 +240,7 @@ def _follow_edge(draft: Draft, level: int, state: int, token: int) -> tuple[floa
             if draft.tokens[level, state, edge] == token and draft.q[level, state, edge] > q:
                 q = draft.q[level, state, edge]
                 following = 0 if independent else draft.next[level, state, edge]
-    return q, following
+    return q, q > 0 and draft.tokens[level, state, 0] == token, following
 
 
 @compiled
@@ -234,18 +255,6 @@ def _lookups(draft: Draft, vocab_size: int) -> tuple[Array, Array, Array]:
         nearest[token] = min(nearest[token], distance)
         uses[nearest[token]] += 1
     return anywhere, nearest, uses
-
-
-@compiled
-def _root_matches(text: Array, matches: Array) -> None:
-    for distance in range(len(text)):
-        length = 0
-        while (
-            length < min(LONGEST_MATCH, len(text) - 1 - distance)
-            and text[distance + 1 + length] == text[length]
-        ):
-            length += 1
-        matches[distance] = length
 
 
 @compiled
@@ -348,14 +357,6 @@ def _highest(evidence: Array, column: int) -> float:
 
 
 @compiled
-def _rule_of_thumb(evidence: Array, temperature: float) -> Array:
-    longest = _highest(evidence, MATCH)
-    chance = mixed_chance(evidence[:, Q], evidence[:, SHARE], longest, _highest(evidence, Q) > 0)
-    rest = max(1 - chance.sum(), FLOOR)
-    return with_noise(np.log(chance / rest), evidence[:, NOISE], temperature).astype(np.float32)
-
-
-@compiled
 def _add_product(out: Array, x: Array, matrix: Array) -> None:
     """out [HIDDEN] += x @ matrix. Most of x is 0."""
     for index, value in enumerate(x):
@@ -365,9 +366,7 @@ def _add_product(out: Array, x: Array, matrix: Array) -> None:
 
 
 @compiled
-def _scored(
-    head: HeadArrays, evidence: Array, seen: Array, trail: Array, depth: int, temperature: float
-) -> Array:
+def _scored(head: HeadArrays, evidence: Array, seen: Array, trail: Array, depth: int, draft: Draft) -> Array:
     """`Scorer` on `features`."""
     top_q = _highest(evidence, Q)
     node = np.empty(NODE_FEATURES, np.float32)
@@ -378,9 +377,13 @@ def _scored(
     node[ORDERS + 2] = top_q
     node[ORDERS + 3] = _highest(evidence, TABLE + ORDERS - 1)
     node[ORDERS + 4] = top_q > 0
-    node[ORDERS + 5 : ORDERS + 7] = trail
+    node[ORDERS + 5 : ORDERS + 7] = trail[:2]
     node[ORDERS + 7] = 1 / depth
-    node[ORDERS + 8] = temperature
+    node[ORDERS + 8] = draft.temperature
+    node[ORDERS + 9] = trail[2]
+    node[ORDERS + 10] = draft.q[:SURE_DEPTHS, 0, 0].mean()
+    node[ORDERS + 11] = draft.q.shape[1] == 1
+    node[ORDERS + 12] = np.log(max(1 - evidence[:, Q].sum(), 0) + FLOOR) / 4 + 2
     shared = head.vectors[0].copy()
     _add_product(shared, node, head.node)
 

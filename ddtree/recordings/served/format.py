@@ -82,6 +82,7 @@ class Opening:
     temperature: float
     has_grammar: bool
     sampling: dict[str, Any]  # the request's other settings
+    stop_ids: tuple[int, ...] = ()
 
 
 def to_stored(lattice: Lattice) -> dict[str, Tensor]:

@@ -79,6 +79,7 @@ class LoggedRequest:
             noise=VLLM_NOISE[self.server.fp64_noise],
             has_grammar=opening.has_grammar,
             sampling=opening.sampling,
+            stop_ids=opening.stop_ids,
         )
 
 

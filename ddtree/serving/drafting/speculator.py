@@ -8,14 +8,17 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
+from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
 
 from ddtree.builders import Builder, raise_if_refused
-from ddtree.builders.adaptive import AdaptiveHead, find_head
+from ddtree.builders.adaptive import VLLM_NOISE
+from ddtree.builders.adaptive.beam import beam_search
 from ddtree.builders.adaptive.builder import LATTICE_WIDTH, Adaptive
+from ddtree.graphs import can_capture
 from ddtree.kernels.backend import describe_kernels, stand_ins
 from ddtree.tree import Lattice
 
@@ -25,7 +28,6 @@ from ..startup.config import TreeConfig
 from ..startup.kernels import load_server_kernels, unused_by
 from .draft import BlockSpeculator
 from .history import Histories
-from .noise import sampler_noise
 from .trees import Trees
 
 logger = init_logger(f"vllm.{__name__}")
@@ -49,7 +51,7 @@ class TreeSpeculator(BlockSpeculator):
         self.config = config = self.speculative_config.speculator_config
         self.req_states = req_states
         self.ladder = config.ladder(vllm_config)
-        self.builder = config.builder(self._load_head() if config.tree.is_adaptive else None)
+        self.builder = self._adaptive() if config.tree.is_adaptive else config.builder()
         self.builds_in_graph = config.tree.is_built_in  # A user's builder may wait for the device.
         self.chain_builder = config.chain_builder()
         # A recording must hold the candidates of other trees too, which may be wider.
@@ -78,11 +80,33 @@ class TreeSpeculator(BlockSpeculator):
         unused = unused_by(self.vllm_config)
         self.kernels = load_server_kernels(self.vllm_config, self.device, unused)
         self.stand_ins = stand_ins(self.kernels, unused)
+        self._announce(describe_kernels(self.kernels, unused))
+        if self.config.may_change_tree and self._lacks_kernels():
+            logger.warning("The adaptive tree has no kernels here, so ddtree is served.")
+            self.switch_to_ddtree()
+        super().load_model(target_model)
+
+    def _lacks_kernels(self) -> bool:
+        builder = self.builder
+        assert isinstance(builder, Adaptive)
+        return can_capture(self.device) and builder.search(self.device, self.kernels).func is beam_search
+
+    def switch_to_ddtree(self) -> None:
+        """The drafter's graphs hold the builder, so any that it has are renewed."""
+        self.config.options.update(tree="ddtree", width=self.builder.width)  # as wide as its buffers
+        self.builder = self.config.builder()
+        self._announce(self.serving.kernels)
+        if (graphs := self.query_cudagraph_manager) and graphs.needs_capture():
+            self.init_cudagraph_manager(graphs.cudagraph_mode)
+            with freeze_gc_for_cudagraph_capture():
+                self.capture()
+
+    def _announce(self, kernels: str) -> None:
         self.serving = Serving(
             tree=self.config.tree.name,
             budget=self.builder.budget,
             head=self.config.head_name,
-            kernels=describe_kernels(self.kernels, unused),
+            kernels=kernels,
             max_depth=self.trees.max_depth,
             block_depth=self.config.depth,
         )
@@ -95,13 +119,14 @@ class TreeSpeculator(BlockSpeculator):
             self.serving.head,
             self.serving.kernels,
         )
-        super().load_model(target_model)
 
-    def _load_head(self) -> AdaptiveHead:
-        """The adaptive tree's head, reading vLLM's noise where it was fitted with ours."""
-        head = find_head(self.config.drafter, self.config.options["head"], self.req_states.vocab_size)
-        head = head.to(self.device)
-        return replace(head, sources=head.sources.with_sampler(sampler_noise(self.use_fp64_gumbel)))
+    def _adaptive(self) -> Builder:
+        """Its head reads vLLM's noise, where it was fitted with ours."""
+        head = self.config.head().to(self.device)
+        sources = head.sources.with_sampler(VLLM_NOISE[self.use_fp64_gumbel])
+        builder = self.config.builder(replace(head, sources=sources))
+        assert isinstance(builder, Adaptive)
+        return replace(builder, may_sync=False)
 
     def set_attn(self, *args: object, **kwargs: object) -> None:
         self.vllm_config = drafter_graphs(self.vllm_config, self.ladder)
@@ -114,7 +139,7 @@ class TreeSpeculator(BlockSpeculator):
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
-        self.histories.forget(req_index)
+        self.histories.admit(req_index, new_req_data.sampling_params)
 
     def propose(
         self,

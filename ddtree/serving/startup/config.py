@@ -25,9 +25,10 @@ logger = init_logger(f"vllm.{__name__}")
 
 LONGEST_USUAL_CHAIN = 16
 SHARED_EXPERTS_SIZE = 7  # as many rows as vLLM's usual short chain, which a tree of that size can't lose to
-# Options of our own making, for settings that vLLM must not act on itself.
+# Options of our own making, for what the settings no longer show once they are settled.
 KEPT_TABLE = "kept_table"  # the user's sizes, where vLLM would drop them
 KEPT_SHARING = "kept_sharing"  # `enable_adaptive_verification`
+UNNAMED_TREE = "unnamed_tree"  # the user left the tree to us
 SIZES = ("auto", "fixed")
 TREE_OPTIONS = {"tree": None, "size": "auto", "width": None, "head": None, "kernels": "auto", "options": None}
 OPTIONS = TREE_OPTIONS | DRAFT_OPTIONS | RECORD_OPTIONS
@@ -49,7 +50,7 @@ class TreeConfig(BlockConfig):
     @classmethod
     def apply_options(cls, spec: SpeculativeConfig) -> None:
         given = spec.speculator_options or {}
-        if unknown := sorted(given.keys() - OPTIONS.keys() - {KEPT_TABLE, KEPT_SHARING}):
+        if unknown := sorted(given.keys() - OPTIONS.keys() - {KEPT_TABLE, KEPT_SHARING, UNNAMED_TREE}):
             raise DDTreeError(f"unknown speculator_options {unknown}; choose from {', '.join(OPTIONS)}")
         spec.speculator_options = OPTIONS | given
         RecordOptions.read(spec.speculator_options)
@@ -87,6 +88,11 @@ class TreeConfig(BlockConfig):
     def head_name(self) -> str:
         """The head that is served: its file, "unfitted", or "none" for a tree that takes none."""
         return str(self.head_file() or "unfitted") if self.tree.is_adaptive else "none"
+
+    @property
+    def may_change_tree(self) -> bool:
+        """Whether `adaptive` is served only as the default. A head gains too much to give it up."""
+        return bool(self.options.get(UNNAMED_TREE)) and self.head_name == "unfitted"
 
     @property
     def recording(self) -> RecordOptions | None:
@@ -141,12 +147,17 @@ class TreeConfig(BlockConfig):
         """Bad options fail here, before any weights load."""
         options = self.options
         if options["tree"] is None:
-            has_head = options["head"] is not None or self.head_file() is not None
-            options["tree"] = "adaptive" if has_head else "ddtree"
+            options["tree"] = "adaptive"
+            options[UNNAMED_TREE] = options["head"] is None
         if options["head"] is not None and not self.tree.is_adaptive:
             raise DDTreeError('only "tree": "adaptive" takes a "head"')
         if self.builder().budget == 0:
             raise DDTreeError(f"tree {options['tree']} has a budget of 0; drop --speculative-config instead")
+
+    def head(self) -> AdaptiveHead:
+        file = self.head_file()
+        vocab_size = self.spec_config.target_model_config.get_vocab_size()
+        return AdaptiveHead.load(file, vocab_size) if file else AdaptiveHead.unfitted(vocab_size)
 
     def head_file(self) -> Path | None:
         """The fitted head that is named, or else the one beside the drafter."""

@@ -40,7 +40,6 @@ class LiveRequest:
     opening: Opening
     tokens: list[int]  # the prompt, and the output so far
     max_length: int
-    stop_ids: frozenset[int]
     number: int = 0
     draft: Columns = field(default_factory=dict)  # the lattice at the last token
     rounds: list[Columns] = field(default_factory=list)  # those that aren't written yet
@@ -54,7 +53,7 @@ class LiveRequest:
         The worker may sample past the end, since only the scheduler looks for it, and a step late.
         """
         tokens = tokens[: self.max_length - len(self.tokens)]
-        stop = next((index for index, token in enumerate(tokens) if token in self.stop_ids), None)
+        stop = next((index for index, token in enumerate(tokens) if token in self.opening.stop_ids), None)
         if stop is not None:
             tokens = tokens[: stop + 1]
         if self.draft and nodes is not None and tokens:

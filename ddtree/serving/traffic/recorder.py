@@ -19,6 +19,7 @@ from ddtree.hub import weights_digest
 from ddtree.recordings.served.format import Opening, ServedDrafter, Server, to_stored
 from ddtree.recordings.splits import MARKERS
 
+from ..drafting.history import ending_ids
 from ..scheduling.sizing import StepCosts
 from ..startup.costs import PROMPT_TOKENS
 from ..startup.draft_config import draft_config
@@ -66,10 +67,10 @@ class TrafficRecorder(Writer):
                 temperature=float(params.temperature),
                 has_grammar=params.structured_outputs is not None,
                 sampling={name: getattr(params, name) for name in SAMPLING_KEYS},
+                stop_ids=ending_ids(params),
             )
             max_length = min(request.prompt_len + params.max_tokens, runner.max_model_len)
-            stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
-            self.admit(request.req_id, LiveRequest(opening, tokens, max_length, stop_ids))
+            self.admit(request.req_id, LiveRequest(opening, tokens, max_length))
 
     def record_step(self, batch: InputBatch, output: AsyncOutput, has_drafted: bool) -> None:
         """After the draft is launched. `output` is vLLM's, whose tokens are on their way to the host."""

@@ -99,7 +99,8 @@ def apply_penalties(logits: Tensor, paths: Paths, state: PenaltiesState) -> None
     as_roots = replace(paths.context, expanded_local_pos=torch.zeros_like(paths.context.expanded_local_pos))
     state.apply(logits, as_roots)
 
-    on_path = (tokens[:, :, None] == paths.drafted[:, None]).sum(2)
+    ordered = paths.drafted.sort().values  # To compare all pairs would take gigabytes for long copies.
+    on_path = torch.searchsorted(ordered, tokens, right=True) - torch.searchsorted(ordered, tokens)
     count = state.output_bin_counts[slots, tokens] + on_path
     repetition = state.repetition_penalty.gpu[slots]
     penalised = torch.where(unpenalised > 0, unpenalised / repetition, unpenalised * repetition)

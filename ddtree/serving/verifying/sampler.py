@@ -74,7 +74,7 @@ class TreeSampler(RejectionSampler):
             pos=pos - expanded_local_pos + depth,
             seq_lens_upper_bound_np=seq_lens_upper_bound_np,
         )
-        paths = Paths(context, sampler.req_states, trees.parent, depth, trees.max_depth)
+        paths = Paths(context, sampler.req_states, trees.parent, depth, min(trees.max_depth, self.most_nodes))
         processed = process_logits(sampler, logits, paths)
         # The noise is keyed by seed, position and token, so each node gets the draw of plain decoding.
         drawn = gumbel_sample(
