@@ -125,7 +125,7 @@ class Sweep:
         # A user's class is called as it was for replay, since it may take less than its budget.
         budget = setting.nodes if TreeSpec(setting.tree).is_built_in else setting.budget
         sizes = {"budget": budget, "width": setting.width, "block_size": setting.block_size}
-        return self.models().engine(setting.tree, batch_size=self.recorder.batch_size, **sizes)
+        return self.models().engine(setting.tree, batch_size=self.recorder.batch_size, adapter=True, **sizes)
 
     def verdict(self, point: Point, prices: Prices) -> Verdict:
         """From the traces where each shard left them. Any that is gone is looked up or recorded again."""
