@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from llvmlite import ir
 from numba import carray, cfunc, types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -23,13 +24,16 @@ from ..compiling import cached
 from . import rows_ref
 
 # Packing keeps a second copy of the weight, which only small models can afford.
-PACKED_UP_TO_INPUTS = 2560
+PACKED_UP_TO_INPUTS = 3072
 SPARE_BYTES = 2**30  # of free memory, which packing leaves alone
 
-# A tile of 6 rows by 16 outputs fills 12 of AVX2's 16 registers, and one input of a panel is one cache line.
-ROWS = 6
-LANES = 16
-LINE = 64  # bytes
+# numba's cache is keyed by these, so compiled code always has the tile that weights are packed for.
+_, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+# A tile's rows by its outputs. Their sums fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+ROWS, LANES = (12, 32) if "+avx512f" in FEATURES else (6, 16)
+LINE = 4 * LANES  # the bytes of one input of a panel
+CACHE_LINE = 64
+
 FLOAT = ir.FloatType()
 INT32 = ir.IntType(32)
 INT64 = ir.IntType(64)
@@ -111,7 +115,9 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, arguments: list[ir.Value]) -> N
     sums = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in range(rows)]
     everywhere = ir.VectorType(INT32, LANES)(None)
     with cgutils.for_range(builder, inputs) as loop:
-        prefetch(element(ahead, loop.index, pace, FLOAT), INT32(0), INT32(2), INT32(1))  # to read, into L2
+        for offset in range(0, LINE, CACHE_LINE):
+            coming = element(builder.add(ahead, INT64(offset)), loop.index, pace, FLOAT)
+            prefetch(coming, INT32(0), INT32(2), INT32(1))  # to read, into L2
         weights = builder.load(element(panel, loop.index, INT64(LINE), VECTOR), align=4)
         for start, total in zip(starts, sums, strict=True):
             value = builder.insert_element(
