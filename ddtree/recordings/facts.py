@@ -15,7 +15,6 @@ class DrafterFacts:
     trained_block_size: int
     depth: int
     window: int  # its shortest attention window; 0 if it has none
-    replayable: bool = True
     reads_target: bool = True  # as block drafters do
 
     @classmethod
@@ -28,7 +27,6 @@ class DrafterFacts:
             trained_block_size=drafter.block_size,
             depth=drafter.depth(drafter.block_size),
             window=min(filter(None, windows), default=0),
-            replayable=hasattr(drafter, "lattices_at"),
             reads_target=bool(drafter.taps),
         )
         return trained.at(block_size)

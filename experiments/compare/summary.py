@@ -15,7 +15,7 @@ from ddtree.analysis.diagnosis.verdict import Verdict, judge_chain
 from ddtree.analysis.points import PLAIN
 from ddtree.analysis.statistics import Bootstrap, Estimate, Number, ratio
 from ddtree.experiments.record.step_times import time_steps
-from ddtree.experiments.record.turns import conversation_numbers
+from ddtree.experiments.record.turns import resampling_units
 from ddtree.recordings import Rounds
 from ddtree.recordings.splits import Markers, split_name
 
@@ -115,7 +115,7 @@ def summarise(run: Arms, outcomes: Mapping[str, Outcome], labels: Sequence[Mappi
     """`labels` has each request's further splits."""
     settings = run.settings
     is_logged = settings.data.answers == "logged"
-    conversations = conversation_numbers(run.requests) if is_logged else []
+    conversations = resampling_units(run.requests) if is_logged else []
     markers = Markers.of(run.tokenizer)
     predicted = {} if run.are_live or is_logged else _predict(run, outcomes)
     arms = {}

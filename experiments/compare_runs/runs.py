@@ -100,12 +100,10 @@ def read_run(folder: Path) -> ComparedRun:
 def _read_sweep(file: Path) -> ComparedRun:
     """Each tree at the setting that the sweep's own depth plot shows."""
     result, prompts, points = read_sweep(file.parent)
-    curves = result.shown(points, [prompt.tally.histogram for prompt in prompts if prompt.tally] or None)
-    if not curves:
-        raise DDTreeError(f"{file.parent} swept no tree that drafts")
+    curves = result.shown(points, [prompt.tally.histogram for prompt in prompts])
     return ComparedRun(
         prompts=result.prompts,
-        verdict=result.verdict.headline if result.verdict else None,
+        verdict=result.verdict.headline,
         trees=[TreeResult(curve.tree, curve.nodes, curve.acceptance) for curve in curves],
         points=[point for line in along_budgets(result.points, result.diagnosed).values() for point in line],
         keys=[prompt.key for prompt in prompts],
@@ -117,8 +115,6 @@ def _read_diagnosis(file: Path) -> ComparedRun:
     """The tree that was diagnosed. A server's others are only estimates."""
     result = SweepResult.read(file)
     diagnosis = result.diagnosis
-    if diagnosis is None or result.verdict is None:
-        raise DDTreeError(f"{file.parent} has no diagnosis to compare")
     reach = [row.reach for row in diagnosis.depths]
     totals = diagnosis.rounds, diagnosis.tokens, diagnosis.tokens / diagnosis.rounds
     survival = [share.value for share in reach]

@@ -93,7 +93,9 @@ def _diagnose_sweep(settings: DiagnoseSettings, recording: SweepRecording, sourc
     findings = diagnose(recording, settings.tree_spec, head=settings.judged_head)
     setting = Point.of(settings.tree_spec, recording.facts).setting
     result = replace(result, drafter=recording.facts, diagnosed=setting, example=None)
-    return result.counted(points, findings, [files.source for files in recording.requests])
+    result = replace(result, diagnosis=findings.diagnosis, verdict=findings.verdict)
+    sources = [files.source for files in recording.requests]
+    return result.counted(points, findings.acceptance.histograms, sources)
 
 
 def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> SweepResult:
@@ -133,11 +135,13 @@ def _diagnose_server(settings: DiagnoseSettings, recording: ServedRecording) -> 
         drafter=facts,
         markers=recording.markers,
         diagnosed=diagnosed,
+        diagnosis=findings.diagnosis,
+        verdict=findings.verdict,
         device=server.device,
         as_served=not findings.is_estimate,
         traffic=traffic,
         plan=planner.plan(sampled, points, settings.drafter.head or server.head, wanted.concurrency),
-    ).counted(points, findings)
+    ).counted(points, findings.acceptance.histograms)
 
 
 def _unseen(recording: ServedRecording, head: AdaptiveHead | None) -> ServedRecording:

@@ -95,7 +95,7 @@ class Models:
         print(f"drafter: {wanted.checkpoint}: {drafter.describe()}")
         return cls(settings, target, tokenizer, drafter)
 
-    def engine(self, arm: str, batch_size: int | None = None, adapter: bool = True, **sizes: Any) -> Engine:
+    def engine(self, arm: str, adapter: bool = True, **sizes: Any) -> Engine:
         """`arm` is "plain" or a tree's name. `sizes` replace its `budget`, `width` or `block_size`."""
         settings = self.settings
         options: dict[str, Any] = {"cuda_graphs": settings.target.cuda_graphs}
@@ -104,7 +104,7 @@ class Models:
         if arm == "adaptive":
             head = load_head(settings)
             options["head"] = head if adapter else replace(head, adapter=None)
-        return Engine(self.target, self.tokenizer, batch_size=batch_size or settings.batch_size, **options)
+        return Engine(self.target, self.tokenizer, batch_size=settings.batch_size, **options)
 
 
 def lazy_models(settings: Settings) -> Callable[[], Models]:

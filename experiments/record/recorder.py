@@ -12,7 +12,6 @@ import torch
 from tqdm import tqdm
 
 from ddtree.drafters.recording import Turn
-from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.files import read_stored, write_json, write_stored
 from ddtree.recordings.facts import DrafterFacts
@@ -81,8 +80,6 @@ class Recorder:
     def record(self, requests: Sequence[Request], widths: Mapping[int, int]) -> dict[int, Recording]:
         """A recording for each block size in `widths`, with that many candidates per state."""
         facts = {size: self.facts(size) for size in widths}
-        if not all(each.replayable for each in facts.values()):
-            raise DDTreeError(f"this drafter can't be replayed exactly: {self.facts().description}")
         texts = [(self._text_file(request), request) for request in requests]
         self.continue_prompts([request for request in requests if request.answer is not None])
         # A conversation is drafted in one go, up to the last turn that lacks something.

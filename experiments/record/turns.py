@@ -98,7 +98,7 @@ class Workload:
         return [request for conversation in conversations for request in conversation]
 
 
-def conversation_numbers(requests: Sequence[Request]) -> list[int]:
+def resampling_units(requests: Sequence[Request]) -> list[int]:
     """For each request, from 0. Only the turns of a logged conversation share one."""
     return [begun - 1 for begun in accumulate(int(request.earlier is None) for request in requests)]
 

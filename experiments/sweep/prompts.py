@@ -1,6 +1,6 @@
 """A sweep's points, and their rounds on each prompt, which are saved a file per prompt."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -16,12 +16,10 @@ from ddtree.analysis.sweep.example import example_round
 from ddtree.analysis.sweep.folder import PromptResult, prompt_files
 from ddtree.builders import TreeSpec
 from ddtree.builders.adaptive import AdaptiveHead
-from ddtree.engine import Engine
-from ddtree.errors import DDTreeError
 from ddtree.experiments.data import Request
 from ddtree.experiments.record.models import Models, load_head
 from ddtree.experiments.record.recordings import make_recorder
-from ddtree.experiments.record.turns import conversation_numbers
+from ddtree.experiments.record.turns import resampling_units
 from ddtree.prompts import load_tokenizer
 from ddtree.recordings import RecordedAt, Rounds
 from ddtree.recordings.splits import Markers
@@ -39,8 +37,7 @@ class Sweep:
         self.requests = requests
         self.models = models
         self.folder = folder
-        self.files = prompt_files(folder, len(requests))
-        self.conversations = conversation_numbers(requests)
+        self.conversations = resampling_units(requests)
         self.recorder = make_recorder(settings, models)
         self.tokenizer = load_tokenizer(settings.target.checkpoint)
         self.markers = Markers.of(self.tokenizer)
@@ -58,6 +55,10 @@ class Sweep:
             size = point.facts.block_size
             self.widths[size] = max(self.widths.get(size, 1), point.builder.width)
 
+    @property
+    def files(self) -> list[Path]:
+        return prompt_files(self.folder, len(self.requests))
+
     @cached_property
     def _head(self) -> AdaptiveHead:
         return load_head(self.settings)
@@ -71,12 +72,8 @@ class Sweep:
         everything = zip(self.files, self.requests, self.conversations, strict=True)
         in_shard = {file: request for file, request, n in everything if n % sweep.shards == sweep.shard}
         todo = {file: request for file, request in in_shard.items() if not file.exists()}
-        if todo and self.diagnosed.facts.replayable:
-            self._replay(todo)
-        elif todo:
-            self._decode(todo)
-
-    def _replay(self, todo: Mapping[Path, Request]) -> None:
+        if not todo:
+            return
         recordings = self.recorder.record(list(todo.values()), self.widths)
         setting, facts, builder = self.diagnosed.setting, self.diagnosed.facts, self.diagnosed.builder
         points = self.points | {setting: self.diagnosed}
@@ -96,36 +93,6 @@ class Sweep:
                 output=decode(self.tokenizer, trace.output.tolist()),
                 key=request.key,
             ).write(file)
-
-    def _decode(self, todo: Mapping[Path, Request]) -> None:
-        """The same files, without the diagnosis, for a drafter that can't be replayed."""
-        if any(request.answer is not None for request in todo.values()):
-            raise DDTreeError("data.answers=logged is scored by replay, and this drafter can't be replayed")
-        print("This drafter can't be replayed exactly, so every point runs live.")
-        # Points that come to the same builder are decoded once, as the first of them.
-        alike = [(point.builder, point.facts) for point in self.points.values()]
-        firsts = [list(self.points)[alike.index(each)] for each in alike]
-        files = list(todo)
-        for start in tqdm(range(0, len(files), self.recorder.batch_size), "decoding live"):
-            group = files[start : start + self.recorder.batch_size]
-            prompts = [todo[file].ids for file in group]
-            params = [todo[file].params(self.recorder.params) for file in group]
-            decoded = {setting: self._engine(setting).generate(prompts, params) for setting in set(firsts)}
-            for index, file in enumerate(group):
-                tokens = decoded[firsts[0]][index].token_ids
-                PromptResult(
-                    length=len(prompts[index]) + len(tokens),
-                    histograms=[histogram(decoded[setting][index].accept_lengths) for setting in firsts],
-                    output=decode(self.tokenizer, tokens),
-                    key=todo[file].key,
-                ).write(file)
-
-    def _engine(self, setting: Setting) -> Engine:
-        """It gets the replayed size, where a null budget would be chosen anew."""
-        # A user's class is called as it was for replay, since it may take less than its budget.
-        budget = setting.nodes if TreeSpec(setting.tree).is_built_in else setting.budget
-        sizes = {"budget": budget, "width": setting.width, "block_size": setting.block_size}
-        return self.models().engine(setting.tree, batch_size=self.recorder.batch_size, adapter=True, **sizes)
 
     def verdict(self, point: Point, prices: Prices) -> Verdict:
         """From the traces where each shard left them. Any that is gone is looked up or recorded again."""

@@ -36,10 +36,10 @@ def run(settings: SweepSettings, folder: Path) -> None:
     # Recordings may come from a larger machine, and replaying them loads no model.
     requests = start_run(settings, folder, models, needs_models=not has_recordings(settings))
     labels = field_labels([request.fields for request in requests], settings.split_by)
-    if settings.sweep.shards > 1:
-        shared = _shared_facts(settings, requests)
-        folder = open_merged(folder.parent, settings, revisions(settings), **shared)
     sweep = Sweep(settings, requests, models, folder)
+    if settings.sweep.shards > 1:  # Only now, so that a refused point or head leaves no folder behind.
+        shared = _shared_facts(settings, requests)
+        folder = sweep.folder = open_merged(folder.parent, settings, revisions(settings), **shared)
     sweep.count_prompts()
     if waiting := sum(not file.exists() for file in sweep.files):
         shard = settings.sweep.shard
@@ -63,23 +63,19 @@ def _merged(sweep: Sweep, labels: Sequence[Mapping[str, str]]) -> SweepResult:
     settings = sweep.settings
     facts = sweep.diagnosed.facts
     depths = {each.setting: min(each.builder.max_depth, each.facts.depth) for each in sweep.points.values()}
-    prompts, counts = read_prompts(sweep.folder, len(sweep.files), depths, has_tallies=facts.replayable)
+    prompts, counts = read_prompts(sweep.folder, len(sweep.files), depths)
     length = int(median(prompt.length for prompt in prompts))
     timings = measure(sweep, length)
     prices = Prices.of(timings.costs, f"this sweep's rounds on {timings.device}") or H200
-    tallies = [each.tally.labelled(label) for each, label in zip(prompts, labels, strict=True) if each.tally]
-    findings = Findings.of(tallies, facts, sweep.conversations, prices) if tallies else None
-
+    tallies = [each.tally.labelled(label) for each, label in zip(prompts, labels, strict=True)]
+    findings = Findings.of(tallies, facts, sweep.conversations, prices)
     chosen = recommendations(sweep, counts, timings.costs)
-    if findings:
-        # Each recommended setting takes a pass of its own, since only the costs tell which it is.
-        verdicts = {sweep.diagnosed.setting: findings.verdict}
-        for setting in {each.setting for each in chosen if each.nodes} - verdicts.keys():
-            verdicts[setting] = sweep.verdict(sweep.points[setting], prices)
-        chosen = [replace(each, verdict=verdicts.get(each.setting)) for each in chosen]
-
+    # Each recommended setting takes a pass of its own, since only the costs tell which it is.
+    verdicts = {sweep.diagnosed.setting: findings.verdict}
+    for setting in {each.setting for each in chosen if each.nodes} - verdicts.keys():
+        verdicts[setting] = sweep.verdict(sweep.points[setting], prices)
     # A report gets sent to others, so it quotes no round of people's text.
-    examples = [] if why_peoples_text(settings) else [each.example for each in prompts if each.example]
+    examples = [] if why_peoples_text(settings) else [each.example for each in prompts]
     paths = settings.target.path, settings.needed_drafter()
     return SweepResult(
         title=" with ".join(Path(path.removeprefix("shipped:")).name for path in paths),
@@ -89,15 +85,16 @@ def _merged(sweep: Sweep, labels: Sequence[Mapping[str, str]]) -> SweepResult:
         prompts=len(prompts),
         conversations=sweep.conversations if len(set(sweep.conversations)) < len(prompts) else [],
         median_length=length,
-        method="replay" if findings else "live",
+        diagnosis=findings.diagnosis,
+        verdict=findings.verdict,
         drafter=facts,
         markers=sweep.markers,
         diagnosed=sweep.diagnosed.setting,
         example=max(examples, key=lambda example: example.interest, default=None),
         device=timings.device,
         costs=timings.costs,
-        recommendations=chosen,
-    ).counted(counts, findings, [request.source for request in sweep.requests])
+        recommendations=[replace(each, verdict=verdicts.get(each.setting)) for each in chosen],
+    ).counted(counts, findings.acceptance.histograms, [request.source for request in sweep.requests])
 
 
 def _copy_head(settings: SweepSettings, folder: Path) -> None:

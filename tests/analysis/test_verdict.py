@@ -19,7 +19,7 @@ from ddtree.tree import Lattice
 from tests.analysis.constructed import END_THINK, PROMPT, THINK, constructed
 from tests.analysis.real_curves import BROKEN, WORKING
 
-FACTS = DrafterFacts("constructed", 16, 16, 15, window=0, replayable=True)
+FACTS = DrafterFacts("constructed", 16, 16, 15, window=0)
 MARKERS = Markers(reasoning=(THINK, END_THINK))
 
 

@@ -155,14 +155,6 @@ def test_the_drawn_round_does_not_quote_the_prompt():
     assert example.context == " ".join(map(str, range(30, 42)))
 
 
-def test_a_drafter_that_cannot_be_replayed_runs_live(sweep, single, tmp_path, monkeypatch, capsys):
-    monkeypatch.delattr(BlockDrafter, "lattices_at")
-    assert sweep(tmp_path, *BARE) == 0
-    assert "every point ran live" in capsys.readouterr().out
-    assert "verdict" not in json.loads(results(tmp_path)["sweep.json"])
-    assert results(tmp_path)["sweep.csv"] == results(single)["sweep.csv"].replace(",replay", ",live")
-
-
 @pytest.mark.parametrize(
     "launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
 )
@@ -170,6 +162,11 @@ def test_shards_give_the_result_of_one_process(sweep, single, tmp_path, launcher
     assert sweep(tmp_path, *BARE, *launcher, "sweep.shards=2", "sweep.shard=0,1", "-m") == 0
     (merged,) = tmp_path.glob("merged-*")
     assert results(merged) == results(single)
+
+
+def test_a_refused_shard_leaves_no_merged_folder(sweep, tmp_path):
+    assert "no position to draft" in sweep(tmp_path / "0", *BARE, "sweep.shards=2", "sweep.block_sizes=[1]")
+    assert not list(tmp_path.glob("merged-*"))
 
 
 def test_a_multirun_merges_each_setting_apart(sweep, single, tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..diagnosis.summary import CalibrationBin, Depth, Diagnosis, Overview
+from ..diagnosis.summary import CalibrationBin, Depth, Overview
 from ..statistics import CountedShare
 from ..sweep.result import SweepResult
 from .depth import MIN_TRIES, MOST_BANDS, PANELS, SHARE_LIMITS, plot_shares
@@ -18,7 +18,8 @@ HATCHES = ("", "////", "....", "xxxx")
 LABEL_LENGTH = 18
 
 
-def diagnosis_chapters(result: SweepResult, diagnosis: Diagnosis) -> Iterator[Chapter]:
+def diagnosis_chapters(result: SweepResult) -> Iterator[Chapter]:
+    diagnosis = result.diagnosis
     stops = [
         {"depth": depth, **dict(zip(diagnosis.stops, counts, strict=True))}
         for depth, counts in enumerate(zip(*diagnosis.stops.values(), strict=True), 1)

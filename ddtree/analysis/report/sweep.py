@@ -22,7 +22,6 @@ from .page import Chapter, Report, thinking_mode
 from .tables import Table
 from .tree import round_chapter
 
-LIVE = "This drafter can't be replayed exactly, so every point ran live, and there is no diagnosis."
 LOGGED = (
     "The answers are the logged ones. Where they were sampled, the adaptive tree can't foresee the noise "
     "that drew them, and would accept more in a server than it does here."
@@ -40,16 +39,13 @@ READING = (
 
 def sweep_summary(result: SweepResult) -> Report:
     """What a terminal shows: the verdict, the main table and what to serve."""
-    verdict = Chapter("verdict", "No verdict", [LIVE])
-    if result.verdict and result.diagnosis:
-        about = [
-            f"For {result.diagnosed_label}, from {result.diagnosis.rounds} rounds of {result.prompts} "
-            "prompts. Brackets hold 95% intervals over prompts."
-        ]
-        about += [LOGGED] if result.logged_answers else []
-        about += [OLD_RULES] if result.diagnosis.trend is None else []
-        verdict = verdict_chapter(result.verdict, about)
-    chapters = [verdict, *table_chapter(result.table)]
+    about = [
+        f"For {result.diagnosed_label}, from {result.diagnosis.rounds} rounds of {result.prompts} "
+        "prompts. Brackets hold 95% intervals over prompts."
+    ]
+    about += [LOGGED] if result.logged_answers else []
+    about += [OLD_RULES] if result.diagnosis.trend is None else []
+    chapters = [verdict_chapter(result.verdict, about), *table_chapter(result.table)]
     if result.traffic:
         chapters.append(Chapter("recording", "The recording", list(_about(result.traffic, result.prompts))))
     if result.plan:
@@ -61,13 +57,12 @@ def sweep_summary(result: SweepResult) -> Report:
 
 def sweep_report(result: SweepResult) -> Report:
     curves = _curves(result)
-    rows = result.diagnosis.drafted if result.diagnosis else []
-    drafted = [row for row in rows if row.first_tried >= MIN_TRIED]
+    drafted = [row for row in result.diagnosis.drafted if row.first_tried >= MIN_TRIED]
     nodes = {curve.nodes for curve in result.curves}
     figure = plot_depth(
         curves,
         block_end=result.drafter.depth,
-        cliff=result.verdict.depth if result.verdict else None,
+        cliff=result.verdict.depth,
         first_choices=[CountedShare.from_share(row.first_choice, row.first_tried) for row in drafted],
         title=f"{result.title}, {min(nodes)} nodes" if len(nodes) == 1 else result.title,
     )
@@ -76,7 +71,7 @@ def sweep_report(result: SweepResult) -> Report:
         *_multiples(result, "width", lambda point: point.width or "default"),
         *_multiples(result, "block size", lambda point: point.block_size),
         *_budgets(result),
-        *(diagnosis_chapters(result, result.diagnosis) if result.diagnosis else []),
+        *diagnosis_chapters(result),
         *([round_chapter(result.example)] if result.example else []),
         _settings(result),
     ]

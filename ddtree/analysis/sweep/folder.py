@@ -42,9 +42,9 @@ class PromptResult:
 
     length: int  # of the prompt and output together
     histograms: list[list[int]]  # for each point, item n - 1 counts the rounds that emitted n tokens
-    # A drafter that runs live gives none of the next three, and version 0.1.0 stored only the first two.
-    tally: Tally | None = None
-    example: ExampleRound | None = None
+    tally: Tally
+    example: ExampleRound
+    # Version 0.1.0 stored none of the rest.
     recorded_at: RecordedAt | None = None
     output: str | None = None
     key: str | None = None  # of the row, by which runs are paired
@@ -62,7 +62,7 @@ def prompt_files(sweep_folder: Path, prompts: int) -> list[Path]:
 
 
 def read_prompts(
-    folder: Path, count: int, depths: Mapping[Setting, int], has_tallies: bool
+    folder: Path, count: int, depths: Mapping[Setting, int]
 ) -> tuple[list[PromptResult], Points]:
     """The prompts without their outputs' text, and each point's histograms, down to at least its depth."""
     prompts = []
@@ -72,8 +72,6 @@ def read_prompts(
         fit = all(0 < len(counts) <= setting.nodes + 1 for counts, setting in pairs)
         if not fit or len(prompt.histograms) != len(depths):
             raise damaged(file, "its histograms are not those of this sweep's points")
-        if has_tallies and not (prompt.tally and prompt.example):
-            raise damaged(file, "it has no tally or no example")
         prompts.append(replace(prompt, output=None))
     by_point = zip(*(prompt.histograms for prompt in prompts), strict=True)
     return prompts, dict(zip(depths, map(stacked, by_point, depths.values()), strict=True))
@@ -82,14 +80,12 @@ def read_prompts(
 def read_sweep(folder: Path) -> tuple[SweepResult, list[PromptResult], Points]:
     result = SweepResult.read(folder / SWEEP_FILE)
     depths = {point.setting: len(point.survival) for point in result.points}
-    return result, *read_prompts(folder, result.prompts, depths, has_tallies=result.method == "replay")
+    return result, *read_prompts(folder, result.prompts, depths)
 
 
 def sweep_recording(folder: Path, block_size: int | None) -> SweepRecording:
     """None is the block size that the sweep diagnosed."""
     result, prompts, _ = read_sweep(folder)
-    if result.method != "replay":
-        raise DDTreeError(f"the drafter of {folder} can't be replayed, so that sweep recorded nothing")
     size = result.drafter.block_size if block_size is None else block_size
     sizes = sorted({setting.block_size or 0 for setting in (result.diagnosed, *result.points)})
     if size not in sizes:
@@ -99,7 +95,7 @@ def sweep_recording(folder: Path, block_size: int | None) -> SweepRecording:
     files = []
     for index, prompt in enumerate(prompts):
         recorded_at = prompt.recorded_at
-        if not recorded_at and prompt.tally and (lattice := by_counts.get(_key(prompt.length, prompt.tally))):
+        if not recorded_at and (lattice := by_counts.get(_key(prompt.length, prompt.tally))):
             (source,) = prompt.tally.splits["data set"]
             recorded_at = RecordedAt.of(TraceFiles(source, lattice), folder)
         if not recorded_at:

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import SerializerFunctionWrapHandler, model_serializer
-
 from ddtree.files import read_stored, write_stored
 from ddtree.recordings import DrafterFacts
 from ddtree.recordings.splits import Markers
 
 from ..acceptance import AcceptCurve, Histograms, Score, scores
-from ..diagnosis import Diagnosis, Findings, Verdict
+from ..diagnosis import Diagnosis, Verdict
 from ..plan import Plan
 from ..points import PointResult, Points, Setting, nearest
 from ..prices import Cost
@@ -53,15 +51,15 @@ class SweepResult:
     prompts: int
     conversations: list[int] = field(default_factory=list)  # of each prompt, if some are turns of one
     median_length: int
-    method: str  # "replay", "live", or ESTIMATE for a server's recording
+    method: str = "replay"  # or ESTIMATE, for a server's recording
     drafter: DrafterFacts
     markers: Markers = field(default_factory=Markers)
     diagnosed: Setting
     points: list[PointResult] = field(default_factory=list)
     curves: list[TreeCurve] = field(default_factory=list)  # Version 0.1.0 stored none.
     table: list[Score] = field(default_factory=list)  # of `curves`; a server's recording has none
-    diagnosis: Diagnosis | None = None
-    verdict: Verdict | None = None
+    diagnosis: Diagnosis
+    verdict: Verdict
     example: ExampleRound | None = None
     device: str | None = None
     costs: list[Cost] = field(default_factory=list)
@@ -71,35 +69,24 @@ class SweepResult:
     traffic: Traffic | None = None
     plan: Plan | None = None
 
-    @model_serializer(mode="wrap")
-    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A sweep that ran live has no keys for a diagnosis."""
-        absent = () if self.diagnosis else ("diagnosis", "verdict", "example")
-        return {name: value for name, value in dump(self).items() if name not in absent}
-
-    def shown(self, points: Points, diagnosed: Histograms | None) -> list[TreeCurve]:
+    def shown(self, points: Points, diagnosed: Histograms) -> list[TreeCurve]:
         """For the depth plot and the main table: the diagnosed tree, and each other at its nearest point."""
         trees = {each.tree: (each, points[each]) for each in nearest(points, self.diagnosed)}
-        if diagnosed is not None:
-            trees[self.diagnosed.tree] = self.diagnosed, diagnosed
+        trees[self.diagnosed.tree] = self.diagnosed, diagnosed
         return [TreeCurve(**vars(each), acceptance=self._curve(counts)) for each, counts in trees.values()]
 
     def _curve(self, histograms: Histograms) -> AcceptCurve:
         return AcceptCurve.of(histograms, 0, self.conversations)
 
-    def counted(
-        self, points: Points, findings: Findings | None, sources: Sequence[str] = ()
-    ) -> "SweepResult":
-        """With its figures. `sources` has each prompt's data set, if `findings` are of the same prompts."""
-        curves = self.shown(points, findings.acceptance.histograms if findings else None)
+    def counted(self, points: Points, diagnosed: Histograms, sources: Sequence[str] = ()) -> "SweepResult":
+        """With its figures. `sources` has each prompt's data set, if `diagnosed` is of the same prompts."""
+        curves = self.shown(points, diagnosed)
         trees = [(curve.tree, curve.nodes, curve.acceptance.histograms) for curve in curves]
         return replace(
             self,
             points=[PointResult.of(setting, self._curve(counts)) for setting, counts in points.items()],
             curves=curves,
             table=scores(trees, sources, self.conversations) if sources else [],
-            diagnosis=findings.diagnosis if findings else None,
-            verdict=findings.verdict if findings else None,
         )
 
     @property
