@@ -1,5 +1,6 @@
 """What each tree's steps cost on one device, and the speeds that accept lengths have there."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -54,19 +55,25 @@ class Prices:
 
     @classmethod
     def of(cls, costs: Sequence[Cost], source: str) -> "Prices | None":
-        """From timed rounds at their shortest context, if they have plain steps, chains and `ddtree`."""
+        """From timed rounds, if at their shortest context they have plain steps, chains and `ddtree`."""
         context = min((cost.context for cost in costs), default=0)
-        tables: dict[str, dict[int, dict[int, float]]] = {}
-        # Of several block sizes, the largest comes last and stays.
-        for cost in sorted(costs, key=lambda cost: (cost.concurrency, cost.block_size or 0)):
+        tables: dict[str, dict[int, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+        per_token: dict[str, dict[int, float]] = defaultdict(dict)
+        # Of several contexts, loads and block sizes, the largest comes last and stays.
+        for cost in sorted(costs, key=lambda cost: (cost.context, cost.concurrency, cost.block_size or 0)):
+            seconds = cost.ms.value / 1000
             if cost.context == context:
-                row = tables.setdefault(cost.tree, {}).setdefault(cost.nodes, {})
-                row[cost.concurrency] = cost.ms.value / 1000
-        if not tables.keys() >= {"plain", "chain", "ddtree"} or 0 not in tables["plain"]:
+                tables[cost.tree][cost.nodes][cost.concurrency] = seconds
+            elif short := tables[cost.tree].get(cost.nodes, {}).get(cost.concurrency):
+                added_tokens = cost.concurrency * (cost.context - context)
+                per_token[cost.tree][cost.nodes] = max(seconds - short, 0) / added_tokens
+        if not (0 in tables["plain"] and tables["chain"] and tables["ddtree"]):
             return None
-        return cls(
-            source, *(StepCosts(tables["plain"] | tables[tree], context) for tree in ("chain", "ddtree"))
+        chains, trees = (
+            StepCosts({**tables["plain"], **tables[tree]}, context, per_token["plain"] | per_token[tree])
+            for tree in ("chain", "ddtree")
         )
+        return cls(source, chains, trees)
 
     @classmethod
     def of_server(cls, server: Server) -> "Prices":

@@ -92,6 +92,17 @@ PRIVATE_NAMES = (
     Use(f"{GPU}.sample.gumbel", "_log1p_neg_stable"),  # The builder must round the sampler's noise alike.
 )
 
+# Attributes that our subclasses and the runner set. If one were renamed, setting it would change nothing.
+ASSIGNED = (
+    Use(f"{GPU}.structured_outputs:StructuredOutputsWorker", "mask_stride"),
+    Use(f"{GPU}.spec_decode.rejection_sampler:RejectionSampler", "enable_adaptive_verification"),
+    Use("vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder", "use_spec_decode"),
+    Use("vllm.model_executor.layers.logits_processor:LogitsProcessor", "head_dtype"),
+    Use(DELTANET, "enable_fused_gdn_spec_decode"),
+    Use(SCHEDULER, "dynamic_sd_lookup"),
+    Use(RUNNER, "use_aux_hidden_state_outputs"),
+)
+
 # What `rest_of` does with each field of vLLM's batch, when it cuts the trees off its front.
 BATCH_BY_REQUEST = """req_ids idx_mapping idx_mapping_np num_scheduled_tokens seq_lens_cpu_upper_bound
     num_computed_tokens_np prefill_len_np num_computed_prefill_tokens_np is_prefilling_np
@@ -158,7 +169,7 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> ExitStack:
 def check_seam() -> None:
     """Refuse a vLLM that differs from these lists, as a patch release, a nightly build or a fork may."""
     check_release()
-    changes = [_change_in(use) for use in (*PATCHES, *PRIVATE_NAMES)]
+    changes = [_change_in(use) for use in (*PATCHES, *PRIVATE_NAMES, *ASSIGNED)]
     changes += [_new_fields(structure, known) for structure, known in FIELDS.items()]
     if any(changes):
         listed = "; ".join(filter(None, changes))

@@ -69,8 +69,7 @@ class RowSettings:
 
 def sort_keys(entry: Entry, reading: Reading) -> tuple[dict[str, tuple[str, Any]], list[str]]:
     """The row's settings by their keys, each with vLLM's name and its value, and the keys that go unread."""
-    is_api = reading.dialect in ("chat", "completions", "responses", "anthropic")
-    in_request = entry.enveloped or (entry.keys if is_api else ())
+    in_request = entry.enveloped or (entry.keys if reading.is_api else ())
     settings, unread = {}, []
     for key, plain, cell in _keys(entry, reading):
         name = reading.keys.get(plain, SPELLINGS.get(plain.replace("_", ""), plain))
@@ -89,7 +88,8 @@ def sort_keys(entry: Entry, reading: Reading) -> tuple[dict[str, tuple[str, Any]
 def _keys(entry: Entry, reading: Reading) -> Iterator[tuple[str, str, Any]]:
     """Each key as the row spells it, its plain name and its value. Objects of settings are opened."""
     opened = {path.partition(".")[0] for path in reading.keys if "." in path}
-    holders = (*HOLDERS, "options") if entry.is_request else HOLDERS  # Ollama's, or else a question's
+    is_ollamas = entry.is_request or _holds_settings(read_cell(entry.get("options")))  # or else a question's
+    holders = (*HOLDERS, "options") if is_ollamas else HOLDERS
     for key, value in entry.values.items():
         name = plain_key(key)
         if (name in holders or name in opened) and isinstance(holder := read_cell(value), dict):
@@ -100,6 +100,8 @@ def _keys(entry: Entry, reading: Reading) -> Iterator[tuple[str, str, Any]]:
 
 
 def _holds_settings(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_settings, value))
     inner = {plain_key(key).replace("_", ""): value[key] for key in value} if isinstance(value, dict) else {}
     return any(name in SPELLINGS or name == "tools" or _holds_settings(item) for name, item in inner.items())
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from ddtree.errors import DDTreeError
 from ddtree.hub import SHIPPED
 
+from .dialects import read_dialect
 from .envelopes import open_row
 from .example import Example, RowReader
 from .faults import MAX_ROWS, Doubts, Fault, LeftOut, check_row_count
@@ -46,7 +47,10 @@ def is_request_log(file: Path, data: DataSettings) -> bool:
     with warnings.catch_warnings(), suppress(DDTreeError, OSError, EOFError, zlib.error, StopIteration):
         warnings.simplefilter("ignore")
         _, row = next(read_rows(file, data.model_copy(update={"limit": 1}), Doubts(str(file))))
-        return open_row(row, data.field).is_request
+        entry = open_row(row, data.field)
+        with suppress(LeftOut):  # Only requests are left out.
+            return entry.is_request or read_dialect(entry, data).is_api
+        return True
     return False
 
 

@@ -6,6 +6,7 @@ a run's folder may come from someone else. `open_run` refuses the run if one of 
 
 import re
 import secrets
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,14 @@ def resumed(
         if changes := list(differences(as_saved(earlier), as_saved(settings))):
             print(f"resume:  keeping the settings that this run began with ({'; '.join(changes)})")
         settings = earlier
+    release = record and record.environment.get("ddtree")
+    keeps_rounds = settings.study in ("compare", "sweep") and "adaptive" in settings.tree_names
+    if keeps_rounds and release and release != environment().get("ddtree"):
+        warnings.warn(
+            f"ddtree {release} began this run, and its rounds are kept. Its adaptive tree was another, so "
+            "for figures of that tree, start again in a new hydra.run.dir",
+            stacklevel=1,
+        )
     if settings.sampling.seed is None:
         seed = record.settings.get("sampling", {}).get("seed") if record else None
         return settings.changed(sampling={"seed": secrets.randbits(31) if seed is None else seed})

@@ -173,6 +173,11 @@ class Settings(Section):
             raise DDTreeError(first_fault(error, values)) from None
 
     @property
+    def tree_names(self) -> tuple[str, ...]:
+        """All that the run may build, with "plain" if that is a baseline."""
+        return self.tree.name, *self.baselines, *getattr(getattr(self, "sweep", None), "trees", ())
+
+    @property
     def tree_spec(self) -> TreeSpec:
         return self.spec_of(self.tree.name, self.tree.budget, self.tree.width, self.drafter.block_size)
 

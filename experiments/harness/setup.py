@@ -25,7 +25,7 @@ def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
     if settings.drafter.shortlist:
         versions["shortlist"] = fingerprint(Path(settings.drafter.shortlist).expanduser())
     # The main job reads the head only for an adaptive arm.
-    if with_head and (settings.study != "compare" or "adaptive" in (settings.tree.name, *settings.baselines)):
+    if with_head and (settings.study != "compare" or "adaptive" in settings.tree_names):
         file = head_file(settings.drafter.checkpoint, settings.drafter.head)
         versions["head"] = fingerprint(file) if file else NO_HEAD
     return versions | _builder_sources(settings)
@@ -33,9 +33,8 @@ def revisions(settings: Settings, with_head: bool = True) -> dict[str, str]:
 
 def _builder_sources(settings: Settings) -> dict[str, str]:
     """A fingerprint of each user's builder, so that an edited one doesn't resume on its earlier rounds."""
-    swept = getattr(getattr(settings, "sweep", None), "trees", ())
     fingerprints = {}
-    for name in (settings.tree.name, *settings.baselines, *swept):
+    for name in settings.tree_names:
         if name != "plain" and name not in TREES:
             module = inspect.getmodule(settings.spec_of(name).factory())
             if file := getattr(module, "__file__", None):

@@ -121,7 +121,7 @@ def _forecast_chapters(forecast: Forecast, suffix: str) -> Iterator[Chapter]:
     yield Chapter(f"accept_gain{suffix}", "Forecast: a tree's accept length", text, table=Table(gains))
     text = [
         f"Over vLLM's best chain, without prefill. Priced with {forecast.costs}; server.costs takes your "
-        "own. Sizes and loads that were not timed are estimated, and so is attention on longer contexts."
+        "own. Sizes, loads and contexts that were not timed are estimated."
     ]
     speeds: dict[int, dict[str, object]] = {}
     for row in forecast.speed:
@@ -141,7 +141,7 @@ def _proof_chapter(arm: ServedModel, proof: Proof, suffix: str) -> Chapter:
         text.append(
             f"Estimated: the steps that drafted, with a mean load of {proof.requests}, were "
             f"{proof.speed:.2f} times as fast as vLLM's best chain, on short contexts. Each size's load is "
-            f"inferred. Priced with {proof.costs}; server.costs takes your own."
+            f"inferred. Priced with {proof.costs}, as if the tree were ddtree; server.costs takes your own."
         )
     else:
         text.append("No speed is estimated: rounds are too few, or the load is past those of the costs.")

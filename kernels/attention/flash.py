@@ -22,7 +22,7 @@ from .attention_ref import Scoring
 VERSION_2_LEAST_NODES = 256
 # FlashAttention 3 chooses splits on the device up to a bound, and allocates float32 results for that bound.
 MAX_SPLITS = 32
-MAX_SPLIT_ROWS = 4096
+MAX_SPLIT_ROWS = 16384  # With less, one long request in a large batch would leave most of the GPU idle.
 FP8 = torch.float8_e4m3fn  # the only 8-bit type that it reads
 
 

@@ -44,7 +44,7 @@ def capped_top_tokens_of_a_shortlist(make: Maker) -> Arguments:
     return *top_tokens(make), multiplier, softcap, offsets
 
 
-@case()
+@case({}, dict(width=63))  # A server times the wide form after vLLM has begun to watch for compiling.
 def best_prefixes(make: Maker) -> Arguments:
     shape = make.shape
     size = make.batch, max(1, shape.max_depth), shape.states, shape.width
@@ -64,10 +64,7 @@ def ancestor_mask(make: Maker) -> Arguments:
 def accept_walk(make: Maker) -> Arguments:
     # Most tokens are 0, so that walks go deep and siblings tie.
     tokens, drawn = (make.integers(8, 2, make.batch, make.shape.size) // 7).to(make.device)
-    nodes = make.nodes
-    if nodes.starts is not None:
-        drawn = nodes.write_rows(drawn.new_zeros(make.row_count), drawn)
-    return tokens, nodes.parent.contiguous(), drawn, make.shape.max_depth, nodes.starts
+    return tokens, make.tree[0].to(make.device), drawn, make.shape.max_depth
 
 
 def _per_request(make: Maker, *values: float, dtype: torch.dtype = torch.float32) -> Tensor:

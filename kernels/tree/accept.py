@@ -6,20 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..addressing import rows_of
 from ..launch import launch, padded
 
 
-@triton.jit(do_not_specialize=["tokens_ptr", "parent_ptr", "drawn_ptr", "starts_ptr", "size", "longest"])
-def _walk(
-    tokens_ptr, parent_ptr, drawn_ptr, starts_ptr, path_ptr, count_ptr, size, longest, NODES: tl.constexpr
-):
+@triton.jit(do_not_specialize=["tokens_ptr", "parent_ptr", "drawn_ptr", "size", "longest"])
+def _walk(tokens_ptr, parent_ptr, drawn_ptr, path_ptr, count_ptr, size, longest, NODES: tl.constexpr):
     request = tl.program_id(0).to(tl.int64)
-    first_row, rows = rows_of(starts_ptr, size, request)
     node = tl.arange(0, NODES)
-    parent = tl.load(parent_ptr + request * size + node, node < rows, -1).to(tl.int32)
-    token = tl.load(tokens_ptr + request * size + node, node < rows, 0)
-    drawn_at_parent = tl.load(drawn_ptr + first_row + parent, parent >= 0, 0)
+    parent = tl.load(parent_ptr + request * size + node, node < size, -1).to(tl.int32)
+    token = tl.load(tokens_ptr + request * size + node, node < size, 0)
+    drawn_at_parent = tl.load(drawn_ptr + request * size + parent, parent >= 0, 0)
     parent = tl.where(token == drawn_at_parent, parent, -1)  # Only matching nodes can be stepped to.
     path = tl.zeros((NODES,), tl.int32)
     length = tl.full((), 1, tl.int32)
@@ -29,12 +25,10 @@ def _walk(
         length += 1
         child = tl.min(tl.where(parent == child, node, NODES))
     tl.store(path_ptr + request * longest + node, path, node < longest)
-    tl.store(count_ptr + request, tl.minimum(length, rows))
+    tl.store(count_ptr + request, length)
 
 
-def accept_walk(
-    tokens: Tensor, parent: Tensor, drawn: Tensor, max_depth: int, starts: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def accept_walk(tokens: Tensor, parent: Tensor, drawn: Tensor, max_depth: int) -> tuple[Tensor, Tensor]:
     """path[j + 1] is the first node i with parent[i] = path[j] and tokens[i] = drawn[path[j]]."""
     batch, size = parent.shape
     path = parent.new_empty(batch, max_depth + 1)
@@ -46,7 +40,6 @@ def accept_walk(
         tokens_ptr=tokens.contiguous(),
         parent_ptr=parent.contiguous(),
         drawn_ptr=drawn.contiguous(),
-        starts_ptr=None if starts is None else starts.contiguous(),
         path_ptr=path,
         count_ptr=count,
         size=size,

@@ -8,9 +8,10 @@ import pytest
 
 from ddtree.analysis.diagnosis.tally import true_ranks
 from ddtree.analysis.forecast import accept_gains, forecast, sharing_gains
-from ddtree.analysis.prices import H200
+from ddtree.analysis.prices import H200, Cost, Prices
 from ddtree.analysis.replay import build_at, build_everywhere
 from ddtree.analysis.stand_in import StandIn
+from ddtree.analysis.statistics import Estimate
 from ddtree.builders import TreeSpec
 from ddtree.recordings import Rounds, Trace
 from tests.analysis.real_curves import WORKING
@@ -53,7 +54,7 @@ def replayed(name):
 def with_accept_length(length):
     """Papers give no curve, so a real one is bent to their accept length."""
     return min(
-        (GSM8K**power for power in np.linspace(0.3, 2, 400)), key=lambda curve: abs(1 + curve.sum() - length)
+        (GSM8K**power for power in np.linspace(0.3, 3, 636)), key=lambda curve: abs(1 + curve.sum() - length)
     )
 
 
@@ -92,6 +93,20 @@ def test_measured_steps_keep_their_cost_and_the_others_are_estimated():
     added = [1000 * (trees.at(size, 1, 101_024) - trees.at(size, 1)) for size in (15, 63, 127)]
     assert added == pytest.approx([1.5, 3.6, 7.1], rel=0.05)
     assert trees.covers(31, 64) and not trees.covers(127, 1) and not trees.covers(7, 65)
+
+
+def test_a_users_own_steps_price_a_long_context():
+    short = {("plain", 0): 10, ("chain", 3): 11, ("ddtree", 3): 12, ("ddtree", 7): 13}
+    costs = [Cost(2, 1000, *size, None, Estimate(ms)) for size, ms in short.items()]
+    costs.append(Cost(2, 9000, "ddtree", 3, None, Estimate(20)))
+    trees = Prices.of(costs, "mine").trees
+    assert [trees.at(3, 2, context) for context in (1000, 9000, 17000)] == pytest.approx([0.012, 0.02, 0.028])
+    assert 0.013 < trees.at(7, 2, 9000) < 0.014  # It was not timed there, so it keeps the estimate.
+
+
+@pytest.mark.parametrize("length", [3, 7])
+def test_the_forecast_is_never_slower_than_the_best_chain(length):
+    assert min(round(row.value, 2) for row in forecast(with_accept_length(length), H200).speed) >= 0.99
 
 
 def test_sharing_is_forecast_without_a_copy_of_the_text_for_each_anchor(monkeypatch):

@@ -15,6 +15,7 @@ from ddtree import DDTreeError, Lattice, Trace
 from ddtree.builders.adaptive import HEAD_FILE, AdaptiveHead
 from ddtree.builders.adaptive.proposals import Sources
 from ddtree.builders.adaptive.table import NGramTable, keys_of
+from ddtree.experiments.data import DataSettings, is_request_log
 from ddtree.experiments.record.heads import read_earlier_head
 from ddtree.experiments.record.mix import mix_prompts
 from ddtree.files import private_files
@@ -256,6 +257,14 @@ def test_a_runs_files_are_no_more_readable_than_its_input(
     assert os.umask(0o022) == 0o022
     if log in ("public", "closed", "requests"):
         assert bool(json.loads(Path("out/sweep.json").read_text())["example"]) == (log == "public")
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_log"), [({}, False), ({"temperature": 0.7}, True), ({"max_tokens": 9, "system": "Hi"}, True)]
+)
+def test_a_request_is_known_by_its_dialect_where_it_names_no_model(tmp_path, keys, is_log):
+    file = write_jsonl(tmp_path / "log.jsonl", [{"messages": [{"role": "user", "content": "Hi"}]} | keys])
+    assert is_request_log(file, DataSettings()) == is_log
 
 
 def test_a_private_run_leaves_its_downloads_readable(tmp_path, monkeypatch, usual_umask):

@@ -213,12 +213,11 @@ def test_ancestor_mask(max_depth):
         assert mask[request, path[-1]].nonzero().flatten().tolist() == path
 
 
-@dense_and_ragged
-def test_walk(served):
-    tokens, parent, drawn, max_depth, starts = args = case("accept_walk", contexts=(0,) * 80, served=served)
+def test_walk():
+    tokens, parent, drawn, max_depth = args = case("accept_walk", contexts=(0,) * 80)
     path, count = TORCH.accept_walk(*args)
-    for request, draws in enumerate(drawn.tensor_split(starts.tolist()[1:])[:-1] if served else drawn):
-        walk = [0][: len(draws)]
+    for request, draws in enumerate(drawn):
+        walk = [0]
         for node in range(1, len(draws)):
             if parent[request, node] == walk[-1] and tokens[request, node] == draws[walk[-1]]:
                 walk.append(node)

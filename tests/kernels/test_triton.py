@@ -147,7 +147,7 @@ def test_move_across_blocks_of_steps():
 
 
 def test_walk_down_a_whole_chain():
-    def agree(tokens, parent, drawn, max_depth, starts):
+    def agree(tokens, parent, drawn, max_depth):
         return tokens, parent, tokens.roll(-1, 1), max_depth
 
     assert edited_error("accept_walk", replace(TINY, size=130, max_depth=129), agree) == 0

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
@@ -81,7 +82,10 @@ def remove(*patterns):
 def test_a_run_resumes_to_the_rows_that_it_had(stored, name):
     remove(f"{name}/results/*/000001.json", f"{name}/summary.json", f"{name}/generations.jsonl")
     kept = {file: file.read_bytes() for file in Path(name).rglob("*.json")}
-    assert run(*command(name)) == 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert run(*command(name)) == 0
+    assert any("Its adaptive tree was another" in str(each.message) for each in caught) == (name == "run")
     rows, expected = (read_jsonl(folder / name / "generations.jsonl") for folder in (Path(), stored))
     assert pick(rows, ROW_KEYS) == pick(expected, ROW_KEYS)
     assert kept == {file: file.read_bytes() for file in kept}

@@ -66,6 +66,15 @@ def test_a_patch_is_undone():
     assert layer.forward() == "vLLM's" and not vars(layer)
 
 
+def test_an_attribute_that_vllm_has_renamed_stops_the_start(monkeypatch):
+    import tests.serving.cpu.worker  # noqa: F401
+
+    source = inspect.getsource
+    monkeypatch.setattr(inspect, "getsource", lambda module: source(module).replace("mask_stride", "stride"))
+    with pytest.raises(DDTreeError, match="mask_stride is gone"):
+        check_seam()
+
+
 def test_an_unknown_field_of_the_batch_stops_the_start(models, monkeypatch):
     from vllm.v1.worker.gpu import input_batch
 

@@ -40,7 +40,7 @@ class TreeConfig(BlockConfig):
     speculator_class = "ddtree.serving.drafting.speculator.TreeSpeculator"
     supported_options = frozenset({"speculator_options"})
     supports_watermarking = False
-    prefer_dense_token_history = True  # Builders read it every round.
+    prefer_dense_token_history = True  # A row of `Histories` that changes owner copies a whole text from it.
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:

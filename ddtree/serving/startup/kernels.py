@@ -8,7 +8,7 @@ from vllm.model_executor.layers.attention import Attention
 
 from ddtree.errors import DDTreeError
 from ddtree.kernels.backend import DELTANET_KERNELS, EXPERT_KERNELS, Kernels, load_kernels
-from ddtree.kernels.cases import Shape
+from ddtree.kernels.cases import QWEN36_27B, Shape
 
 from .. import WAY_BACK
 from ..verifying.attention import FP8_DTYPES
@@ -33,6 +33,7 @@ def served_shapes(config: VllmConfig) -> tuple[Shape, ...]:
     for layer in get_layers_from_vllm_config(config, TreeDeltaNet).values():
         model = replace(
             model,
+            page_size=QWEN36_27B.page_size,  # vLLM sizes a hybrid's pages later, seldom to a power of two.
             key_heads=layer.num_k_heads // layer.tp_size,
             value_heads=layer.num_v_heads // layer.tp_size,
             state=layer.get_state_dtype()[1],

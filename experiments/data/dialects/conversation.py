@@ -28,6 +28,10 @@ class Reading:
     answers: Sequence[range] = ()  # the parts of a prompt of token ids that the model wrote
     doubts: Sequence[str] = ()
 
+    @property
+    def is_api(self) -> bool:
+        return self.dialect in ("chat", "completions", "responses", "anthropic")
+
 
 def read_messages(items: list[Any]) -> list[dict[str, Any]]:
     messages = []

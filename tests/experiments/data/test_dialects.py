@@ -86,6 +86,8 @@ def test_one_conversation_in_each_api_gives_one_prompt_and_the_same_settings(rea
         ({"prompt": "Hi", "options": None, "config": {"decoding": {"topP": 0.5}}}, "config"),
         ({"prompt": "Hi", "generationConfig": {"candidateCount": 2}}, "generationConfig.candidateCount"),
         ({"request": HI, "proxy": {"tools": [CALL]}}, "proxy"),
+        ({"prompt": "Hi", "attempts": [{"temperature": 0.5}]}, "attempts"),
+        ({"prompt": "Hi", "options": {"temperature": 0.5, "mirostat": 1}}, "options.mirostat"),
         (HI | {"thinking": {"type": "enabled", "budget_tokens": 2000}}, "thinking.budget_tokens"),
         (HI | {"stop_sequences": ["x"], "tool_choice": {"type": "any"}}, "tool_choice.type"),
         ({"model": "m", "input": "Hi", "text": {"format": {"type": "json_object"}}}, "text.format"),
