@@ -50,7 +50,11 @@ def write_interleaved(folder, head):
     system = rng.integers(20_000, size=600)
     requests = [*agent(4, rng, system), *agent(3, rng, system)]
     requests += [answered(rng.integers(20_000, size=9), 3 * FRAME_ROUNDS + 5, rng) for _ in range(3)]
-    log = Log(RecordOptions(folder, 1, NO_LIMIT), server(), head)
+    # The clock would change the files' lengths, and so the seeded damage. No key holds its default, since
+    # losing such a key loses nothing.
+    described = server(started="2026-01-01T00:00:00+00:00", token_seconds={15: 0.5}, weights={"target": "a"})
+    described = replace(described, drafter=replace(described.drafter, reads_target=False))
+    log = Log(RecordOptions(folder, 1, NO_LIMIT), described, head)
     running = [growing(number, *request, 15) for number, request in enumerate(requests)]
     while running:
         entries = running[rng.integers(len(running))]
